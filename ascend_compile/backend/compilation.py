@@ -1,0 +1,60 @@
+"""The result of compiling one graph. It is data: the cache stores it, and another process can run it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from ascend_compile.fx import codec
+from ascend_compile.ops import Args
+from ascend_compile.report import Remark
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    """A kernel in use, at the model's shapes, with the nodes that it replaced."""
+
+    rule: str
+    kernel: str
+    layouts: Args
+    original: list[Any]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "layouts": {name: codec.encode_value(value) for name, value in self.layouts.items()}}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "KernelCheck":
+        return cls(**{**data, "layouts": {name: codec.decode_value(value) for name, value in data["layouts"].items()}})
+
+
+@dataclass(frozen=True)
+class Compilation:
+    module: GraphModule
+    """Takes the graph's inputs, and then one for each fold."""
+    folds: list[tuple[int, list[Any]]] = field(default_factory=list)
+    """The position of a weight, and the encoded graph that derives a value from it."""
+    remarks: list[Remark] = field(default_factory=list)
+    checks: list[KernelCheck] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)
+    """The inputs that it may write to."""
+    uncapturable: str | None = None
+    """Why a replay would not be the same as a call."""
+    peak_bytes: tuple[int, int] = (0, 0)
+    """Before and after memory planning."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "module": codec.encode(self.module),
+            "remarks": [asdict(remark) for remark in self.remarks],
+            "checks": [check.to_json() for check in self.checks],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Compilation":
+        decoded = {
+            "module": codec.decode(data["module"]),
+            "remarks": [Remark(**remark) for remark in data["remarks"]],
+            "checks": [KernelCheck.from_json(check) for check in data["checks"]],
+        }
+        return cls(**{**data, **decoded})

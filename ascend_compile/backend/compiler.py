@@ -1,0 +1,167 @@
+"""Compiles a model's graphs: each distinct one once, through the cache, with every kernel checked."""
+
+import dataclasses
+import json
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from ascend_compile.backend.compilation import Compilation, KernelCheck
+from ascend_compile.backend.dump import write_stage
+from ascend_compile.backend.pipeline import Job, Pipeline
+from ascend_compile.cache import Cache, code_digest, digest
+from ascend_compile.devices.base import Device
+from ascend_compile.devices.self_check import try_kernel
+from ascend_compile.fx import codec
+from ascend_compile.fx.fingerprint import Unidentifiable, fingerprint
+from ascend_compile.fx.trace import Untraceable
+from ascend_compile.graph_capture.derived import DerivedWeights
+from ascend_compile.ops import Args, Results
+from ascend_compile.options import Options
+from ascend_compile.passes.rules import LEVELS
+from ascend_compile.report import CacheStatus, Remark, Report
+
+logger = logging.getLogger(__name__)
+
+
+class Program:
+    """A compilation, ready to run."""
+
+    def __init__(self, compilation: Compilation, derived: DerivedWeights) -> None:
+        self.compilation = compilation
+        self.run: Callable[..., Any] = compilation.module.forward
+        self._derived = derived
+        self._folds = [(i, digest(recipe), codec.decode(recipe).forward) for i, recipe in compilation.folds]
+
+    def folded(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        return [self._derived.get(args[i], name, lambda w, f=recipe: f(w)[0]) for i, name, recipe in self._folds]  # type: ignore[misc]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.run(*args, *self.folded(args))
+
+
+class Compiler:
+    def __init__(
+        self,
+        options: Options,
+        device: Device,
+        report: Report,
+        cache: Cache | None,
+        rules: Collection[str] | None = None,
+        factors: Mapping[str, Any] | None = None,
+        agree: Callable[[str | None], str | None] = lambda failure: failure,
+    ) -> None:
+        """`rules` overrides the level's. `agree` turns this rank's self-check failure into that of any rank."""
+        self.options, self.device, self.report, self.cache = options, device, report, cache
+        self.derived = DerivedWeights(device.stamps)
+        self._rules = enabled_rules(options) if rules is None else rules
+        self._factors, self._agree = factors or {}, agree
+        self._programs: dict[str, Program] = {}
+        self._passed: set[str] = set()
+        self._rejected: dict[str, str] = {}
+        self._uncached: str | None = None
+
+    def compile(self, job: Job, extra_pass: Callable[[Graph], None] | None = None) -> Program:
+        start = time.process_time()
+        piece = self.report.pieces
+        try:
+            key = digest([fingerprint(job.dynamo, job.inputs), sorted(job.weights), job.tokens])
+        except Unidentifiable as obstacle:
+            key, self._uncached = None, str(obstacle)
+        if key not in self._programs:
+            program = Program(self._checked(job, key, extra_pass), self.derived)
+            self._programs[key or f"piece {piece}"] = program
+        else:
+            program = self._programs[key]
+        self._record(program.compilation, piece)
+        self.report.compile_cpu_seconds += time.process_time() - start
+        return program
+
+    def _checked(self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None) -> Compilation:
+        """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
+        while True:
+            rejected = len(self._rejected)
+            compilation = self._load_or_build(job, key, extra_pass)
+            for check in compilation.checks if self.options.self_check else ():
+                self._self_check(check)
+            if len(self._rejected) == rejected:
+                return compilation
+
+    def _load_or_build(self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None) -> Compilation:
+        if extra_pass:
+            key, self._uncached = None, "a custom pass is set, and its code may change"
+        factors = self._cache_factors()
+        if self.cache and key and (stored := self.cache.load(key, factors, Compilation.from_json)):
+            self._dump("lowered", stored.module.graph)
+            return stored
+        pipeline = Pipeline(self.device, self._rules, self.options.self_check, self._rejected, extra_pass, self._dump)
+        try:
+            compilation = pipeline.run(job)
+        except Untraceable as obstacle:
+            logger.warning("A graph runs unchanged, because %s", obstacle)
+            self._uncached = "a graph runs unchanged"
+            return unchanged(job, str(obstacle))
+        if self.cache and key:
+            try:
+                self.cache.store(key, factors, compilation.to_json())
+            except codec.Unencodable as obstacle:
+                self._uncached = str(obstacle)
+        return compilation
+
+    def _cache_factors(self) -> dict[str, Any]:
+        options = self.options.as_json()
+        return {
+            **{name: value for name, value in options.items() if not name.endswith("_dir")},
+            **self.device.factors(),
+            **self._factors,
+            **{f"the self-check verdict of {kernel}": "failed" for kernel in self._rejected},
+            "the set of rules": sorted(self._rules),
+            "ascend_compile's code": code_digest(),
+            "torch": str(torch.__version__),
+        }
+
+    def _self_check(self, check: KernelCheck) -> None:
+        identity = json.dumps([check.kernel, check.to_json()["layouts"], check.original])
+        if identity in self._passed or check.kernel in self._rejected:
+            return
+
+        def original(args: Args) -> Results:
+            return codec.decode(check.original)(*(x for x in args.values() if isinstance(x, torch.Tensor)))
+
+        kernel = next(kernel for kernel in self.device.kernels if kernel.name == check.kernel)
+        # Dynamo may have left its tracing context active, in which ops would not really run.
+        with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
+            failure = self._agree(try_kernel(self.device, check.rule, kernel, check.layouts, original).failure)
+        if failure:
+            logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure)
+            self._rejected[check.kernel] = failure
+        else:
+            self._passed.add(identity)
+
+    def _dump(self, stage: str, graph: Graph) -> None:
+        if self.options.dump_dir:
+            write_stage(self.options.dump_dir, self.report.pieces, stage, graph)
+
+    def _record(self, compilation: Compilation, piece: int) -> None:
+        report = self.report
+        report.pieces, report.distinct_pieces = piece + 1, len(self._programs)
+        report.remarks += [dataclasses.replace(remark, piece=piece) for remark in compilation.remarks]
+        report.memory.before = max(report.memory.before, compilation.peak_bytes[0])
+        report.memory.after = max(report.memory.after, compilation.peak_bytes[1])
+        if self._uncached or not self.cache:
+            report.cache = CacheStatus("off", self._uncached or "it is disabled")
+        else:
+            report.cache = self.cache.status
+
+
+def enabled_rules(options: Options) -> set[str]:
+    return {name for name, level in LEVELS.items() if level <= options.level} - options.disable
+
+
+def unchanged(job: Job, reason: str) -> Compilation:
+    remark = Remark("compile", "missed", reason, None)
+    return Compilation(job.dynamo, remarks=[remark], uncapturable="the graph runs unchanged")

@@ -1,0 +1,165 @@
+"""`torch.compile(model, backend="ascend", options={...})`."""
+
+import dataclasses
+import logging
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+from ascend_compile import devices
+from ascend_compile.backend.compiler import Compiler, Program
+from ascend_compile.backend.pipeline import Job
+from ascend_compile.backend.torchair import run_with_torchair
+from ascend_compile.cache import Cache
+from ascend_compile.devices.base import Device
+from ascend_compile.files import user_cache_dir
+from ascend_compile.fx.nodes import placeholders, source_line
+from ascend_compile.graph_capture.graph import Graph
+from ascend_compile.graph_capture.replayer import Replayer
+from ascend_compile.options import OptionError, Options
+from ascend_compile.passes.rules import LEVELS
+from ascend_compile.report import CapturedGraph, Remark, Report, Setting
+
+logger = logging.getLogger(__name__)
+
+
+class Backend:
+    """Dynamo calls this once for each graph, and says nothing of which belong together.
+
+    So the graphs that name one `dump_dir` share a report, for as long as any of them is alive.
+    """
+
+    __name__ = "ascend"
+
+    def __init__(self) -> None:
+        self._reports: weakref.WeakValueDictionary[Path, Report] = weakref.WeakValueDictionary()
+
+    def __call__(
+        self, graph: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+    ) -> Callable[..., Any]:
+        if mode:
+            raise OptionError(f"mode={mode!r} is Inductor's; pass options={{'level': 0 to 3}} instead")
+        settings = Options.parse(options or {}, LEVELS)
+        if settings.level:
+            _specialise_float_attributes(graph)
+        where = _main_device(graph)
+        device = devices.for_tensors(where)
+        report = Report(device.name if device else str(where))
+        if settings.dump_dir:
+            report = self._reports.setdefault(settings.dump_dir, report)
+        for name, value in settings.as_json().items():
+            report.set(Setting(name, value if name in (options or {}) else None, value))
+        return _CompiledFunction(graph, inputs, settings, device, report)
+
+
+class _CompiledFunction:
+    def __init__(self, graph: GraphModule, inputs: Sequence[Any], options: Options, device: Device | None, report: Report):
+        self._options, self._report, self._piece = options, report, report.pieces
+        self._compiler: Compiler | None = None
+        self._run: Callable[..., Any] = graph.forward
+        if options.level and not device:
+            self._miss("compile", f"we have no device for tensors on {report.device}")
+        elif options.level and device:
+            fakes = [node.meta.get("example_value", real) for node, real in zip(placeholders(graph.graph), inputs, strict=True)]
+            state = [i for i, node in enumerate(placeholders(graph.graph)) if _is_model_state(node, inputs[i])]
+            # Nothing tells us of a weight update here, so we derive only from weights whose writes we can see.
+            followed = [i for i in state if device.stamps.sees_every_write and _can_follow(device, inputs[i])]
+            self._compiler = Compiler(options, device, report, _cache(graph, fakes, options))
+            self._program = self._compiler.compile(Job(graph, fakes, followed))
+            self._run = self._executor(self._program, device, state, len(inputs))
+        self._write_report()
+
+    def __call__(self, *args: Any) -> Any:
+        if not self._compiler or self._program.compilation.uncapturable == "the graph runs unchanged":
+            return self._run(*args)
+        with torch.no_grad():  # the graph's own switch to this mode is not in the compiled code
+            self._compiler.derived.refresh()
+            return self._run(*args, *self._program.folded(args))
+
+    def _executor(self, program: Program, device: Device, state: list[int], count: int) -> Callable[..., Any]:
+        options, compilation = self._options, program.compilation
+        if options.executor == "torchair":
+            if device.torch_device.type == "npu":
+                return run_with_torchair(compilation.module)
+            self._report.set(Setting("executor", "torchair", "aclgraph", "torchair runs only on Ascend"))
+        if compilation.uncapturable:
+            self._miss("capture", compilation.uncapturable)
+            return program.run
+        self._pool = device.new_pool()
+        return Replayer(
+            program.run,
+            self._pool,
+            weights=[*state, *range(count, count + len(compilation.folds))],
+            written=compilation.written,
+            on_capture=self._captured,
+            on_refusal=lambda reason: self._miss("capture", reason),
+            check=options.check,
+            max_graphs=options.max_graphs,
+            max_bytes=options.max_graph_bytes,
+        )
+
+    def _captured(self, graph: Graph) -> None:
+        entry = CapturedGraph("FULL", None, graph.watch.launches, graph.watch.bytes_allocated)
+        if entry not in self._report.graphs:  # a recapture after a weight moved is no news
+            self._report.graphs.append(entry)
+        self._report.memory.pool = max(self._report.memory.pool, self._pool.size())
+        self._write_report()
+
+    def _miss(self, rule: str, reason: str) -> None:
+        logger.info("ascend_compile: missed %s: %s", rule, reason)
+        self._report.remarks.append(dataclasses.replace(Remark(rule, "missed", reason, None), piece=self._piece))
+        self._write_report()
+
+    def _write_report(self) -> None:
+        if self._options.dump_dir:
+            self._report.write(self._options.dump_dir)
+
+
+def _main_device(graph: GraphModule) -> torch.device:
+    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    found = [value.device for value in values if isinstance(value, torch.Tensor)]
+    return next((device for device in found if device.type != "cpu"), torch.device("cpu"))
+
+
+def _is_model_state(node: torch.fx.Node, value: Any) -> bool:
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return isinstance(value, torch.nn.Parameter) or (isinstance(value, torch.Tensor) and bool(marked))
+
+
+def _can_follow(device: Device, weight: torch.Tensor) -> bool:
+    return type(weight) is torch.nn.Parameter and weight.is_cpu and weight.layout == torch.strided and device.stamps.stamp(weight) is not None
+
+
+def _cache(graph: GraphModule, inputs: Sequence[Any], options: Options) -> Cache:
+    lines = filter(None, (source_line(node.meta.get("stack_trace")) for node in graph.graph.nodes))
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    context = {"an input's shape": [str(t.shape) for t in tensors], "an input's dtype": [t.dtype for t in tensors]}
+    return Cache(options.cache_dir or user_cache_dir(), next(lines, ""), context)
+
+
+def _specialise_float_attributes(graph: GraphModule) -> None:
+    """With `dynamic=True`, Dynamo makes an input of every float, a norm's epsilon included.
+
+    Ask it, as Inductor does, to trace again with those that belong to an object as constants.
+    """
+    restart = False
+    for node in graph.graph.nodes:
+        value = node.meta.get("example_value")
+        if isinstance(value, torch.SymFloat) and value.node.expr.is_Symbol:
+            sources = value.node.shape_env.var_to_sources.get(value.node.expr, ())
+            name = str(value.node.expr)
+            if any("AttrSource" in repr(source) for source in sources) and not TensorifyState.should_specialize(name):
+                TensorifyState.specialize(name)
+                restart = True
+    if restart:
+        raise TensorifyScalarRestartAnalysis
+
+
+ascend = Backend()

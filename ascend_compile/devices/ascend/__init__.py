@@ -1,0 +1,1 @@
+"""Ascend NPUs: torch_npu's and vllm-ascend's kernels, and aclgraph."""

@@ -1,0 +1,104 @@
+"""One Ascend chip, and the kernels that it has in this process."""
+
+import os
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from ascend_compile.devices.ascend.graph import AclGraphPool
+from ascend_compile.devices.ascend.limits import A2, A3, A950, P310, SPECS
+from ascend_compile.devices.ascend.lowerings import LOWERINGS, Group, Lowering
+from ascend_compile.devices.base import Device
+from ascend_compile.graph_capture.derived import VersionStamps
+from ascend_compile.graph_capture.graph import GraphPool
+from ascend_compile.ops import Args, Op, Results
+from ascend_compile.ops.kernel import Kernel, Site, require
+
+_CHIPS_BY_SOC = {"ascend910b": A2, "ascend910_93": A3, "ascend910c": A3, "ascend310p": P310, "ascend950": A950}
+# From vllm-ascend's release notes, for HDK 25.5.1 and CANN 8.5 or later. They give no figure for A2.
+_GRAPH_LIMITS = {A3: 32 * 1024, A950: 64 * 1024}
+_SEVERAL_LAUNCHES = ("vllm_ir::", "vllm::npu_rotary_embedding", "aten::rms_norm")
+
+
+class AscendDevice(Device):
+    def __init__(
+        self,
+        chip: str,
+        torch_device: torch.device,
+        groups: Mapping[str, tuple[str, int]] | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        """`groups` has the communicator's name and the size of each process group that may be fused with."""
+        self.chip, self.name, self.torch_device = chip, f"Ascend {chip}", torch_device
+        self.graph_limit = _GRAPH_LIMITS.get(chip)
+        self.stamps = VersionStamps()
+        self._batch_invariant = batch_invariant
+        self._groups = {name: Group(*group, self._collective_mode()) for name, group in (groups or {}).items()}
+        self.kernels = [self._kernel(lowering) for lowering in LOWERINGS]
+
+    @classmethod
+    def detect(cls, torch_device: torch.device, **how: Any) -> "AscendDevice":
+        import torch_npu
+
+        soc = torch_npu.npu.get_device_name(torch_device)
+        chips = [chip for prefix, chip in _CHIPS_BY_SOC.items() if soc.lower().startswith(prefix)]
+        return cls(chips[0] if chips else soc, torch_device, **how)
+
+    def factors(self) -> Mapping[str, Any]:
+        return {
+            "device": self.name,
+            "torch_npu": version("torch_npu"),
+            "VLLM_BATCH_INVARIANT": self._batch_invariant,
+            "process groups": repr(self._groups),
+            **{f"availability of {kernel.name}": _is_registered(kernel.name) for kernel in self.kernels},
+        }
+
+    def new_pool(self) -> GraphPool:
+        return AclGraphPool()
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.torch_device).synchronize()
+
+    def is_best_kernel(self, target: Any) -> bool:
+        return not target._schema.name.startswith(_SEVERAL_LAUNCHES)
+
+    def candidates(self, op: Op, args: Args) -> list[Kernel]:
+        """A remark need not list the kernels for other chips, if this one has its own."""
+        kernels = super().candidates(op, args)
+        return [kernel for kernel in kernels if self.chip in SPECS[_short(kernel.name)].chips] or kernels
+
+    def _collective_mode(self) -> str:
+        """As vllm_ascend/device/device_op.py chooses it."""
+        if self.chip != A950:
+            return "aiv"
+        return "ccu" if os.environ.get("HCCL_OP_EXPANSION_MODE") == "CCU_SCHED" else "ai_cpu"
+
+    def _kernel(self, lowering: Lowering) -> Kernel:
+        spec = SPECS[_short(lowering.name)]
+
+        def limits(args: Args, site: Site) -> None:
+            spec.check(self.chip, args, site)
+            require(_is_registered(lowering.name), "it is not installed")
+            require(spec.batch_invariant or not self._batch_invariant, "VLLM_BATCH_INVARIANT rules it out")
+            if "group" in args:
+                # On A2, all of a model's fused collectives must share one communicator.
+                require(args["group"] in self._groups, f"group {args['group']} is not the tensor-parallel one")
+                ranks = self._groups[args["group"]].ranks
+                require(ranks in (2, 4, 8) or "ranks" in args, f"there are {ranks} ranks, and must be 2, 4 or 8")
+
+        def run(**args: Any) -> Results:
+            if "group" in args:
+                args["group"] = self._groups[args["group"]]
+            return lowering.run(**args)
+
+        return Kernel(lowering.name, lowering.op, run, limits, lowering.covers, spec.confirmed)
+
+
+def _short(name: str) -> str:
+    return name.partition("::")[2]
+
+
+def _is_registered(name: str) -> bool:
+    return hasattr(getattr(torch.ops, name.partition("::")[0]), _short(name))

@@ -1,0 +1,70 @@
+"""Capture and replay with aclgraph."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch_npu
+
+from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
+from ascend_compile.graph_capture.watch import Watch
+
+_FEWER_GRAPHS = (
+    "The device has no streams left for another graph. Capture fewer sizes (see `ascend-compile plan`), "
+    "set the option max_graphs, or use -cc.cudagraph_mode=FULL_DECODE_ONLY"
+)
+_NO_WAITING = "The model waits for the device, which a graph cannot record. Move that out of the captured code"
+_ADVICE = {
+    "207008": _FEWER_GRAPHS,
+    "stream resources are insufficient": _FEWER_GRAPHS,
+    "alloc sq cq fail": "This driver holds few graphs. Upgrade the HDK to 25.5.1 or later, or capture fewer sizes",
+    "207001": "The device is out of memory. Lower --gpu-memory-utilization, or set the option max_graph_bytes",
+    "107027": _NO_WAITING,
+    "107028": _NO_WAITING,
+    "107030": _NO_WAITING,
+    "cannot run aclop": "A legacy operator cannot be captured. Set torch.npu.config.allow_internal_format = False",
+    "task_queue_enable": "Graphs need TASK_QUEUE_ENABLE=1 or 0",
+}
+
+
+@contextlib.contextmanager
+def advice() -> Iterator[None]:
+    """Turn CANN's capture errors into what to do about them."""
+    try:
+        yield
+    except CaptureError:
+        raise
+    except RuntimeError as error:
+        for sign, remedy in _ADVICE.items():
+            if sign in str(error).lower():
+                raise CaptureError(f"capture failed at {model_line(error)} ({sign}). {remedy}.") from error
+        raise
+
+
+class AclGraphPool(GraphPool):
+    def __init__(self, handle: Callable[[], Any] | None = None) -> None:
+        """`handle` gives vLLM's pool, which it replaces while profiling and after a fault."""
+        own = None if handle else torch_npu.npu.graph_pool_handle()
+        self._handle = handle or (lambda: own)
+        self._stream = torch_npu.npu.Stream()
+
+    @contextlib.contextmanager
+    def capture(self, check: bool = False) -> Iterator[Graph]:
+        # Not torch.npu.graph: that empties both caches for every piece, and a failure leaves its stream set.
+        npu_graph, watch = torch_npu.npu.NPUGraph(), Watch("npu", check)
+        torch_npu.npu.synchronize()
+        with advice(), torch_npu.npu.stream(self._stream):
+            npu_graph.capture_begin(self._handle())
+            try:
+                with watch:
+                    yield Graph(npu_graph.replay, watch)
+            finally:
+                npu_graph.capture_end()
+
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_cpu else torch_npu._C._weak_ref_tensor(tensor)
+
+    def size(self) -> int:
+        segments = torch_npu.npu.memory_snapshot()
+        return sum(s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == tuple(self._handle()))

@@ -1,0 +1,55 @@
+"""What every device provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ascend_compile.graph_capture.derived import WeightStamps
+from ascend_compile.graph_capture.graph import GraphPool
+from ascend_compile.ops import Args, Op
+from ascend_compile.ops.kernel import Declined, Kernel, Site
+
+
+class Device(ABC):
+    name: str
+    torch_device: torch.device
+    kernels: Sequence[Kernel]
+    stamps: WeightStamps
+    graph_limit: int | None = None
+    """How many captured graphs the device can hold, where that is known."""
+
+    @abstractmethod
+    def factors(self) -> Mapping[str, Any]:
+        """Everything about this device that can change a compilation, for the cache key."""
+
+    @abstractmethod
+    def new_pool(self) -> GraphPool: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def is_best_kernel(self, target: Any) -> bool:
+        return False
+
+    def offers(self, op: Op) -> bool:
+        return any(kernel.op is op for kernel in self.kernels)
+
+    def candidates(self, op: Op, args: Args) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if kernel.op is op and kernel.covers(args)]
+
+    def select(self, op: Op, args: Args, site: Site) -> Kernel:
+        for value in args.values():
+            if isinstance(value, torch.Tensor) and value.device.type != self.torch_device.type:
+                raise Declined(f"an input is on {value.device}, not on {self.torch_device}")
+        refusals = []
+        for kernel in self.candidates(op, args):
+            try:
+                kernel.limits(args, site)
+            except Declined as refusal:
+                refusals.append(f"{kernel.name}: {refusal}")
+            else:
+                return kernel
+        variant = "this variant of " if self.offers(op) else ""
+        raise Declined("; ".join(refusals) or f"{self.name} has no kernel for {variant}{op}")

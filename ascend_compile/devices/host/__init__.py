@@ -1,0 +1,1 @@
+"""The host device: a few C kernels, and graphs that follow aclgraph's rules, on any Linux machine."""

@@ -1,0 +1,169 @@
+"""Record and replay on the host, with aclgraph's rules, so that a bug there is a bug here."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ascend_compile.devices.host import native
+from ascend_compile.devices.host.build import library
+from ascend_compile.devices.host.memory import Arena
+from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
+from ascend_compile.graph_capture.inputs import unexpanded
+from ascend_compile.graph_capture.watch import Watch, storage_id, tensors_in
+from ascend_compile.ops.effects import only_allocates
+
+aten = torch.ops.aten
+_COPIES = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.contiguous, aten.lift_fresh_copy)
+
+
+class HostPool(GraphPool):
+    def __init__(self) -> None:
+        self._arena = Arena()
+
+    @contextlib.contextmanager
+    def capture(self, check: bool = False) -> Iterator[Graph]:
+        recorder = _Recorder(self._arena, check)
+        with _NoHostReads(), recorder:
+            yield Graph(recorder.replay, recorder)
+        recorder.finish()
+
+    def borrow(self, tensor: Tensor) -> Tensor:
+        return tensor if (borrowed := self._arena.borrow(tensor)) is None else borrowed
+
+    def size(self) -> int:
+        return self._arena.size()
+
+
+class _NoHostReads(TorchFunctionMode):
+    """On a device these copy to the host. On the host they bypass torch's dispatcher."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            raise CaptureError(
+                f"{function.__name__} at {model_line()} reads a value on the host, which a captured graph cannot do"
+            )
+        return function(*args, **(kwargs or {}))
+
+
+class _Recorder(Watch):
+    """Ops do run at capture, to learn their results' layouts, but never on memory from before the capture."""
+
+    def __init__(self, arena: Arena, check: bool) -> None:
+        super().__init__("cpu", check)
+        self._arena = arena
+        self._calls: list[Any] = []
+        self._kept_alive: list[Tensor] = []
+
+    def replay(self) -> None:
+        with torch.inference_mode():
+            for call in self._calls:
+                call()
+
+    def finish(self) -> None:
+        runs = itertools.groupby(self._calls, lambda call: isinstance(call, bytes))
+        self._calls = [call for is_native, run in runs for call in ([native.Batch(list(run))] if is_native else run)]
+
+    def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        with _NoHostReads():
+            return super().expand(op, args, kwargs)
+
+    def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+            raise CaptureError(f"{op} at {model_line()} changes a tensor's shape or storage in place")
+        if op is aten.lift_fresh.default:  # a literal, which the graph may go on to write to
+            op = aten.clone.default
+        result = self._run_harmlessly(op, args, kwargs, written)
+        given = set(map(storage_id, tensors_in((args, kwargs))))
+        moved: list[Tensor | None] = []
+
+        def into_pool(tensor: Tensor) -> Tensor:
+            if storage_id(tensor) in given or not tensor.numel():
+                moved.append(None)
+                return tensor
+            pooled = self._arena.like(self._plain(tensor))
+            moved.append(self._freeze(pooled))
+            if not only_allocates(op):
+                unexpanded(pooled).copy_(unexpanded(tensor))
+            return pooled
+
+        result = tree_map_only(Tensor, into_pool, result)
+        if not only_allocates(op) and (written or any(t is not None for t in moved) or not op._schema.returns):
+            self._record(op, *tree_map_only(Tensor, self._freeze, (args, kwargs)), moved)
+        return result
+
+    def _run_harmlessly(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        foreign = [tensor for tensor in written if not self.made_here(tensor)]
+        if not foreign:
+            return op(*args, **kwargs)
+        if not op._schema.returns:
+            return None
+        doubles = {id(tensor): tensor.clone() for tensor in foreign}
+        originals = {id(doubles[id(tensor)]): tensor for tensor in foreign}
+        args, kwargs = tree_map_only(Tensor, lambda tensor: doubles.get(id(tensor), tensor), (args, kwargs))
+        return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), op(*args, **kwargs))
+
+    def _plain(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
+            raise CaptureError(f"a sparse, quantised or lazily conjugated tensor at {model_line()} cannot be captured")
+        return tensor
+
+    def _freeze(self, tensor: Tensor) -> Tensor:
+        """The memory that the tensor has now, whatever becomes of the tensor."""
+        borrowed = self._arena.borrow(self._plain(tensor))
+        self._kept_alive.append(tensor.detach() if borrowed is None else borrowed)
+        return self._kept_alive[-1]
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any, results: list[Tensor | None]) -> None:
+        call: bytes | Callable[[], Any]
+        out = results[0] if len(results) == 1 else None
+        if op is native.launch:
+            call = native.encode(*args, **kwargs)
+        elif op is aten.copy_.default:
+            call = _copy(args[0], args[1])
+        elif all(result is None for result in results):
+            call = functools.partial(op._op, *args, **kwargs)
+        elif out is not None and op.overloadpacket in _COPIES:
+            call = _copy(out, args[0])
+        elif out is not None and op.overloadpacket is aten.reshape:
+            call = _copy(out.view(args[0].shape), args[0])
+        elif out is not None and (variant := _out_variant(op)):
+            call = functools.partial(variant._op, *args, **kwargs, out=out)
+        else:
+            call = functools.partial(_call_and_copy, op, args, kwargs, results)
+        self._calls.append(call)
+
+
+def _copy(to: Tensor, source: Any) -> bytes | Callable[[], Any]:
+    alike = isinstance(source, Tensor) and (to.shape, to.dtype) == (source.shape, source.dtype)
+    if alike and library() and native.is_rowwise(to) and native.is_rowwise(source):
+        return native.encode("copy", [to], [source], [], [])
+    return functools.partial(to.copy_, source)
+
+
+def _call_and_copy(op: OpOverload, args: Any, kwargs: Any, results: list[Tensor | None]) -> None:
+    for result, value in zip(results, tensors_in(op(*args, **kwargs)), strict=True):
+        if result is not None:
+            if result.shape != value.shape:
+                raise CaptureError(f"{op} gave shape {list(value.shape)} at replay and {list(result.shape)} at capture")
+            unexpanded(result).copy_(value[tuple(map(slice, unexpanded(result).shape))])
+
+
+@functools.cache
+def _out_variant(op: OpOverload) -> OpOverload | None:
+    """Only for ops whose `out=` form is known to compute the same thing."""
+    if torch.Tag.pointwise not in op.tags and op.overloadpacket not in (aten.mm, aten.addmm, aten.bmm, aten.cat):
+        return None
+    wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    for name in op.overloadpacket.overloads():
+        variant = getattr(op.overloadpacket, name)
+        if [(a.name, str(a.type)) for a in variant._schema.arguments] == [*wanted, ("out", "Tensor")]:
+            return variant
+    return None

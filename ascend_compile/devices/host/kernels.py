@@ -1,0 +1,117 @@
+"""The C kernels as torch ops, which graphs can hold and the cache can store."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_compile.devices.host.native import is_rowwise, launch, panel_width
+
+_ACTIVATIONS = ("silu", "none", "tanh")
+"""As csrc/rowwise.c numbers them. GELU goes by its `approximate`."""
+_MOST_ROWS_TO_BEAT_TORCH = 32
+
+_OPS = torch.library.Library("ascend_compile_host", "DEF")
+"""Ops that a capture looks into."""
+
+
+def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    def register(function: Callable[..., Any]) -> Any:
+        name = _OPS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
+        _OPS.impl(name, function, "CPU")
+        torch.library.register_fake(f"ascend_compile_host::{name}", fake, lib=_OPS)
+        return getattr(torch.ops.ascend_compile_host, name).default
+
+    return register
+
+
+def _like(x: Tensor, *_: Any) -> Tensor:
+    """Empty, with x's order of dimensions if that keeps rows contiguous."""
+    return torch.empty_like(x) if x.ndim <= 4 and isinstance(step := x.stride(-1), int) and step == 1 else x.new_empty(x.shape)
+
+
+def _product(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+def _rowwise(x: Any) -> Any:
+    if x is None or is_rowwise(x):
+        return x
+    return x.contiguous().view(-1, x.shape[-1])
+
+
+@_kernel(lambda x, weight, eps, offset, dtype: _like(x).to(dtype))
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
+    y = _like(x) if dtype == x.dtype else torch.empty_like(_like(x), dtype=dtype)
+    launch("rms_norm", [_rowwise(y)], [None, _rowwise(x), None, _rowwise(weight)], [], [eps, offset])
+    return y
+
+
+@_kernel(lambda x, *_: (_like(x), _like(x)))
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    y, total = _like(x), _like(x)
+    launch("rms_norm", [_rowwise(y), _rowwise(total)], [*map(_rowwise, (x, residual, weight))], [], [eps, offset])
+    return y, total
+
+
+@_kernel(_like)
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    y = _like(gate)
+    launch("gated", [_rowwise(y)], [_rowwise(gate), _rowwise(up)], [_ACTIVATIONS.index(activation)], [])
+    return y
+
+
+@_kernel(_like)
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    y, angles = _like(x), [t.expand(*x.shape[:-1], -1) for t in (cos, sin)]
+    launch("rope", [_rowwise(y)], [*map(_rowwise, (x, *angles))], [interleaved], [])
+    return y
+
+
+@_kernel(lambda x, *_: x.new_empty(x.shape))
+def rope_lookup(x: Tensor, positions: Tensor, table: Tensor, head_size: int, interleaved: bool) -> Tensor:
+    y = x.new_empty(x.shape)
+    heads = x.shape[0], x.shape[1:].numel() // head_size, head_size
+    inputs = [x.reshape(heads) if x.stride(-1) == 1 else x.contiguous().view(heads), positions.contiguous(), _rowwise(table)]
+    launch("rope_lookup", [y.view(heads)], inputs, [interleaved], [])
+    return y
+
+
+def _torch_is_faster(x: Tensor) -> bool:
+    """For many rows, oneDNN and MKL win wherever the processor has instructions for the dtype."""
+    if x.shape[:-1].numel() <= _MOST_ROWS_TO_BEAT_TORCH:
+        return False
+    native = torch.ops.mkldnn._is_mkldnn_bf16_supported if x.dtype == torch.bfloat16 else torch.ops.mkldnn._is_mkldnn_fp16_supported
+    return x.dtype == torch.float32 or native()
+
+
+def _multiply(kernel: str, x: Tensor, weight: Tensor, stored: Tensor, bias: Tensor | None, any_rows: bool) -> Tensor:
+    if not is_rowwise(stored) or (not any_rows and _torch_is_faster(x)):
+        return F.linear(x, weight, bias).contiguous()
+    y = _product(x, weight)
+    launch(kernel, [y.view(x.shape[:-1].numel(), len(weight))], [_rowwise(x), stored, _rowwise(bias)], [], [])
+    return y
+
+
+@_kernel(_product)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, any_rows: bool) -> Tensor:
+    """With `any_rows`, the batch size does not choose between our kernel and torch's."""
+    return _multiply("linear", x, weight, weight, bias, any_rows)
+
+
+@_kernel(_product)
+def packed_linear(x: Tensor, weight: Tensor, packed: Tensor, bias: Tensor | None, any_rows: bool) -> Tensor:
+    return _multiply("packed_linear", x, weight, packed, bias, any_rows)
+
+
+@_kernel(lambda weight: weight.new_empty(-(-weight.shape[0] // panel_width()), weight.shape[1], panel_width()))
+def pack(weight: Tensor) -> Tensor:
+    """The layout that csrc/matmul.c's `panel_tile` reads."""
+    width, inner = panel_width(), weight.shape[1]
+    if spare := -len(weight) % width:
+        weight = F.pad(weight, (0, 0, 0, spare))
+    halves = weight.reshape(-1, 2, width // 2, inner)
+    panels = halves.permute(0, 3, 1, 2) if weight.dtype == torch.float32 else halves.permute(0, 3, 2, 1)
+    return panels.clone(memory_format=torch.contiguous_format).view(-1, inner, width)

@@ -1,0 +1,66 @@
+"""Launches C kernels. Each launch is a torch op, so that a capture sees it like any other."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_compile.devices.host.build import library
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+# These mirror csrc/common.h.
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int32, torch.int64))}
+_TENSORS, _TENSOR_FIELDS = 6, 10
+_LAUNCH = struct.Struct(f"4q2d{_TENSORS * _TENSOR_FIELDS}q")
+
+OPS = torch.library.Library("ascend_compile", "DEF")
+"""Ops that a capture records whole."""
+OPS.define("launch(str kernel, Tensor(a!)[] outputs, Tensor?[] inputs, int[] ints, float[] floats) -> ()")
+launch = torch.ops.ascend_compile.launch.default
+
+
+def encode(
+    kernel: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor | None], ints: Sequence[int], floats: Sequence[float]
+) -> bytes:
+    """A `Launch` struct. It holds addresses, so the caller must keep the tensors alive."""
+    fields = []
+    for i, tensor in enumerate((*outputs, *inputs)):
+        if tensor is None:
+            fields += [0] * _TENSOR_FIELDS
+            continue
+        assert is_rowwise(tensor), f"{kernel} cannot take shape {tensor.shape} with strides {tensor.stride()}"
+        missing, size = 4 - tensor.ndim, tensor.element_size()
+        address = tensor.data_ptr() if i < len(outputs) else tensor.const_data_ptr()
+        fields += [address, _DTYPE_CODES.get(tensor.dtype, len(_DTYPE_CODES)), *[1] * missing, *tensor.shape]
+        fields += [*[0] * missing, *(step * size for step in tensor.stride()[:-1]), size]
+    fields += [0] * (_TENSORS * _TENSOR_FIELDS - len(fields))
+    function = ctypes.cast(getattr(library(), kernel), ctypes.c_void_p).value
+    return _LAUNCH.pack(function, 0, *(*ints, 0, 0)[:2], *(*floats, 0, 0)[:2], *fields)
+
+
+def is_rowwise(tensor: Tensor) -> bool:
+    return 1 <= tensor.ndim <= 4 and (tensor.stride(-1) == 1 or tensor.shape[-1] == 1 or not tensor.numel())
+
+
+class Batch:
+    """Launches that run back to back, in one call and one parallel region."""
+
+    def __init__(self, launches: Sequence[bytes]) -> None:
+        self._count = ctypes.c_int64(len(launches))
+        self._launches = ctypes.create_string_buffer(b"".join(launches))
+        self._run = getattr(library(), "run")  # noqa: B009  (None only where nothing is launched)
+
+    def __call__(self) -> None:
+        if self._run(self._launches, self._count, ctypes.c_int64(torch.get_num_threads())):
+            raise IndexError("a position or a KV cache slot is out of range")
+
+
+def panel_width() -> int:
+    """How many of a packed weight's rows are interleaved, for this processor's vectors."""
+    loaded = library()
+    return ctypes.c_int64.in_dll(loaded, "panel_width").value if loaded else 0
+
+
+OPS.impl("launch", lambda *args: Batch([encode(*args)])(), "CPU")

@@ -1,0 +1,31 @@
+"""How much activation memory a graph needs at once."""
+
+import math
+from collections import Counter
+
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from ascend_compile.fx.aliasing import readers
+from ascend_compile.fx.nodes import is_item, val
+from ascend_compile.fx.sizes import evaluate
+
+
+def allocates(node: Node) -> bool:
+    return node.op == "call_function" and not node.meta.get("is_view") and not is_item(node)
+
+
+def peak_bytes(graph: Graph, symbols: int | None) -> int:
+    """The peak, if each buffer lives from its making to its last reader. Inputs do not count."""
+    released: Counter[Node] = Counter()
+    live = peak = 0
+    for node in graph.nodes:
+        if allocates(node):
+            tensors = [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, Tensor)]
+            size = sum(math.prod(evaluate(n, symbols) for n in t.shape) * t.dtype.itemsize for t in tensors)
+            released[max(readers(node), default=node)] += size
+            live += size
+            peak = max(peak, live)
+        live -= released[node]
+    return peak

@@ -1,0 +1,135 @@
+"""From Dynamo's graph to ATen.
+
+Tracing stops before the dispatcher and does not functionalise. So `linear`, `reshape` and `contiguous` stay
+whole and still decide at run time whether to copy, which matters on Ascend: real results there are
+contiguous where fake tensors predict other strides.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+
+from ascend_compile.fx import sizes
+from ascend_compile.fx.nodes import first_input, is_aten, source_line, val
+
+_MODE_SWITCHES = (
+    torch._C._set_grad_enabled,
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+)
+
+
+class Untraceable(Exception):
+    """The graph has to run as Dynamo gave it to us."""
+
+
+@contextlib.contextmanager
+def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
+    """Copies of Dynamo's fake inputs that we may use freely, in a scope where sizes add no guards."""
+    envs = [value.fake_mode.shape_env for value in examples if isinstance(value, FakeTensor)]
+    shape_env = next(filter(None, envs), None) or ShapeEnv()
+    with (
+        torch._guards.tracing(None),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        shape_env.suppress_guards(),
+        shape_env.ignore_fresh_unbacked_symbols(),
+    ):
+        with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True):
+            copies = [
+                torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+                if isinstance(value, Tensor)
+                else value
+                for value in examples
+            ]
+        yield copies
+
+
+def trace_function(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
+    """Trace plain torch code over values from `fake_inputs`."""
+    modes = [value.fake_mode for value in inputs if isinstance(value, FakeTensor)]
+    with modes[0] if modes else FakeTensorMode(allow_non_fake_inputs=True):
+        traced = make_fx(lambda *args: function(*args), pre_dispatch=True)(*inputs)
+    for node in traced.graph.nodes:
+        if node.op == "call_function":
+            node.meta["is_view"] = bool(_storages([node]) & _storages(node.all_input_nodes))
+    return traced
+
+
+def trace(dynamo: GraphModule, inputs: Sequence[Any]) -> GraphModule:
+    _refuse_special_semantics(dynamo)
+    try:
+        traced = trace_function(_Tracer(dynamo).run, inputs)
+    except Exception as error:
+        raise Untraceable(f"tracing to ATen failed: {str(error).strip().splitlines()[0]}") from error
+    for node in list(traced.graph.nodes):
+        if is_aten(node, "detach_"):  # only ever follows a literal tensor, where it does nothing
+            node.replace_all_uses_with(first_input(node))
+            traced.graph.erase_node(node)
+        elif torch.Tag.inplace_view in getattr(node.target, "tags", ()):
+            raise Untraceable(f"{node.target} changes a tensor's shape in place")
+        elif node.op == "get_attr" and isinstance(getattr(traced, node.target), FakeTensor):
+            raise Untraceable("a tensor is made by a call that tracing cannot see")
+    sizes.inline(traced.graph)
+    return traced
+
+
+class _Tracer(Interpreter):
+    """Runs Dynamo's graph under make_fx, and gives each ATen node its model's source line."""
+
+    def run_node(self, node: Node) -> Any:
+        mode: Any = get_proxy_mode()
+        last = next(iter(reversed(mode.tracer.graph.nodes)), None)
+        result = super().run_node(node)
+        source = source_line(node.meta.get("stack_trace"))
+        for made in reversed(mode.tracer.graph.nodes):
+            if made is last:
+                break
+            made.meta["source"] = source
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in _MODE_SWITCHES:
+            return None
+        if target is torch._C._autograd._get_data_attr:  # make_fx would freeze its result as a constant
+            target = torch.ops.aten.detach.default
+        elif getattr(target, "_overloadname", None) == "maybe_inplace":
+            # vLLM's permission to overwrite dead inputs, which the functional overload simply does not use.
+            target = target.overloadpacket.default
+        return super().call_function(target, args, kwargs)
+
+
+def _refuse_special_semantics(dynamo: GraphModule) -> None:
+    """Our kernels have no gradients and follow no autocast rules, so `_MODE_SWITCHES` must be idle."""
+    grad_mode = torch.is_grad_enabled()
+    for node in dynamo.graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            grad_mode = node.args[0]
+        elif node.target is torch.amp.autocast_mode._enter_autocast and False not in node.args[2:3]:
+            raise Untraceable("the graph turns autocast on")
+        for value in tree_leaves(node.meta.get("example_value")):
+            if not isinstance(value, Tensor):
+                continue
+            if not isinstance(value, FakeTensor) or value.layout != torch.strided or value.is_nested:
+                raise Untraceable(f"{node.name} is a sparse tensor or a tensor subclass")
+            if grad_mode and value.requires_grad and node.op != "placeholder":
+                raise Untraceable("gradients are needed; call under torch.no_grad() to compile for inference")
+            if torch.amp.is_autocast_available(value.device.type) and torch.is_autocast_enabled(value.device.type):
+                raise Untraceable("autocast is on")
+    if grad_mode != torch.is_grad_enabled():
+        raise Untraceable("the graph leaves the gradient mode changed")
+
+
+def _storages(nodes: Sequence[Node]) -> set[int]:
+    values = tree_leaves([val(node) for node in nodes])
+    return {value.untyped_storage()._cdata for value in values if isinstance(value, Tensor)}

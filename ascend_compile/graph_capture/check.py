@@ -1,0 +1,136 @@
+"""The slow checks of `check=true`. Each raises a CheckFailure with the graph, the op and the likely cause."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from ascend_compile.graph_capture.graph import Graph
+from ascend_compile.graph_capture.inputs import difference
+from ascend_compile.graph_capture.watch import Step, Watch, storage_id, tensors_in
+from ascend_compile.ops.base import TOLERANCES, relative_error
+
+
+class CheckFailure(RuntimeError):
+    pass
+
+
+class Snapshot:
+    """Copies of the tensors that a run may write to."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors = tensors
+        self.copies = {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def restore(self) -> None:
+        for name, tensor in self.tensors.items():
+            tensor.copy_(self.copies[name])
+
+
+def compare_with_eager(
+    name: str, graph: Graph, replayed: Any, eager: Callable[[], Any], before: Snapshot, rows: int | None = None
+) -> None:
+    """Call right after the replay. Only the first `rows` rows of each result count, if that is given."""
+    after = Snapshot(before.tensors)
+    got = [tensor[:rows].clone() if rows else tensor.clone() for tensor in tensors_in(replayed)]
+    before.restore()
+    with Watch(graph.watch.device_type, check=True, capturing=False) as watch:
+        want = [tensor[:rows] if rows else tensor for tensor in tensors_in(eager())]
+    pairs = {f"result {i}": pair for i, pair in enumerate(zip(got, want, strict=True))}
+    pairs |= {key: (after.copies[key], tensor) for key, tensor in before.tensors.items()}
+    differing = [key for key, pair in pairs.items() if not _close(*pair)]
+    after.restore()
+    if differing:
+        cause = _first_difference(graph.watch.steps, watch.steps)
+        raise CheckFailure(f"{name}: {differing[0]} differs from an eager run. {cause}")
+
+
+def check_padding(name: str, output: Any, eager: Callable[[], Any], real: int, padded: int) -> None:
+    """The padded rows hold NaN, so NaN in a real row has leaked from them or from unwritten memory."""
+    outputs = [tensor for tensor in tensors_in(output) if _has_nan(tensor[:real])]
+    if outputs:
+        with _LeakFinder(outputs[0].device.type, real, padded) as finder:
+            eager()
+        raise CheckFailure(f"{name}: real rows hold NaN. {finder.finding()}")
+
+
+def check_cache_writes(name: str, before: Snapshot, slots: Mapping[str, Tensor], block_size: int, real: int) -> None:
+    """Each KV cache in `slots` may have changed only at the slots of its first `real` tokens."""
+    for key, mapping in slots.items():
+        old, new = before.copies[key].cpu(), before.tensors[key].cpu()
+        changed = ((old != new) & ~(old.isnan() & new.isnan())).nonzero()
+        # Layouts differ between backends: any dimension of the block's size may be the one for tokens.
+        readings = [
+            changed[:, blocks] * block_size + changed[:, tokens]
+            for tokens in range(1, old.ndim)
+            for blocks in range(min(tokens, 2))
+            if old.shape[tokens] == block_size
+        ]
+        strays = [sorted(set(written.tolist()) - set(mapping[:real].tolist())) for written in readings]
+        if strays and all(strays):
+            padding = set(mapping[real:].tolist())
+            stray = min(strays, key=lambda slots: not padding.issuperset(slots))
+            cause = (
+                "padded rows still have slots, as when metadata is built before padding"
+                if padding.issuperset(stray)
+                else "the graph uses another slot mapping than this batch's"
+            )
+            raise CheckFailure(
+                f"{name}: the KV cache update of {key} wrote slots {stray[:8]}, which are not this batch's. "
+                f"Likely cause: stale metadata; {cause}."
+            )
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and bool(tensor.cpu().float().isnan().any())
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    a, b = a.cpu(), b.cpu()
+    if a.dtype not in TOLERANCES:
+        return bool(((a == b) | ((a != a) & (b != b))).all())
+    differ = (a != b) & ~(a.isnan() & b.isnan())
+    return not differ.any() or relative_error(a[differ], b[differ], b[b.isfinite()]) <= TOLERANCES[a.dtype]
+
+
+def _first_difference(captured: Sequence[Step], now: Sequence[Step]) -> str:
+    for i, (old, new) in enumerate(zip(captured, now, strict=False)):
+        where = f"The first op that differs is number {i}, {old.name} ({old.line})"
+        if old.name != new.name:
+            return f"{where}: now {new.name} runs. Likely cause: a frozen scalar that Python code branches on."
+        for then, current in zip(old.outside, new.outside, strict=False):
+            if then != current:
+                return f"{where}: an input {difference(then, current)}. Likely cause: stale metadata."
+        for key, value in old.scalars.items():
+            if repr(value) != repr(new.scalars.get(key)):
+                return f"{where}: {key} {difference([value], [new.scalars.get(key)])}. Likely cause: a frozen scalar."
+    return "Every op has the same arguments. Likely cause: work that torch does not see, which a replay skips."
+
+
+class _LeakFinder(Watch):
+    """Finds the first op to put NaN into real rows when no real row of its inputs had any."""
+
+    def __init__(self, device_type: str, real: int, padded: int) -> None:
+        super().__init__(device_type, check=True, capturing=False)
+        self._real, self._padded = real, padded
+        self._culprit: Step | None = None
+
+    def log(self, op: OpOverload, args: Any, kwargs: Any, outside: list[Any], outputs: list[Tensor]) -> None:
+        super().log(op, args, kwargs, outside, outputs)
+        written = set(map(storage_id, outputs))
+        tokens = [tensor for tensor in outputs if self._padded in tensor.shape[:3] or not tensor.shape[1:]]
+        reads_nan = any(_has_nan(t) for t in tensors_in((args, kwargs)) if self.made_here(t) and storage_id(t) not in written)
+        if self._culprit is None and reads_nan and any(map(self._leaked, tokens or outputs)):
+            self._culprit = self.steps[-1]
+
+    def _leaked(self, tensor: Tensor) -> bool:
+        dims = [dim for dim, size in enumerate(tensor.shape[:3]) if size == self._padded]
+        return all(_has_nan(tensor.narrow(dim, 0, self._real)) for dim in dims) if dims else _has_nan(tensor)
+
+    def finding(self) -> str:
+        if not self._culprit:
+            return "An eager run shows no op that lets it in. Likely cause: a read of memory that nothing wrote."
+        cause = "leaked padding" if self._real < self._padded else "a read of memory that nothing wrote"
+        return f"The first op that differs is {self._culprit.name} ({self._culprit.line}). Likely cause: {cause}."

@@ -1,0 +1,46 @@
+"""What a graph's inputs were at capture, to compare with what they are at each replay."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+_FIELDS = ("address", "shape", "strides", "dtype")
+
+
+def signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        # data_ptr() would count as a write to a watched weight.
+        return value.const_data_ptr(), value.shape, value.stride(), value.dtype
+    return value
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Without the repeats of an expanded dimension, which `copy_` refuses to write."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
+def difference(then: Any, now: Any) -> str:
+    if not (isinstance(then, tuple) and isinstance(now, tuple)):
+        return f"was {then!r} at capture and is now {now!r}"
+
+    def show(field: str, value: Any) -> str:
+        return hex(value) if field == "address" else str(list(value) if isinstance(value, tuple) else value)
+
+    changes = zip(_FIELDS, then, now, strict=True)
+    return "changed its " + " and ".join(f"{f} from {show(f, a)} to {show(f, b)}" for f, a, b in changes if a != b)
+
+
+class FrozenInputs:
+    def __init__(self, names: Sequence[str], values: Iterable[Any]) -> None:
+        self._names = names
+        self._signatures = list(map(signature, values))
+
+    def changes(self, values: Iterable[Any]) -> list[str]:
+        now = list(map(signature, values))
+        if now == self._signatures:
+            return []
+        rows = zip(self._names, self._signatures, now, strict=True)
+        return [f"{name} {difference(before, after)}" for name, before, after in rows if before != after]

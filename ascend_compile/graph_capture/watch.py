@@ -1,0 +1,136 @@
+"""Sees each op as it is captured: refuses what no graph can hold, and counts and logs the rest."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ascend_compile.graph_capture.graph import CaptureError, model_line
+from ascend_compile.graph_capture.inputs import signature
+from ascend_compile.ops.effects import arguments_by_name, only_allocates, written_arguments
+
+# Ops with Python bodies, which launch the real kernels.
+_EXPANDED = ("vllm", "vllm_ir", "ascend_compile_host")
+_HOST_READS = ("item", "is_nonzero", "equal", "allclose", "_local_scalar_dense")
+_DATA_DEPENDENT = ("nonzero_numpy", "argwhere", "masked_select", "unique_consecutive")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One op, and what a graph freezes about it."""
+
+    name: str
+    line: str
+    scalars: dict[str, Any]
+    outside: list[Any]
+    """The signatures of the tensors that it uses which were made before the graph."""
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self, device_type: str, check: bool = False, capturing: bool = True) -> None:
+        """With `check`, every op is logged, and memory that nothing has written holds NaN."""
+        super().__init__()
+        self.device_type, self.check, self.capturing = device_type, check, capturing
+        self.launches = 0
+        self.bytes_allocated = 0
+        self.steps: list[Step] = []
+        self._made: set[int] = set()
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in _EXPANDED:
+            return self.expand(op, args, kwargs)
+        if self.capturing and (reason := self._refusal(op, args, kwargs)):
+            raise CaptureError(f"{op} at {model_line()} {reason}, which a captured graph cannot do")
+        inputs = list(tensors_in((args, kwargs)))
+        written = list(tensors_in(written_arguments(op, args, kwargs)))
+        outside = [signature(t) for t in inputs if not self.made_here(t)] if self.check else []
+        result = self.run(op, args, kwargs, written)
+
+        given = set(map(storage_id, inputs))
+        fresh = [tensor for tensor in tensors_in(result) if storage_id(tensor) not in given]
+        self._made.update(map(storage_id, fresh))
+        self.bytes_allocated += sum(tensor.nbytes for tensor in fresh)
+        if only_allocates(op):
+            self._poison(fresh)
+        elif any(tensor.device.type == self.device_type for tensor in (*fresh, *written)):
+            self.launches += 1
+            if self.check:
+                self.log(op, args, kwargs, outside, [*fresh, *written])
+        return result
+
+    def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        key = torch._C._dispatch_key_for_device(self.device_type)
+        before = self.launches
+        with self:
+            result = op.redispatch(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key)), *args, **kwargs)
+        if self.launches == before and any(tensor.numel() for tensor in tensors_in(result)):
+            self.launches += 1  # a Triton kernel, which does not pass through torch
+        return result
+
+    def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        return op(*args, **kwargs)
+
+    def log(self, op: OpOverload, args: Any, kwargs: Any, outside: list[Any], outputs: list[Tensor]) -> None:
+        named = arguments_by_name(op, args, kwargs)
+        name = f"kernel {named.pop('kernel')}" if "kernel" in named else str(op)
+        scalars = {key: value for key, value in named.items() if not any(True for _ in tensors_in(value))}
+        self.steps.append(Step(name, model_line(), scalars, outside))
+
+    def made_here(self, tensor: Tensor) -> bool:
+        return storage_id(tensor) in self._made
+
+    def _poison(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.check else ():
+            value = math.nan if tensor.is_floating_point() else 0
+            self.run(torch.ops.aten.fill_.Scalar, (tensor, value), {}, [tensor])
+
+    def _refusal(self, op: OpOverload, args: Any, kwargs: Any) -> str | None:
+        if op.namespace != "aten" or not any(t.device.type == self.device_type for t in tensors_in(args)):
+            return None
+        if op._opname in _HOST_READS or self._moves_to_host(op, args, kwargs):
+            return "reads a value on the host"
+        if op._opname in _DATA_DEPENDENT or _size_depends_on_data(op, args, kwargs):
+            return "gives a result whose size depends on the data"
+        return None
+
+    def _moves_to_host(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
+        if self.device_type == "cpu":
+            return False
+        if op._opname == "copy_":
+            return bool(args[0].is_cpu)
+        target = arguments_by_name(op, args, kwargs).get("device") if op._opname in ("to", "_to_copy") else None
+        return target is not None and target.type == "cpu"
+
+
+def _size_depends_on_data(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    match op._opname:
+        case "index":
+            return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+        case "repeat_interleave":
+            named = arguments_by_name(op, args, kwargs)
+            return isinstance(named["repeats"], Tensor) and named["output_size"] is None
+        case "one_hot":
+            return bool(arguments_by_name(op, args, kwargs)["num_classes"] < 0)
+        case "where":
+            return len(args) == 1
+        case "narrow" | "tensor_split":
+            return any(isinstance(arg, Tensor) for arg in args[1:])
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata

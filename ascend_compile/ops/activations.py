@@ -1,0 +1,30 @@
+"""Gated activations and other elementwise ops."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_compile.ops.base import Layout, Results, op
+
+_ROWS = Layout((16, 1024))
+
+
+def gate_and_up(x: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
+    """Without `up`, the gate is the left half of `x` and `up` is the right half."""
+    return x.chunk(2, -1) if up is None else (x, up)
+
+
+@op({"x": _ROWS}, {"x": _ROWS, "up": _ROWS})
+def swiglu(x: Tensor, up: Tensor | None = None) -> Results:
+    gate, up = gate_and_up(x, up)
+    return (F.silu(gate) * up,)
+
+
+@op({"x": _ROWS}, {"x": _ROWS, "approximate": "tanh"}, {"x": _ROWS, "up": _ROWS})
+def geglu(x: Tensor, up: Tensor | None = None, approximate: str = "none") -> Results:
+    gate, up = gate_and_up(x, up)
+    return (F.gelu(gate, approximate=approximate) * up,)
+
+
+@op({"x": _ROWS, "y": _ROWS, "scale": 2.5})
+def scale_add(x: Tensor, y: Tensor, scale: float) -> Results:
+    return (x * scale + y,)

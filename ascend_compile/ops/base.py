@@ -1,0 +1,119 @@
+"""What an op of ours is: a torch reference, an input generator and a tolerance."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Args = dict[str, Any]
+Results = Sequence[Tensor | None]
+
+# Two correct implementations round at different steps, so these allow a few units in the last place.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
+INT8_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor without its values."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype = torch.bfloat16
+    stride: Sequence[int] | None = None
+
+    def random(self, rng: torch.Generator) -> Tensor:
+        """The flat storage of such a tensor."""
+        reach = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides(), strict=True))
+        count = reach if all(self.shape) else 0
+        if not self.dtype.is_floating_point:
+            return torch.zeros(count, dtype=self.dtype)
+        # Drawing every element of a large weight takes seconds. A prime period never lines up with rows.
+        period = torch.randn(min(count, 65521), generator=rng).to(self.dtype)
+        return period.repeat(math.ceil(count / 65521))[:count]
+
+    def strides(self) -> Sequence[int]:
+        return self.stride or torch.empty(self.shape, device="meta").stride()
+
+
+def relative_error(got: Tensor, want: Tensor, typical: Tensor | None = None) -> float:
+    """The largest difference, relative to the element or, near zero, to a typical element."""
+    got, want = got.cpu().float(), want.cpu().float()
+    if want.numel() == 0:
+        return 0.0
+    typical = want if typical is None else typical.float()
+    scale = want.abs() + typical.square().mean().sqrt() + torch.finfo(torch.float32).tiny
+    return ((got - want).abs() / scale).nan_to_num(math.inf, math.inf).max().item()
+
+
+def default_error(args: Args, got: Results, want: Results) -> float:
+    """The worst result's error as a share of its tolerance, so that up to 1 passes."""
+    dtypes = {value.dtype for value in args.values() if isinstance(value, Tensor)}
+    tolerance = max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+
+    def share(a: Tensor, b: Tensor) -> float:
+        if a.dtype != b.dtype:
+            return math.inf
+        if b.dtype == torch.int8:
+            return (a.cpu().int() - b.cpu().int()).abs().max().item() / INT8_STEPS
+        return relative_error(a, b) / tolerance
+
+    return max(share(a, b) for a, b in zip(got, want, strict=True) if a is not None and b is not None)
+
+
+class Op:
+    """A graph node's target. Every argument goes by name, and the results are always a tuple.
+
+    In a graph, each result has the shape of the node that it replaced: lowering reshapes to that.
+    """
+
+    __name__: str
+
+    def __init__(
+        self,
+        reference: Callable[..., Results],
+        examples: Sequence[Args],
+        adjust: Callable[[Args], None] | None,
+        error: Callable[[Args, Results, Results], float],
+    ) -> None:
+        functools.update_wrapper(self, reference)
+        self.reference = reference
+        self.error = error
+        self._adjust = adjust
+        self._signature = inspect.signature(reference)
+        self.examples = [self.bind(**example) for example in examples]
+
+    def __call__(self, **args: Any) -> Results:
+        return self.reference(**args)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+    def bind(self, **args: Any) -> Args:
+        bound = self._signature.bind(**args)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def generate(self, layouts: Mapping[str, Any], device: torch.device, seed: int = 0) -> Args:
+        """Valid random arguments, with a tensor in place of each Layout."""
+        rng = torch.Generator().manual_seed(seed)
+        tensors = {name: value for name, value in layouts.items() if isinstance(value, Layout)}
+        args = {**layouts, **{name: layout.random(rng) for name, layout in tensors.items()}}
+        if self._adjust:
+            self._adjust({**args, "layouts": tensors, "rng": rng})
+        for name, layout in tensors.items():
+            args[name] = args[name].to(device).as_strided(layout.shape, layout.strides())
+        return args
+
+
+def op(
+    *examples: Args,
+    adjust: Callable[[Args], None] | None = None,
+    error: Callable[[Args, Results, Results], float] = default_error,
+) -> Callable[[Callable[..., Results]], Op]:
+    """Define an op by its reference. `adjust` edits the flat random inputs in place to make them valid."""
+    return lambda reference: Op(reference, examples, adjust, error)

@@ -1,0 +1,46 @@
+"""What a torch op does to memory, where its schema is silent or wrong."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+# torch_npu's schemas do not mark these writes.
+_HIDDEN_WRITES = {
+    "npu::npu_apply_rotary_pos_emb": ("query", "key"),
+    "npu::npu_kv_rmsnorm_rope_cache": ("k_cache", "ckv_cache"),
+}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+
+
+def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call, with the defaults that tracing leaves out."""
+    return {
+        argument.name: args[i] if i < len(args) else kwargs.get(argument.name, argument.default_value)
+        for i, argument in enumerate(op._schema.arguments)
+    }
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    schema = op._schema
+    names = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    names += _HIDDEN_WRITES.get(schema.name, ())
+    updates_statistics = op.namespace == "aten" and schema.name.endswith(("batch_norm", "instance_norm"))
+    if not names and not updates_statistics:
+        return []
+    named = arguments_by_name(op, args, kwargs)
+    if updates_statistics and (named.get("training") or named.get("use_input_stats")):
+        names += ["running_mean", "running_var"]
+    return [named.get(name) for name in names]
+
+
+def only_allocates(op: OpOverload) -> bool:
+    return op.namespace == "aten" and op._opname in _ALLOCATIONS
+
+
+def draws_random_numbers(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    named = arguments_by_name(op, args, kwargs)
+    return named.get("dropout_p") != 0 and named.get("train") is not False

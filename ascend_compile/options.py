@@ -1,0 +1,96 @@
+"""The settings that users give us, and their validation."""
+
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+EXECUTORS = ("aclgraph", "torchair")
+
+
+class OptionError(ValueError):
+    """A setting that we cannot understand."""
+
+
+@dataclass(frozen=True)
+class Options:
+    level: int = 2
+    disable: frozenset[str] = frozenset()
+    dump_dir: Path | None = None
+    cache_dir: Path | None = None
+    check: bool = False
+    self_check: bool = True
+    executor: str = "aclgraph"
+    max_graphs: int | None = None
+    max_graph_bytes: int | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], rules: Collection[str]) -> "Options":
+        """Validate `given`, whose values are Python objects or text from a command line."""
+        if not isinstance(given, Mapping):
+            raise OptionError(f"ascend_compile's options must be NAME=VALUE pairs, not {given!r}")
+        values = {}
+        for name, value in given.items():
+            _require_known("option", name, [field.name for field in fields(cls)])
+            if value is not None:
+                values[name] = _parse_value(name, value, rules)
+        return cls(**values)
+
+    def as_json(self) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            if isinstance(value, frozenset):
+                return sorted(value)
+            return str(value) if isinstance(value, Path) else value
+
+        return {name: plain(value) for name, value in vars(self).items()}
+
+
+def _parse_value(name: str, value: Any, rules: Collection[str]) -> Any:
+    match name:
+        case "level":
+            return _integer(name, value, range(4), "0, 1, 2 or 3")
+        case "max_graphs" | "max_graph_bytes":
+            return _integer(name, value, range(1, 2**63), "a positive whole number")
+        case "disable":
+            return _rule_names(value, rules)
+        case "dump_dir" | "cache_dir":
+            if not isinstance(value, str | os.PathLike) or value == "":
+                raise OptionError(f"option {name} must be a folder's path, not {value!r}")
+            return Path(value).expanduser().absolute()
+        case "executor":
+            _require_known("executor", value, EXECUTORS)
+            return value
+        case _:
+            return _boolean(name, value)
+
+
+def _integer(name: str, value: Any, allowed: range, description: str) -> int:
+    if not str(value).isdecimal() or int(value) not in allowed:
+        raise OptionError(f"option {name} must be {description}, not {value!r}")
+    return int(value)
+
+
+def _boolean(name: str, value: Any) -> bool:
+    text = str(value).lower()
+    if text not in ("true", "false", "1", "0"):
+        raise OptionError(f"option {name} must be true or false, not {value!r}")
+    return text in ("true", "1")
+
+
+def _rule_names(value: Any, rules: Collection[str]) -> frozenset[str]:
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise OptionError(f"option disable must be a list of rule names, not {value!r}")
+    for name in names:
+        _require_known("rule", name, rules)
+    return frozenset(names)
+
+
+def _require_known(kind: str, name: Any, valid: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in valid:
+        (nearest,) = difflib.get_close_matches(str(name), valid, n=1, cutoff=0)
+        raise OptionError(
+            f"unknown {kind} {name!r}; did you mean {nearest!r}? Valid: {', '.join(sorted(valid))}"
+        )

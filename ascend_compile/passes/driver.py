@@ -1,0 +1,93 @@
+"""Applies rules. Only this module decides whether a rewrite is safe, and only it edits for them."""
+
+import operator
+from collections.abc import Sequence
+
+from torch.fx import Graph, Node
+
+from ascend_compile.fx import aliasing
+from ascend_compile.fx.fragment import Fragment, between, tensor_arguments
+from ascend_compile.fx.nodes import describe, erase_unused, is_item, launches, op_name, val
+from ascend_compile.ops import Op
+from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.passes.rule import Context, Rewrite, Rule, fake_arguments
+from ascend_compile.passes.spelling import reshapes, upcasts
+from ascend_compile.report import Remark
+
+
+def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
+    """Rewrite every match, and return the misses. Lowering reports the hits, once they have a kernel."""
+    misses = []
+    writers = aliasing.writers(graph)
+    for root in list(graph.nodes):
+        if root._erased or (root.target if isinstance(root.target, Op) else op_name(root)) not in rule.roots:
+            continue
+        try:
+            if proposal := rule.match(root, context):
+                region, anchor = _check(proposal, writers)
+                if rule.kind == "fuse":
+                    context.target.select(proposal.op, fake_arguments(proposal.args), context.site(proposal.args))
+                _commit(proposal, region, anchor, rule, root.meta.get("source"))
+        except Declined as refusal:
+            misses.append(Remark(rule.name, "missed", str(refusal), root.meta.get("source")))
+    return misses
+
+
+def _check(proposal: Rewrite, writers: Sequence[Node]) -> tuple[list[Node], Node]:
+    """The nodes that the rewrite covers, and the node before which the new call can stand."""
+    inputs = tensor_arguments(proposal.args)
+    results = [node for node in proposal.results if node]
+    require(results, "nothing uses the result")
+    region = between(inputs, results)
+    for node in region:
+        require(node.op == "call_function", f"the pattern also depends on {node.name}")
+    doomed = set(region) - _survivors(region, inputs, results)
+
+    last = max(results)
+    anchor = min([last, *(user for node in results for user in node.users if user not in doomed)])
+    for node in inputs:
+        require(node < anchor, f"{describe(anchor)} needs a result before {describe(node)} exists")
+
+    touched = aliasing.buffers([*inputs, *region])
+    # A result that was a view of an input becomes a copy, which any later write would tell apart.
+    shared = aliasing.buffers(results) & aliasing.buffers(inputs)
+    for writer in writers:
+        if writer > region[0] and aliasing.writes_to(writer, touched if writer <= last else shared):
+            raise Declined(f"{describe(writer)} writes in place to a value of the pattern")
+    return region, anchor
+
+
+def _survivors(region: list[Node], inputs: list[Node], results: list[Node]) -> set[Node]:
+    """Inner nodes that others use, and so must stay. That is fine for views and widening casts only."""
+    inside, kept = set(region), set()
+    for node in region:
+        readers = [user for user in node.users if user not in inside and (user.users or not is_item(user))]
+        if node in results or not readers:
+            continue
+        needed = between([*inputs, *results], [node])
+        if work := [n for n in needed if launches(n) and not upcasts(n)]:
+            raise Declined(f"the result of {describe(work[-1])} is also read by {_consumer(readers[0])}")
+        kept.update(needed)
+    return kept
+
+
+def _consumer(node: Node) -> str:
+    while (is_item(node) or reshapes(node)) and node.users:
+        node = next(iter(node.users))
+    rule = node.meta.get("rule")
+    return describe(node) + (f", which rule {rule} made" if rule else "")
+
+
+def _commit(proposal: Rewrite, region: list[Node], anchor: Node, rule: Rule, source: str | None) -> None:
+    graph = anchor.graph
+    original = Fragment.cut(tensor_arguments(proposal.args), proposal.results)
+    with graph.inserting_before(anchor):
+        call = graph.call_function(proposal.op, kwargs=proposal.args)
+        values = tuple(node and val(node) for node in proposal.results)
+        call.meta.update(val=values, source=source, rule=rule.name, original=original)
+        for i, node in enumerate(proposal.results):
+            if node:
+                item = graph.call_function(operator.getitem, (call, i))
+                item.meta.update(val=values[i], source=source, is_view=True)
+                node.replace_all_uses_with(item)
+    erase_unused(region)

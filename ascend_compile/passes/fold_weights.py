@@ -1,0 +1,54 @@
+"""Moves work that depends on one weight alone out of the graph, such as Gemma's `1 + weight`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from ascend_compile.fx import aliasing
+from ascend_compile.fx.fragment import Fragment, between
+from ascend_compile.fx.nodes import erase_unused, is_aten, launches, op_name, placeholders, val
+from ascend_compile.fx.sizes import static
+from ascend_compile.passes.spelling import casts, reshapes
+
+
+@dataclass(frozen=True)
+class Fold:
+    """How to compute one new input, which follows the others, from the weight at `source`."""
+
+    source: int
+    recipe: Graph
+
+
+def fold_weights(graph: Graph, weights: Collection[Node]) -> list[Fold]:
+    inputs, writers = placeholders(graph), aliasing.writers(graph)
+    origin = {weight: weight for weight in weights}
+    for node in graph.nodes:
+        if len(node.all_input_nodes) == 1 and node.all_input_nodes[0] in origin and _foldable(node):
+            if not any(node in aliasing.owners(aliasing.written(writer)) for writer in writers):
+                origin[node] = origin[node.all_input_nodes[0]]
+
+    folds, last_input = [], inputs[-1] if inputs else None
+    for node in sorted(origin):
+        steps = between([origin[node]], [node])
+        escapes = any(reader.op == "output" for reader in aliasing.readers(node))
+        if escapes or not any(map(launches, steps)) or all(user in origin for user in node.users):
+            continue
+        folds.append(Fold(inputs.index(origin[node]), Fragment.cut([origin[node]], [node]).graph))
+        with graph.inserting_after(last_input):
+            last_input = graph.placeholder(f"folded_{len(folds)}")
+        last_input.meta["val"] = val(node)
+        node.replace_all_uses_with(last_input, delete_user_cb=lambda user: user not in origin)
+    erase_unused(origin)
+    return folds
+
+
+def _foldable(node: Node) -> bool:
+    """Only vectors, and the copies that a device's lowering asks for: a matrix is never kept twice by accident."""
+    if op_name(node) == "ascend_compile_host::pack":
+        return True
+    if not (casts(node) or reshapes(node) or is_aten(node, "add", "mul")):
+        return False
+    sizes = [static(size) for size in val(node).shape]
+    constant = all(isinstance(arg, Node | int | float) for arg in node.args) or not is_aten(node, "add", "mul")
+    return constant and None not in sizes and sum(size != 1 for size in sizes) <= 1

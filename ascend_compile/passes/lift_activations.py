@@ -1,0 +1,73 @@
+"""Spellings of SwiGLU and GeGLU."""
+
+import math
+from typing import Any
+
+from torch.fx import Node
+
+from ascend_compile import ops
+from ascend_compile.fx.nodes import arguments, first_input, is_aten, val
+from ascend_compile.fx.sizes import same_shape
+from ascend_compile.ops.kernel import require
+from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
+from ascend_compile.passes.spelling import behind, halves_of, is_last, is_number, is_tensor, operands
+
+
+@lift("swiglu", "npu::npu_swiglu")
+def swiglu_op(node: Node, context: Context) -> Rewrite | None:
+    x = first_input(node)
+    return rewrite(ops.swiglu, [node], x=x) if is_last(arguments(node)["dim"], x) else None
+
+
+@lift("swiglu", "aten::mul")
+def swiglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
+    for activated, up in operands(node, "mul"):
+        if is_tensor(up) and (gate := _silu_input(behind(activated))):
+            return rewrite(ops.swiglu, [node], **_gate_and_up(gate, up))
+    return None
+
+
+@lift("geglu", "aten::mul")
+def geglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
+    for activated, up in operands(node, "mul"):
+        if not is_tensor(up):
+            continue
+        if is_aten(gelu := behind(activated), "gelu"):
+            gate, approximate = first_input(gelu), arguments(gelu)["approximate"]
+            return rewrite(ops.geglu, [node], **_gate_and_up(gate, up), approximate=approximate)
+        if tanh_gate := _tanh_gelu_input(activated):
+            return rewrite(ops.geglu, [node], **_gate_and_up(tanh_gate, up), approximate="tanh")
+    return None
+
+
+def _gate_and_up(gate: Node, up: Node) -> dict[str, Node]:
+    if joined := halves_of(gate, up):
+        return {"x": joined}
+    require(same_shape(val(gate).shape, val(up).shape), "the gate and the other factor differ in shape")
+    return {"x": gate, "up": up}
+
+
+def _silu_input(node: Any) -> Node | None:
+    if is_aten(node, "silu"):
+        return first_input(node)
+    for x, sigmoid in operands(node, "mul"):
+        if is_aten(sigmoid, "sigmoid") and first_input(sigmoid) is x:
+            return x
+    return None
+
+
+def _tanh_gelu_input(node: Any) -> Node | None:
+    """`0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))`, as T5 writes it."""
+
+    def without(node: Any, name: str, constant: float) -> Any:
+        pairs = operands(node, name)
+        return next((a for a, b in pairs if is_number(b) and math.isclose(b, constant, rel_tol=1e-6)), None)
+
+    for half, shifted in operands(node, "mul"):
+        x, tanh = without(half, "mul", 0.5), without(shifted, "add", 1)
+        if x and is_aten(tanh, "tanh"):
+            for same, term in operands(without(first_input(tanh), "mul", math.sqrt(2 / math.pi)), "add"):
+                cube = without(term, "mul", 0.044715)
+                if same is x and is_aten(cube, "pow") and cube.args == (x, 3):
+                    return x
+    return None

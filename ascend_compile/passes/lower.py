@@ -1,0 +1,83 @@
+"""Replaces each of our ops by a device's kernel or, where that is no gain, by the nodes that it came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ascend_compile.fx.fragment import Fragment, tensor_arguments
+from ascend_compile.fx.nodes import op_name, val
+from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
+from ascend_compile.ops import Args, Op
+from ascend_compile.ops.kernel import Declined, Kernel, require
+from ascend_compile.passes.rule import Context, fake_arguments
+from ascend_compile.report import Remark
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """One use of a kernel: what the self-check needs to try it."""
+
+    rule: str
+    kernel: Kernel
+    args: Args
+    original: Fragment
+
+
+def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
+    uses, remarks = [], []
+    for call in [node for node in graph.nodes if isinstance(node.target, Op)]:
+        op: Any = call.target
+        rule, source, original = call.meta["rule"], call.meta["source"], call.meta["original"]
+        replacement, steps = original, original.launching()
+        if len(steps) == 1 and context.target.is_best_kernel(steps[0].target):
+            if context.target.offers(op):
+                remarks.append(Remark(rule, "fused", None, source, op_name(steps[0])))
+        elif len(steps) > 1 or context.target.offers(op):
+            try:
+                args = fake_arguments(dict(call.kwargs))
+                kernel = context.target.select(op, args, context.site(dict(call.kwargs)))
+                replacement = _trace(kernel, args, val(call))
+            except Declined as refusal:
+                remarks.append(Remark(rule, "missed", str(refusal), source))
+            else:
+                uses.append(Lowered(rule, kernel, args, original))
+                remarks.append(Remark(rule, "fused", None, source, kernel.name))
+                for node in replacement.graph.nodes:
+                    node.meta["source"] = source
+        _replace(call, replacement)
+    return uses, remarks
+
+
+def _trace(kernel: Kernel, args: Args, wanted: Sequence[Tensor | None]) -> Fragment:
+    names = [name for name, value in args.items() if isinstance(value, Tensor)]
+    inputs = [args[name] for name in names]
+
+    def run(*tensors: Tensor) -> list[Tensor | None]:
+        results = kernel.run(**{**args, **dict(zip(names, tensors, strict=True))})
+        return [None if want is None else _fit(got, want) for got, want in zip(results, wanted, strict=True)]
+
+    return Fragment.trace(run, inputs)
+
+
+def _fit(result: Any, want: Tensor) -> Tensor:
+    """Give a kernel's result the shape and the layout that later views count on."""
+    require(result.dtype == want.dtype, f"the kernel gives {result.dtype} where the model has {want.dtype}")
+    if not same_shape(result.shape, want.shape):
+        result = result.reshape(want.shape)
+    if same_layout(result, want) or (result.is_contiguous() and not is_dense(want)):
+        return result
+    return torch.empty_strided(want.shape, want.stride(), dtype=want.dtype, device=want.device).copy_(result)
+
+
+def _replace(call: Node, replacement: Fragment) -> None:
+    graph = call.graph
+    with graph.inserting_before(call):
+        outputs: Any = replacement.paste(graph, tensor_arguments(call.kwargs))
+    for item in list(call.users):
+        item.replace_all_uses_with(outputs[item.args[1]])
+        graph.erase_node(item)
+    graph.erase_node(call)

@@ -1,0 +1,108 @@
+"""Removes views, casts and copies that change nothing, and in-place writes that nothing can observe.
+
+`contiguous` and `reshape` always stay. They are free at run time when they have nothing to do, and only
+then do we know: fake tensors do not predict an NPU's strides.
+"""
+
+import torch
+from torch.fx import Graph, Node
+
+from ascend_compile.fx import aliasing
+from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, val
+from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
+from ascend_compile.passes.spelling import casts, identities, only_user, reshapes, upcasts
+
+aten = torch.ops.aten
+_FUNCTIONAL = {
+    aten.add_.Tensor: aten.add.Tensor,
+    aten.mul_.Tensor: aten.mul.Tensor,
+    aten.silu_.default: aten.silu.default,
+}
+
+
+def remove_noops(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target in _FUNCTIONAL and _is_private(first_input(node), node) and _keeps_dtype(node):
+            node.target, node.meta["is_view"] = _FUNCTIONAL[node.target], False
+        elif is_aten(node, "copy_"):
+            _forward_copy(node)
+    writers = aliasing.writers(graph)
+    for node in list(graph.nodes):
+        if not node._erased and (source := _same_tensor(node) or _same_values(node, writers)):
+            inputs = node.all_input_nodes
+            node.replace_all_uses_with(source)
+            erase_unused([node, *filter(casts, inputs)])
+        elif is_aten(node, "view") and _is_plain_view(node) and _is_plain_view(inner := first_input(node)):
+            node.update_arg(0, first_input(inner))
+            erase_unused([inner])
+
+
+def _is_plain_view(node: Node) -> bool:
+    return node.target is aten.view.default
+
+
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
+
+
+def _same_tensor(node: Node) -> Node | None:
+    """The input, if the node is only another name for it."""
+    if not node.meta.get("is_view") or not identities(node) or _is_returned(node):
+        return None
+    may_copy = is_aten(node, "contiguous", "reshape", "reshape_as") or arguments(node).get("memory_format")
+    return None if may_copy else first_input(node)
+
+
+def _same_values(node: Node, writers: list[Node]) -> Node | None:
+    """The source of a copy or of a cast there and back, if nothing can tell the two apart."""
+    if is_aten(node, "clone") and not arguments(node)["memory_format"]:
+        source = first_input(node)
+    elif casts(node) and casts(inner := first_input(node)) and upcasts(inner):
+        source = first_input(inner)
+    else:
+        return None
+    if val(source).dtype != val(node).dtype or not same_layout(val(source), val(node)):
+        return None
+    memory = aliasing.buffers([source, node, first_input(node)])
+    if any(aliasing.writes_to(writer, memory) for writer in writers):
+        return None
+    escapes = any(reader.op == "output" for reader in aliasing.readers(node))
+    return None if escapes and not _is_private(source, first_input(node) if casts(node) else node) else source
+
+
+def _is_private(node: Node, user: Node) -> bool:
+    """Whether `user` is the only way to reach the memory of `node`."""
+    # The results of one call are separate buffers.
+    while only_user(node) is user or (is_item(user) and all(map(is_item, node.users))):
+        if not aliasing.is_understood(node):
+            return False
+        if not aliasing.aliased(node):
+            return True
+        if not (is_item(node) or reshapes(node)):
+            return False
+        node, user = first_input(node), node
+    return False
+
+
+def _keeps_dtype(node: Node) -> bool:
+    others = [val(arg) if isinstance(arg, Node) else arg for arg in node.args[1:2]]
+    if not all(isinstance(other, torch.Tensor | int | float) for other in others):
+        return False
+    return is_dense(val(node)) and all(torch.result_type(val(node), x) == val(node).dtype for x in others)
+
+
+def _forward_copy(copy: Node) -> None:
+    """Read a fresh result directly, rather than after copying it over a part of a split."""
+    target, source = copy.args[:2]
+    assert isinstance(target, Node)
+    if not isinstance(source, Node) or not is_item(target):
+        return
+    split = first_input(target)
+    if not is_aten(split, "split", "split_with_sizes", "chunk") or not _is_private(first_input(split), split):
+        return
+    a, b = val(target), val(source)
+    if (a.dtype, a.device) != (b.dtype, b.device) or not same_shape(a.shape, b.shape) or not b.is_contiguous():
+        return
+    if _is_private(source, copy) and max(aliasing.readers(target) - aliasing.readers(copy)) is copy:
+        copy.replace_all_uses_with(source)
+        copy.graph.erase_node(copy)

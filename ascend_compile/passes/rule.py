@@ -1,0 +1,74 @@
+"""What a rule is: a function that walks back from one root node and proposes a rewrite.
+
+It returns None where the graph is simply something else, and raises Declined where it nearly matched.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ascend_compile.fx.nodes import first_input, is_item, val
+from ascend_compile.ops import Args, Op
+from ascend_compile.ops.kernel import Site, Target
+from ascend_compile.passes.spelling import Through, behind, row_views
+
+
+@dataclass(frozen=True)
+class Context:
+    target: Target
+    weights: Collection[Node] = ()
+    """Inputs whose changes we can follow, so that values may be derived from them ahead of time."""
+    tokens: tuple[int, int] | None = None
+
+    def is_weight(self, node: Any) -> bool:
+        return isinstance(node, Node) and behind(node) in self.weights
+
+    def site(self, args: Args) -> Site:
+        return Site(self.tokens, {name for name, value in args.items() if self.is_weight(value)})
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Replace `results` with those of one call of `op`. The driver decides whether that is safe."""
+
+    op: Op
+    args: Args
+    results: Sequence[Node | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    level: int
+    kind: Literal["lift", "fuse"]
+    roots: Collection[str | Op]
+    match: Callable[[Node, Context], Rewrite | None]
+
+
+def rewrite(op: Op, results: Sequence[Node | None], /, **args: Any) -> Rewrite:
+    return Rewrite(op, op.bind(**args), results)
+
+
+def lift(name: str, *roots: str) -> Callable[[Any], Rule]:
+    """A rule that recognises a spelling of our op, starting from torch ops such as `aten::add`."""
+    return lambda match: Rule(name, 1, "lift", roots, match)
+
+
+def fuse(name: str, *roots: str | Op, level: int) -> Callable[[Any], Rule]:
+    """A rule that makes a larger op. It fires only if the device has a kernel for the result."""
+    return lambda match: Rule(name, level, "fuse", roots, match)
+
+
+def producer(node: Any, *ops: Op, through: Through = row_views) -> Node | None:
+    """The call of one of `ops` whose first result `node` is."""
+    node = behind(node, through)
+    if is_item(node) and node.args[1] == 0 and first_input(node).target in ops:
+        return first_input(node)
+    return None
+
+
+def fake_arguments(args: Args) -> Args:
+    return dict(map_arg(args, val))  # type: ignore[arg-type]
