@@ -41,6 +41,8 @@ class Compilation:
     """Why a replay would not be the same as a call."""
     peak_bytes: tuple[int, int] = (0, 0)
     """Before and after memory planning."""
+    unchanged: bool = False
+    """Whether `module` is Dynamo's own graph."""
 
     def to_json(self) -> dict[str, Any]:
         return {

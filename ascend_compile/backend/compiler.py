@@ -104,7 +104,7 @@ class Compiler:
         except Untraceable as obstacle:
             logger.warning("A graph runs unchanged, because %s", obstacle)
             self._uncached = "a graph runs unchanged"
-            return unchanged(job, str(obstacle))
+            return Compilation(job.dynamo, remarks=[Remark("compile", "missed", str(obstacle), None)], unchanged=True)
         if self.cache and key:
             try:
                 self.cache.store(key, factors, compilation.to_json())
@@ -160,8 +160,3 @@ class Compiler:
 
 def enabled_rules(options: Options) -> set[str]:
     return {name for name, level in LEVELS.items() if level <= options.level} - options.disable
-
-
-def unchanged(job: Job, reason: str) -> Compilation:
-    remark = Remark("compile", "missed", reason, None)
-    return Compilation(job.dynamo, remarks=[remark], uncapturable="the graph runs unchanged")

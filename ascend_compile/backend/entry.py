@@ -1,6 +1,5 @@
 """`torch.compile(model, backend="ascend", options={...})`."""
 
-import dataclasses
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ascend_compile import devices
 from ascend_compile.backend.compiler import Compiler, Program
@@ -77,7 +77,7 @@ class _CompiledFunction:
         self._write_report()
 
     def __call__(self, *args: Any) -> Any:
-        if not self._compiler or self._program.compilation.uncapturable == "the graph runs unchanged":
+        if not self._compiler or self._program.compilation.unchanged:
             return self._run(*args)
         with torch.no_grad():  # the graph's own switch to this mode is not in the compiled code
             self._compiler.derived.refresh()
@@ -85,6 +85,8 @@ class _CompiledFunction:
 
     def _executor(self, program: Program, device: Device, state: list[int], count: int) -> Callable[..., Any]:
         options, compilation = self._options, program.compilation
+        if compilation.unchanged:
+            return program.run
         if options.executor == "torchair":
             if device.torch_device.type == "npu":
                 return run_with_torchair(compilation.module)
@@ -114,7 +116,7 @@ class _CompiledFunction:
 
     def _miss(self, rule: str, reason: str) -> None:
         logger.info("ascend_compile: missed %s: %s", rule, reason)
-        self._report.remarks.append(dataclasses.replace(Remark(rule, "missed", reason, None), piece=self._piece))
+        self._report.remarks.append(Remark(rule, "missed", reason, None, piece=self._piece))
         self._write_report()
 
     def _write_report(self) -> None:
@@ -149,16 +151,16 @@ def _specialise_float_attributes(graph: GraphModule) -> None:
 
     Ask it, as Inductor does, to trace again with those that belong to an object as constants.
     """
-    restart = False
-    for node in graph.graph.nodes:
-        value = node.meta.get("example_value")
-        if isinstance(value, torch.SymFloat) and value.node.expr.is_Symbol:
-            sources = value.node.shape_env.var_to_sources.get(value.node.expr, ())
-            name = str(value.node.expr)
-            if any("AttrSource" in repr(source) for source in sources) and not TensorifyState.should_specialize(name):
-                TensorifyState.specialize(name)
-                restart = True
-    if restart:
+    floats = [value for node in graph.graph.nodes if isinstance(value := node.meta.get("example_value"), torch.SymFloat)]
+    sources = floats[0].node.shape_env.var_to_sources if floats else {}
+    names = [
+        symbol.name
+        for symbol, origins in sources.items()
+        if symbol_is_type(symbol, SymT.FLOAT) and "AttrSource" in repr(origins) and not TensorifyState.should_specialize(symbol.name)
+    ]
+    for name in names:
+        TensorifyState.specialize(name)
+    if names:
         raise TensorifyScalarRestartAnalysis
 
 

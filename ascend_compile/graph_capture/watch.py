@@ -39,20 +39,23 @@ class Watch(TorchDispatchMode):
         self.launches = 0
         self.bytes_allocated = 0
         self.steps: list[Step] = []
+        self.used: set[int] = set()
+        """The storages from before the graph that it reads or writes."""
         self._made: set[int] = set()
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        inputs = list(tensors_in((args, kwargs)))
+        given = set(map(storage_id, inputs))
+        self.used |= given - self._made
         if op.namespace in _EXPANDED:
             return self.expand(op, args, kwargs)
         if self.capturing and (reason := self._refusal(op, args, kwargs)):
             raise CaptureError(f"{op} at {model_line()} {reason}, which a captured graph cannot do")
-        inputs = list(tensors_in((args, kwargs)))
         written = list(tensors_in(written_arguments(op, args, kwargs)))
         outside = [signature(t) for t in inputs if not self.made_here(t)] if self.check else []
         result = self.run(op, args, kwargs, written)
 
-        given = set(map(storage_id, inputs))
         fresh = [tensor for tensor in tensors_in(result) if storage_id(tensor) not in given]
         self._made.update(map(storage_id, fresh))
         self.bytes_allocated += sum(tensor.nbytes for tensor in fresh)

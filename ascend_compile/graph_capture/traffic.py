@@ -1,0 +1,98 @@
+"""Reads observed batch sizes: from Prometheus text, or from a CSV of sizes and counts."""
+
+import csv
+import itertools
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+HISTOGRAM = "ascend_compile_batch_tokens"
+BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))
+"""Exact where padding costs most. A batch counts as its bucket's upper bound."""
+MAX_BATCH = 1 << 16
+
+_NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]\d{3})+")
+
+
+class TrafficError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Traffic:
+    steps: dict[int, int]
+    """How many steps had each number of tokens."""
+    unsized: int = 0
+    """Steps beyond the histogram's last bucket."""
+
+
+def parse_traffic(text: str) -> Traffic:
+    is_scrape = re.search(r"^(# (HELP|TYPE) |[\w:]+\{.*\} )", text, re.MULTILINE)
+    traffic = _from_prometheus(text) if is_scrape else _from_csv(text)
+    if not any(traffic.steps.values()):
+        raise TrafficError("it records no steps")
+    return Traffic({size: count for size, count in sorted(traffic.steps.items()) if count}, traffic.unsized)
+
+
+def _from_prometheus(text: str) -> Traffic:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    lines = [line.strip() for line in text.splitlines() if line.lstrip().startswith(f"{HISTOGRAM}_bucket")]
+    if not lines:
+        raise TrafficError(f"it has no {HISTOGRAM} histogram; is the server running with ascend_compile and statistics on?")
+    at_most: Counter[float] = Counter()
+    try:
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                at_most[float(sample.labels["le"])] += int(sample.value)
+    except (ValueError, KeyError, OverflowError) as error:
+        raise TrafficError(f"its {HISTOGRAM} histogram is malformed: {error}") from error
+    bounds = sorted(at_most)
+    counts = [b - a for a, b in itertools.pairwise([0, *(at_most[bound] for bound in bounds)])]
+    if bounds[-1] != math.inf or min(counts) < 0:
+        raise TrafficError(f"its {HISTOGRAM} histogram is cut short")
+    return Traffic({int(bound): count for bound, count in zip(bounds[:-1], counts, strict=False)}, counts[-1])
+
+
+def _from_csv(text: str) -> Traffic:
+    lines = text.splitlines()
+    delimiter = next((mark for mark in "\t;,|" if any(mark in line and re.match(r'\W*\d', line) for line in lines)), " ")
+    steps: Counter[int] = Counter()
+    header: list[str] = []
+    columns = None
+    for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
+        cells = [cell.strip() for cell in row]
+        if not any(cells) or cells == header or re.match(r"#|(grand )?total\b", next(filter(None, cells)), re.IGNORECASE):
+            continue
+        if columns is None and not any(_NUMBER.match(cell.lstrip("-")) and cell[-1].isdigit() for cell in cells):
+            header = cells  # the last line of text before the numbers
+            continue
+        columns = columns or _columns(header, cells, number)
+        if sum(map(bool, cells)) > max(len(header), 2):
+            raise TrafficError(f"line {number} has more cells than the table has columns; quote or drop thousands separators")
+        size, count = (_whole_number(cells[i] if i < len(cells) else "", number) for i in columns)
+        if not 1 <= size <= MAX_BATCH:
+            raise TrafficError(f"line {number}: a batch has 1 to {MAX_BATCH} tokens, not {size}")
+        steps[size] += count
+    return Traffic(dict(steps))
+
+
+def _columns(header: list[str], cells: list[str], line: int) -> tuple[int, int]:
+    counts = [i for i, name in enumerate(header) if re.search("count|steps|freq|batches", name, re.IGNORECASE)]
+    sizes = [i for i, name in enumerate(header) if re.search("size|token|batch", name, re.IGNORECASE) and i not in counts]
+    if len(sizes) == len(counts) == 1:
+        return sizes[0], counts[0]
+    filled = [i for i, cell in enumerate(cells) if cell]
+    if len(filled) != 2:
+        raise TrafficError(f"line {line} must have two columns, or a header that names them batch_size and count")
+    return (filled[1], filled[0]) if counts == filled[:1] or sizes == filled[1:] else (filled[0], filled[1])
+
+
+def _whole_number(cell: str, line: int) -> int:
+    if match := _NUMBER.fullmatch(cell):
+        return int(match[1])
+    if _GROUPED.fullmatch(cell):
+        return int(re.sub(r"\D", "", cell))
+    raise TrafficError(f"line {line}: {cell!r} is not a whole number; write it with digits only")

@@ -1,0 +1,58 @@
+"""Our compiler and pass manager, as vLLM calls them: once for each piece between attention ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+from vllm.compilation.compiler_interface import CompilerInterface
+from vllm.platforms import current_platform
+
+from ascend_compile.backend.pipeline import Job
+from ascend_compile.backend.torchair import run_with_torchair
+from ascend_compile.cache import code_digest
+from ascend_compile.fx.nodes import placeholders
+from ascend_compile.platform.session import session_of
+
+
+class PassManager:
+    """Carries the worker's session, and the user's own passes, to the compiler."""
+
+    def __init__(self) -> None:
+        self.passes: list[Callable[[Graph], None]] = []
+
+    def configure(self, vllm_config: Any) -> None:
+        self.session = session_of(vllm_config)
+
+    def add(self, graph_pass: Callable[[Graph], None]) -> None:
+        self.passes.append(graph_pass)
+
+    def __call__(self, graph: Graph) -> None:
+        for graph_pass in self.passes:
+            graph_pass(graph)
+
+
+class AscendCompiler(CompilerInterface):
+    name = "ascend_compile"
+
+    def compile_factors(self, vllm_config: Any) -> dict[str, Any]:
+        return {"ascend_compile": code_digest()}
+
+    def compile(
+        self, graph: GraphModule, example_inputs: list[Any], compiler_config: dict[str, Any], compile_range: Any, key: str | None = None
+    ) -> tuple[Callable[..., Any], None]:
+        """No handle goes back: our own cache decides what is still valid, whatever vLLM's has kept."""
+        manager: PassManager = compiler_config[current_platform.pass_key]
+        session = manager.session
+        weights = [i for i, node in enumerate(placeholders(graph.graph)) if _is_weight(node.name, example_inputs[i])]
+        job = Job(graph, example_inputs, weights, (compile_range.start, compile_range.end))
+        program = session.compiler.compile(job, manager if manager.passes else None)
+        if session.options.executor == "torchair" and session.integration.device.torch_device.type == "npu":
+            run = run_with_torchair(program.compilation.module)
+            return lambda *args: run(*args, *program.folded(args)), None
+        return program, None
+
+
+def _is_weight(name: str, value: Any) -> bool:
+    """By Dynamo's name for it, since a graph that vLLM loads from its AOT cache has only plain tensors."""
+    return isinstance(value, torch.Tensor) and "_parameters_" in name

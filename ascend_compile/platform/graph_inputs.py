@@ -1,0 +1,89 @@
+"""The inputs of a FULL graph. Its replay takes no arguments, so we look for them where vLLM keeps them."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ascend_compile.graph_capture.inputs import FrozenInputs
+from ascend_compile.graph_capture.watch import storage_id
+
+_Place = tuple[str, Any, Any]
+"""A name, a dict or list, and a key into it."""
+
+
+class Buffers:
+    """The runner's per-step buffers: tokens, positions, block tables and slots."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._names = [name for name, _ in self._find()]
+        self._frozen = FrozenInputs(self._names, self._values())
+
+    def changes(self) -> list[str]:
+        return self._frozen.changes(self._values())
+
+    def _values(self) -> list[Any]:
+        now = dict(self._find())
+        return [now.get(name) for name in self._names]
+
+    def _find(self) -> Iterator[tuple[str, Tensor]]:
+        runner = self._runner
+        for name, value in vars(runner.input_buffers).items():
+            if isinstance(value, Tensor) and value.device.type == runner.device.type:
+                yield f"input_buffers.{name}", value
+        for i, table in enumerate(runner.block_tables.input_block_tables):
+            yield f"block_tables.input_block_tables[{i}]", table
+        yield "block_tables.slot_mappings", runner.block_tables.slot_mappings
+        yield "cudagraph_manager.hidden_states", runner.cudagraph_manager.hidden_states
+
+
+class ModelState:
+    """Weights, buffers, KV caches, and any other tensor of a module that the graphs were seen to use."""
+
+    def __init__(self, model: nn.Module, layers: dict[str, Any], used: Collection[int]) -> None:
+        modules = {id(module): (name, module) for name, module in (*layers.items(), *model.named_modules())}
+        self._places = [place for name, module in modules.values() for place in _places(name, module, used)]
+        self._frozen = FrozenInputs([name for name, _, _ in self._places], self._values())
+        self._addresses = self._quick_look()
+
+    def changes(self, thorough: bool) -> list[str]:
+        """Unless `thorough`, only a new tensor or a new address prompts a look at shapes, strides and dtypes."""
+        now = self._quick_look()
+        if not thorough and now == self._addresses:
+            return []
+        replaced = [f"{place[0]} is a new tensor" for place, a, b in zip(self._places, self._addresses, now, strict=True) if a != b]
+        return self._frozen.changes(self._values()) or replaced
+
+    def _values(self) -> list[Any]:
+        return [holder.get(key) for _, holder, key in self._places]
+
+    def _quick_look(self) -> list[Any]:
+        # Identity counts too: what is derived from a weight belongs to that tensor.
+        return [(id(x), x.const_data_ptr()) if isinstance(x, Tensor) else None for x in self._values()]
+
+
+class _Item:
+    """Looks into a list that may itself be replaced, as a layer's KV caches are."""
+
+    def __init__(self, holder: dict[str, Any], name: str) -> None:
+        self._holder, self._name = holder, name
+
+    def get(self, index: int) -> Any:
+        items = self._holder.get(self._name)
+        return items[index] if isinstance(items, list | tuple) and index < len(items) else None
+
+
+def _places(prefix: str, module: Any, used: Collection[int]) -> Iterator[_Place]:
+    attributes = vars(module)
+    for holder in attributes.get("_parameters", {}), attributes.get("_buffers", {}), attributes:
+        for key, value in holder.items():
+            name = f"{prefix}.{key}".lstrip(".")
+            # Other attributes may be scratch, which a layer is free to replace.
+            always = holder is not attributes or key == "kv_cache"
+            if isinstance(value, Tensor) and (always or storage_id(value) in used):
+                yield name, holder, key
+            elif isinstance(value, list | tuple):
+                for i, item in enumerate(value):
+                    if isinstance(item, Tensor) and (always or storage_id(item) in used):
+                        yield f"{name}[{i}]", _Item(holder, key), i

@@ -1,0 +1,110 @@
+"""An out-of-tree platform whose device is the host CPU.
+
+vLLM imports this module while `vllm.config` is half imported, so the hooks import what they need.
+"""
+
+import os
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform, PlatformEnum
+
+_PACKAGE = "ascend_compile.platform"
+
+
+class HostPlatform(CpuPlatform):
+    # Not CPU: that sends layers to `_C` kernels which the official wheel lacks.
+    _enum = PlatformEnum.OOT
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's kernels are all for CUDA."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from ascend_compile.platform.host.runner_kernels import register
+
+        register()
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return False
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
+        return f"{_PACKAGE}.host.attention.HostAttentionBackend"
+
+    @classmethod
+    def get_cudagraph_capture_defaults(cls, vllm_config: Any) -> Any:
+        """Beyond this many tokens, a step's time goes to arithmetic, and a graph would only slow the start."""
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        return CUDAGraphCaptureDefaults(legacy_max_tokens=64)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        from ascend_compile.platform.request import request_of, use_our_compiler
+
+        use_our_compiler(vllm_config)
+        config, request = vllm_config.compilation_config, request_of(vllm_config)
+        if config.backend == "inductor":
+            request.reasons["cudagraph_mode"] = "host graphs cannot record Inductor's C++ kernels"
+            config.cudagraph_mode = CUDAGraphMode.NONE
+            config.inductor_compile_config.update(combo_kernels=False, benchmark_combo_kernel=False)
+        elif config.ir_enable_torch_wrap is None:  # without it, vLLM's norms and RoPE reach us in pieces
+            compiles = vllm_config.optimization_level > 0 if config.mode is None else config.mode == CompilationMode.VLLM_COMPILE
+            config.ir_enable_torch_wrap = compiles
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from ascend_compile.platform.host.support import refuse_unsupported_engine
+        from ascend_compile.platform.request import use_our_worker
+
+        refuse_unsupported_engine(vllm_config)
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{_PACKAGE}.host.worker.HostWorker"
+        use_our_worker(vllm_config)
+        parallel.disable_custom_all_reduce = True
+        # A host step is over when it returns, so there is nothing for the scheduler to overlap with.
+        vllm_config.scheduler_config.async_scheduling = False
+        os.environ.setdefault("TORCHINDUCTOR_CPP_DYNAMIC_THREADS", "1")
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        Platform.update_block_size_for_backend.__func__(cls, vllm_config)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from ascend_compile.platform.host.support import refuse_unsupported_request
+
+        refuse_unsupported_request(processed_inputs, params)
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        return f"{_PACKAGE}.compiler.AscendCompiler"
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        from vllm.config import get_current_vllm_config_or_none
+
+        config = get_current_vllm_config_or_none()
+        if config and config.compilation_config.backend == "inductor":
+            return f"{_PACKAGE}.host.inductor.InductorPassManager"
+        return f"{_PACKAGE}.compiler.PassManager"
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_static_graph_wrapper_cls(cls) -> str:
+        return f"{_PACKAGE}.piecewise.PiecewiseGraphs"
+
+    @classmethod
+    def graph_pool_handle(cls) -> tuple[int, int]:
+        """vLLM only passes this around. The pool itself is the worker's."""
+        return 0, 1

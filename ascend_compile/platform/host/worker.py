@@ -1,0 +1,65 @@
+"""vLLM's GPU worker, with the CPU as its device."""
+
+import vllm.v1.worker.cpu.shm  # noqa: F401, I001  (first: it stands in for torch's streams and events)
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from ascend_compile.devices.host import kernels
+from ascend_compile.devices.host.build import library
+from ascend_compile.platform import patches
+
+_LEAST_KV_CACHE_BYTES = 1 << 30
+
+
+@LogitsProcessor.register_oot
+class HostLogitsProcessor(LogitsProcessor):
+    """The LM head is outside the compiled graph, so every level and baseline gets the same kernel."""
+
+    def _apply_head(self, lm_head: Any, hidden_states: torch.Tensor, embedding_bias: torch.Tensor | None) -> torch.Tensor:
+        if library() and self.head_dtype in (None, hidden_states.dtype):
+            return kernels.linear(hidden_states, lm_head.weight, embedding_bias, vllm.envs.VLLM_BATCH_INVARIANT)
+        return super()._apply_head(lm_head, hidden_states, embedding_bias)
+
+
+class HostWorker(Worker):
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        patches.apply(patches.HOST)
+        init_worker_distributed_environment(self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo")
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        # vLLM has just cut torch to one thread, since on a GPU the host only launches.
+        if "OMP_NUM_THREADS" not in os.environ or os.environ.get(vllm.utils.torch_utils.OMP_NUM_THREADS_SET_BY_VLLM):
+            torch.set_num_threads(len(os.sched_getaffinity(0)))
+
+    def determine_available_memory(self) -> int:
+        """There is no device memory to profile. The cache holds 1 GiB, or one request of full length."""
+        if self.compilation_config.mode:
+            # The first forward compiles. Dynamo would take a size of 1 for a constant.
+            self.model_runner._dummy_run(min(16, self.model_runner.max_num_tokens), skip_attn=True, is_profile=True)
+        model, parallel = self.model_config, self.parallel_config
+        per_token = 2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
+        one_request = per_token * model.dtype.itemsize * (model.max_model_len + 4 * self.cache_config.block_size)
+        return self.cache_config.kv_cache_memory_bytes or max(_LEAST_KV_CACHE_BYTES, one_request)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        """vLLM's warm-up would run every sampler kernel, which in the interpreter gains nothing."""
+        if self.model_runner.needs_cudagraph_capture():
+            self.model_runner.capture_model()
+        set_random_seed(self.model_config.seed)
+        config = self.compilation_config
+        return CompilationTimes(language_model=config.compilation_time, encoder=config.encoder_compilation_time)

@@ -1,0 +1,36 @@
+"""Our counters on vLLM's `/metrics`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from prometheus_client import Counter, Histogram
+
+from ascend_compile.graph_capture.traffic import BUCKETS, HISTOGRAM
+
+
+class _Metrics:
+    def __init__(self) -> None:
+        steps = Counter("ascend_compile_steps", "Engine steps, by the kind of graph that ran them.", ["mode"])
+        self.steps = {mode: steps.labels(mode) for mode in ("FULL", "PIECEWISE", "NONE")}
+        self.padded = Counter("ascend_compile_padded_tokens", "Tokens added to batches to fill a capture size.")
+        self.sizes = Histogram(HISTOGRAM, "Tokens in each step before padding.", buckets=BUCKETS)
+
+
+@functools.cache
+def _metrics() -> _Metrics:
+    """Prometheus's registry belongs to the process, and takes each name once."""
+    return _Metrics()
+
+
+def count_steps(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def record(logger: Any, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+        original(logger, scheduler_stats, *args, **kwargs)
+        metrics = _metrics()
+        if scheduler_stats is not None and (step := scheduler_stats.cudagraph_stats):
+            metrics.steps[step.runtime_mode].inc()
+            metrics.padded.inc(step.num_paddings)
+            metrics.sizes.observe(step.num_unpadded_tokens)
+
+    return record

@@ -1,0 +1,104 @@
+"""Every place where we replace something of vLLM's, vllm-ascend's or torch's, and why no hook would do.
+
+A target is `module:attribute`, and a replacement is the name of a function of ours. It is given the
+original, after any context that `apply` is given, and returns what takes its place.
+"""
+
+import contextlib
+import operator
+import pkgutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Patch:
+    target: str
+    replacement: str
+    reason: str
+
+
+_PLATFORM = "vllm.platforms:current_platform.__class__"
+_SEAM = "Only one out-of-tree platform may be active, and that is vllm-ascend's."
+_RAW_POINTERS = "Its Triton kernel takes raw pointers, so the kernel registry cannot stand in for it."
+_NO_WAITING = "vLLM's CPU stand-in does nothing, and an NPU refuses to wait during capture."
+
+FRONT_END = (
+    Patch(
+        "vllm.config.compilation:PassConfig.__post_init__",
+        "request:keep_pass_switches",
+        "Off CUDA, vLLM resets some switches to false before any hook, which we would read as the user's wish.",
+    ),
+    Patch(
+        "vllm.v1.metrics.loggers:PrometheusStatLogger.record",
+        "metrics:count_steps",
+        "A stat-logger entry point turns statistics on for everyone, even with ASCEND_COMPILE=off.",
+    ),
+)
+ASCEND = (
+    Patch(f"{_PLATFORM}.get_compile_backend", "ascend:compile_backend", _SEAM),
+    Patch(f"{_PLATFORM}.get_pass_manager_cls", "ascend:pass_manager", _SEAM),
+    Patch(f"{_PLATFORM}.get_static_graph_wrapper_cls", "ascend:graph_wrapper", _SEAM),
+    Patch(f"{_PLATFORM}.apply_config_platform_defaults", "ascend:config_defaults", _SEAM),
+    Patch(f"{_PLATFORM}.check_and_update_config", "ascend:config_update", _SEAM),
+)
+HOST = (
+    Patch("torch.cuda:CUDAGraph", "host.graphs:full_graph_class", "vLLM names this class for FULL graphs."),
+    Patch("torch.accelerator:synchronize", "host.graphs:refuse_in_capture", _NO_WAITING),
+    Patch("torch.cuda:current_stream", "host.graphs:watched_stream", _NO_WAITING),
+    Patch("torch.accelerator:current_stream", "host.graphs:watched_stream", _NO_WAITING),
+    Patch("vllm.v1.worker.gpu.block_table:BlockTables.gather_block_tables", "host.runner_kernels:gather_block_tables", _RAW_POINTERS),
+    Patch("vllm.v1.worker.gpu.block_table:BlockTables.compute_slot_mappings", "host.runner_kernels:compute_slot_mappings", _RAW_POINTERS),
+    Patch("vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes", "host.runner_kernels:apply_staged_writes", _RAW_POINTERS),
+)
+DURING_CAPTURE = (
+    Patch(
+        "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture",
+        "runner:watch_full_captures",
+        "vllm-ascend rebinds `torch.cuda.graph` on its way here, so the next patch must come after that.",
+    ),
+)
+DURING_FULL_CAPTURE = (
+    Patch("torch.cuda:graph", "runner:watched_capture", "FULL capture names this function, and bypasses the platform."),
+)
+
+# These have no module: they apply to one object, not to its class.
+RUNNER = (
+    Patch(":initialize_kv_cache", "runner:plan_and_wrap_manager", "It builds the graph manager, and fixes the sizes."),
+    Patch(":capture_model", "runner:capture_model", "Workers also call it on their own, after sleep and faults."),
+    Patch(":execute_model", "runner:before_each_step", "A replay runs no code of ours that could notice new weights."),
+)
+MODEL = (Patch(":load_weights", "runner:note_new_weights", "Training frameworks call it without telling the worker."),)
+GRAPH_MANAGER = (Patch(":run_fullgraph", "runner:checked_full_replay", "FULL replay has no hook."),)
+WITH_CHECK = (
+    Patch(":model_state.prepare_attn", "step_check:remember_batch", "A replay is not told of its batch or metadata."),
+    Patch(":cudagraph_manager.run_fullgraph", "step_check:check_full_step", "FULL replay has no hook."),
+    Patch(":cudagraph_manager.run_pw_graph", "step_check:check_piecewise_step", "No hook sees a whole PIECEWISE step."),
+)
+
+
+def apply(patches: Sequence[Patch], *context: Any, to: Any = None) -> None:
+    for patch in patches:
+        owner, name = _locate(patch, to)
+        replace = pkgutil.resolve_name(f"ascend_compile.platform.{patch.replacement}")
+        setattr(owner, name, replace(*context, getattr(owner, name)))
+
+
+@contextlib.contextmanager
+def applied(patches: Sequence[Patch], *context: Any) -> Iterator[None]:
+    places = [_locate(patch, None) for patch in patches]
+    originals = [getattr(*place) for place in places]
+    apply(patches, *context)
+    try:
+        yield
+    finally:
+        for place, original in zip(places, originals, strict=True):
+            setattr(*place, original)
+
+
+def _locate(patch: Patch, instance: Any) -> tuple[Any, str]:
+    module, _, path = patch.target.partition(":")
+    root = pkgutil.resolve_name(module) if module else instance
+    parents, _, name = path.rpartition(".")
+    return operator.attrgetter(parents)(root) if parents else root, name

@@ -1,0 +1,98 @@
+"""PIECEWISE graphs: one for each piece of the model and each capture size."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from vllm.compilation.counter import compilation_counter
+from vllm.compilation.cuda_graph import CUDAGraphWrapper
+from vllm.compilation.cudagraph_pool import capture_pool
+from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.model_executor.offloader.base import get_offloader
+from vllm.platforms import current_platform
+
+from ascend_compile.fx.nodes import placeholders
+from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
+from ascend_compile.graph_capture.graph import Graph, StaleGraphError
+from ascend_compile.graph_capture.inputs import FrozenInputs
+from ascend_compile.platform.session import session_of
+
+
+@dataclass(frozen=True)
+class _Entry:
+    graph: Graph
+    inputs: FrozenInputs
+    output: Any
+
+
+class PiecewiseGraphs:
+    def __init__(self, runnable: Callable[..., Any], vllm_config: Any, runtime_mode: Any, cudagraph_options: Any = None) -> None:
+        self.runnable, self.runtime_mode = runnable, runtime_mode
+        self._session = session_of(vllm_config)
+        self._name = f"{runtime_mode} graph of piece {len(self._session.wrappers)}"
+        self._is_last = bool(cudagraph_options and cudagraph_options.weak_ref_output)
+        # vLLM's memory profiler, and vllm-ascend's sleep and fault recovery, reach for these two by name.
+        self.graph_pool = current_platform.get_global_graph_pool()
+        self.concrete_aclgraph_entries: dict[Any, _Entry] = {}
+        CUDAGraphWrapper._all_instances.add(self)
+        self._session.integration.adopt(self)
+        self._session.wrappers.append(self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["runnable"], name)
+
+    def unwrap(self) -> Callable[..., Any]:
+        return self.runnable
+
+    def clear_graphs(self) -> None:
+        self.concrete_aclgraph_entries.clear()
+
+    def __call__(self, *args: Any) -> Any:
+        context = get_forward_context() if is_forward_context_available() else None
+        if context is None or context.cudagraph_runtime_mode != self.runtime_mode:
+            return self.runnable(*args)
+        entry = self.concrete_aclgraph_entries.get(context.batch_descriptor)
+        if entry is None:
+            return self._capture(context, args)
+        # Capturing again in mid-step is not safe: the pool counts the earlier pieces' results as free.
+        if changes := entry.inputs.changes(args):
+            raise StaleGraphError(f"{self._describe(context)} cannot replay: {'; '.join(changes)}")
+        if self._session.options.check:
+            self._replay_and_compare(entry, context, args)
+        else:
+            entry.graph.replay()
+        return entry.output
+
+    def _capture(self, context: Any, args: tuple[Any, ...]) -> Any:
+        pool = self._session.integration.pool
+        get_offloader().sync_prev_onload()
+        context.capturing = True  # vllm-ascend's layers read this
+        with capture_pool(self.graph_pool, self._session.vllm_config), pool.capture(self._session.options.check) as graph:
+            output = self.runnable(*args)
+            get_offloader().join_after_forward()
+        borrowed = tree_map_only(Tensor, pool.borrow, output)
+        self.concrete_aclgraph_entries[context.batch_descriptor] = _Entry(graph, FrozenInputs(self._input_names(args), args), borrowed)
+        compilation_counter.num_cudagraph_captured += 1
+        # The later pieces of this size must not reuse these results' memory. The next size may.
+        return borrowed if self._is_last else output
+
+    def _replay_and_compare(self, entry: _Entry, context: Any, args: tuple[Any, ...]) -> None:
+        named = zip(self._input_names(args), args, strict=True)
+        tokens = context.batch_descriptor.num_tokens
+        before = Snapshot({name: x for name, x in named if isinstance(x, Tensor) and tokens in x.shape[:2] and 0 not in x.stride()})
+        entry.graph.replay()
+        compare_with_eager(self._describe(context), entry.graph, entry.output, lambda: self.runnable(*args), before)
+
+    def _describe(self, context: Any) -> str:
+        return f"The {self._name} for {context.batch_descriptor.num_tokens} tokens"
+
+    def _input_names(self, args: tuple[Any, ...]) -> list[str]:
+        """Dynamo's `l_self_modules_norm_parameters_weight_` as `norm.weight`."""
+        module = getattr(self.runnable, "graph", None)
+        if module is None:
+            return [f"input {i}" for i in range(len(args))]
+        dotted = (re.sub(r"_+(modules|parameters|buffers)_", ".", node.name) for node in placeholders(module.graph))
+        return [re.sub(r"^l_(self\.|args_0\.)?|_$", "", name) for name in dotted]

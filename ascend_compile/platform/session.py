@@ -1,0 +1,167 @@
+"""What one worker's compiler, graphs and report share."""
+
+import dataclasses
+import logging
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch.distributed
+import vllm
+from vllm import envs
+from vllm.distributed import get_tp_group
+
+from ascend_compile.backend.compiler import Compiler
+from ascend_compile.cache import Cache
+from ascend_compile.devices.base import Device
+from ascend_compile.graph_capture.graph import Graph, GraphPool
+from ascend_compile.graph_capture.watch import Watch
+from ascend_compile.platform.request import request_of
+from ascend_compile.platform.settings import choose_rules, describe_settings
+from ascend_compile.report import CapturedGraph, Report
+
+if TYPE_CHECKING:
+    from ascend_compile.platform.piecewise import PiecewiseGraphs
+
+logger = logging.getLogger(__name__)
+
+
+class Integration(Protocol):
+    """What differs between the host platform and vllm-ascend."""
+
+    device: Device
+    pool: GraphPool
+    token_multiple: int
+    versions: dict[str, str]
+
+    def capture_full(self, original: Callable[..., Any], check: bool, *args: Any, **kwargs: Any) -> AbstractContextManager[Graph]:
+        """Stands in for `torch.cuda.graph`, which is `original`."""
+
+    def adopt(self, wrapper: "PiecewiseGraphs") -> None:
+        """Let whoever clears PIECEWISE graphs know of these."""
+
+
+class Session:
+    def __init__(self, vllm_config: Any, integration: Integration) -> None:
+        self.vllm_config, self.integration = vllm_config, integration
+        request = request_of(vllm_config)
+        _fall_back_from_unwritable_cache(vllm_config)
+        self.options = dataclasses.replace(request.options, dump_dir=_dump_dir(vllm_config))
+        self.rules = choose_rules(request)
+        self.report = Report(integration.device.name)
+        versions = {"vllm": vllm.__version__, **integration.versions}
+        self.compiler = Compiler(
+            self.options, integration.device, self.report, _cache(vllm_config), self.rules, versions, first_of_any_rank
+        )
+        self.wrappers: list[PiecewiseGraphs] = []
+        self.full_graphs: dict[Any, Graph] = {}
+        vllm_config.compilation_config.ascend_compile_session = self
+
+    def __deepcopy__(self, memo: Any) -> "Session":
+        return self
+
+    def __reduce__(self) -> Any:
+        """A config that leaves this process leaves the session behind."""
+        return type(None), ()
+
+    def watches(self) -> dict[tuple[str, Any], list[Watch]]:
+        """What was seen of each capture size's graphs."""
+        found = defaultdict(list)
+        for wrapper in self.wrappers:
+            for batch, entry in wrapper.concrete_aclgraph_entries.items():
+                found["PIECEWISE", batch].append(entry.graph.watch)
+        for batch, graph in self.full_graphs.items():
+            found["FULL", batch].append(graph.watch)
+        return found
+
+    def write_report(self) -> None:
+        report = self.report
+        report.settings = describe_settings(self.vllm_config, self.integration.device, self.rules, report.pieces > 0)
+        report.graphs = [
+            CapturedGraph(mode, batch.num_tokens, sum(w.launches for w in seen), sum(w.bytes_allocated for w in seen), len(seen))
+            for (mode, batch), seen in self.watches().items()
+        ]
+        report.memory.pool = self.integration.pool.size() if report.graphs else 0
+        if self.options.dump_dir:
+            report.write(self.options.dump_dir)
+
+    def announce(self) -> None:
+        self.write_report()
+        for setting in self.report.settings:
+            # vLLM turns this one on by itself.
+            if setting.reason and setting.requested is not None and setting.name != "pass_config.eliminate_noops":
+                logger.warning("%s=%s became %s: %s", setting.name, setting.requested, setting.effective, setting.reason)
+        logger.info("%s", self.report.summary())
+
+
+def session_of(vllm_config: Any) -> Session:
+    session = getattr(vllm_config.compilation_config, "ascend_compile_session", None)
+    if session is None:
+        raise RuntimeError("ascend_compile's compiler was reached outside its worker; set ASCEND_COMPILE=off to run without it")
+    return session
+
+
+def first_of_any_rank(finding: str | None) -> str | None:
+    """Tensor-parallel ranks run the same graphs, and must make the same choices about them."""
+    group = get_tp_group()
+    if group.world_size == 1:
+        return finding
+    findings: list[str | None] = [None] * group.world_size
+    size = torch.tensor(len((finding or "").encode()))
+    torch.distributed.all_reduce(size, torch.distributed.ReduceOp.MAX, group.cpu_group)
+    if size:
+        mine = torch.tensor(list((finding or "").encode().ljust(int(size))), dtype=torch.uint8)
+        texts = [torch.empty_like(mine) for _ in findings]
+        torch.distributed.all_gather(texts, mine, group.cpu_group)
+        findings = [bytes(text.tolist()).decode().strip() for text in texts]
+    return next(filter(None, findings), None)
+
+
+def _dump_dir(vllm_config: Any) -> Path | None:
+    parallel, folder = vllm_config.parallel_config, request_of(vllm_config).options.dump_dir
+    if folder:
+        return folder / f"rank_{parallel.rank}_dp_{parallel.data_parallel_index}"
+    return vllm_config.compile_debug_dump_path()
+
+
+def _cache(vllm_config: Any) -> Cache | None:
+    config, request, model = vllm_config.compilation_config, request_of(vllm_config), vllm_config.model_config
+    if envs.VLLM_DISABLE_COMPILE_CACHE or config.inductor_compile_config.get("force_disable_caches"):
+        return None
+    # Not vLLM's hashed subfolder: there, a changed setting would leave nothing to compare with.
+    folder = request.options.cache_dir or Path(request.config["cache_dir"] or envs.VLLM_CACHE_ROOT, "ascend_compile")
+    context = {
+        **model.hf_text_config.to_dict(),
+        "dtype": model.dtype,
+        "quantization": model.quantization,
+        "max_model_len": model.max_model_len,
+        "max_num_batched_tokens": vllm_config.scheduler_config.max_num_batched_tokens,
+        "tensor_parallel_size": vllm_config.parallel_config.tensor_parallel_size,
+        "num_speculative_tokens": vllm_config.uniform_decode_query_len - 1,
+        **{name: getattr(config, name) for name in ("compile_sizes", "custom_ops", "splitting_ops")},
+    }
+    return Cache(folder, f"{model.model} rank {vllm_config.parallel_config.rank}", context)
+
+
+def _fall_back_from_unwritable_cache(vllm_config: Any) -> None:
+    """vLLM itself stops if it cannot make its cache folders."""
+
+    def writable(folder: str) -> str:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            logger.warning("The cache folder %s cannot be written, so vLLM gets a temporary one: %s", folder, error)
+            request_of(vllm_config).reasons["cache_dir"] = f"{folder} cannot be written"
+            return tempfile.mkdtemp(prefix="vllm_cache_")
+        return folder
+
+    config = vllm_config.compilation_config
+    if config.cache_dir:
+        config.cache_dir = writable(config.cache_dir)
+    if (root := writable(envs.VLLM_CACHE_ROOT)) != envs.VLLM_CACHE_ROOT:
+        os.environ["VLLM_CACHE_ROOT"] = root

@@ -1,0 +1,116 @@
+"""Runs a function in a process of its own, forked from one that has already imported vLLM.
+
+An engine leaves settings behind in vLLM's and vllm-ascend's globals, so each needs a fresh process, and
+importing takes longer than starting a small model.
+"""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+_PRELOADED = [
+    "vllm.entrypoints.llm",
+    "vllm.compilation.backends",
+    "vllm.model_executor.models.transformers",
+    "transformers.modeling_utils",
+    "torch._inductor.compile_fx",
+]
+_TIME_LIMIT = 900
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: Any
+    output: str
+
+
+class ForkedError(RuntimeError):
+    """Its message ends with the child's output."""
+
+
+class Forked:
+    """A process that keeps one object, which `make(*args)` builds there, and runs functions on it."""
+
+    def __init__(self, make: Callable[..., Any], *args: Any, env: dict[str, str] | None = None) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED if importlib.util.find_spec("vllm") else [])
+        self._scratch = tempfile.TemporaryDirectory()
+        self._log = Path(self._scratch.name, "output")
+        self._log.touch()
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, self._log, {**os.environ, **(env or {})}))
+        self._process.start()
+        theirs.close()
+        try:
+            self.call(_keep, make, args)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(kept, *args)`."""
+        self._pipe.send((function, args))
+        try:
+            succeeded, result = self._pipe.recv() if self._pipe.poll(_TIME_LIMIT) else (False, "It timed out.")
+        except EOFError:
+            succeeded, result = False, "The process died."
+        if not succeeded:
+            raise ForkedError(f"{self.output[-3000:]}\n{result}")
+        return result
+
+    @property
+    def output(self) -> str:
+        return self._log.read_text()
+
+    def close(self) -> None:
+        assert self._process.pid
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # its own group, so its workers go too
+        self._process.join()
+        self._scratch.cleanup()
+
+
+def run_forked(function: Callable[..., Any], *args: Any, env: dict[str, str] | None = None) -> Finished:
+    with contextlib.closing(Forked(function, *args, env=env)) as child:
+        return Finished(child.call(_identity), child.output)
+
+
+def _keep(kept: None, make: Callable[..., Any], args: Any) -> Any:
+    return make(*args)
+
+
+def _identity(kept: Any) -> Any:
+    return kept
+
+
+def _serve(pipe: Connection, log: Path, env: dict[str, str]) -> None:
+    os.setpgid(0, 0)
+    os.environ.update(env)
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    kept = None
+    while True:
+        try:
+            function, args = pipe.recv()
+            result = function(kept, *args)
+            if function is _keep:
+                kept, result = result, None
+            reply = True, result
+        except EOFError:
+            os.killpg(0, signal.SIGKILL)
+        except BaseException:  # pytest's failures are not Exceptions
+            reply = False, traceback.format_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        pipe.send(reply)

@@ -1,0 +1,79 @@
+"""Builds stand-ins for the CANN libraries that the installed wheels link to or open.
+
+    python build.py FOLDER
+
+The names come from the wheels' own ELF tables and strings, and the behaviour from device.c.
+"""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+DEVICE = Path(__file__).with_name("device.c")
+LINKED = re.compile(r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)")
+LOOKED_UP = re.compile(rb"(?<!\w)(?:acl(?:nn|rt|mdl|op|Create|Destroy|Get|Set|sys)|Hccl)\w+(?=\0)")
+OPENED = {"libopapi.so", "libnnopbase.so"}
+LOGGED = re.compile(
+    r"aclnn(?!.*Get(Max)?WorkspaceSize)|aclopCompileAndExecute|aclrtLaunchKernel|aclrtSynchronize"
+    r"|aclmdlRI(Execute|CaptureTask)|Hccl(All|Reduce|Broadcast)"
+)
+PRELUDE = "int null_npu_log(const char *); void *null_npu_handle(void); int null_npu_object(void **);"
+
+
+def run(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def shared_objects(package: str, pattern: str) -> list[Path]:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin, f"{package} is not installed"
+    return list(Path(spec.origin).parent.glob(pattern))
+
+
+def definition(name: str) -> str:
+    if name.startswith("_ZN3atb15CreateOperation"):
+        return f"int {name}(void *parameters, void **out) {{ return null_npu_object(out); }}"
+    if name.startswith("_ZN3atb13CreateContext"):
+        return f"int {name}(void **out) {{ return null_npu_object(out); }}"
+    if name.startswith("aclCreate") or name == "aclopCreateAttr":
+        return f"void *{name}(void) {{ return null_npu_handle(); }}"
+    result = f'null_npu_log("{name}")' if LOGGED.match(name) else "0"
+    return f"long {name}(void) {{ return {result}; }}"
+
+
+def missing_symbols(objects: list[Path]) -> set[str]:
+    undefined: set[str] = set()
+    defined: set[str] = set()
+    symbols: set[str] = set()
+    for path in objects:
+        symbols |= {name.decode() for name in LOOKED_UP.findall(path.read_bytes())}
+        for line in run("nm", "-D", path).splitlines():
+            kind, name = line.split()[-2:]
+            (undefined if kind in "Uwv" else defined).add(name)
+    symbols |= {name for name in undefined - defined if "@" not in name and LINKED.match(name)}
+    kernels = {name.removesuffix("GetWorkspaceSize") for name in symbols if name.startswith("aclnn")}
+    symbols |= kernels | {kernel + "GetWorkspaceSize" for kernel in kernels}
+    return symbols - set(re.findall(r"^\w[^(\n]*\b((?:acl|Hccl)\w+)\(", DEVICE.read_text(), re.MULTILINE))
+
+
+def missing_libraries(objects: list[Path]) -> set[str]:
+    needed = {name for path in objects for name in re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", path))}
+    present = {path.name for path in objects + shared_objects("torch", "lib/*.so")}
+    return (needed | OPENED) - present - set(re.findall(r"^\t(\S+)", run("/sbin/ldconfig", "-p"), re.MULTILINE))
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    objects = shared_objects("torch_npu", "**/*.so") + shared_objects("vllm_ascend", "*.so")
+    generated = folder / "generated.c"
+    generated.write_text("\n".join([PRELUDE, *map(definition, sorted(missing_symbols(objects))), ""]))
+    run("cc", "-shared", "-fPIC", "-o", folder / "libnull_npu.so", generated, DEVICE)
+    for library in missing_libraries(objects):
+        linking = f"-Wl,-soname,{library},--no-as-needed,-rpath,$ORIGIN"
+        run("cc", "-shared", "-o", folder / library, linking, f"-L{folder}", "-lnull_npu")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,122 @@
+/* The parts of CANN that must do something: a device that allocates and copies host memory.
+ * build.py generates every other symbol as a function that reports success.
+ *
+ *   NULL_NPU_DEVICES     how many devices there are (1)
+ *   NULL_NPU_SOC         the chip's name (Ascend910B3)
+ *   NULL_NPU_LOG         a folder in which each process logs its launches, one on a line
+ *   NULL_NPU_MAX_GRAPHS  how many captures succeed before streams run out (no limit) */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { STREAM_IS_CAPTURED = 107027, OUT_OF_MEMORY = 207001, OUT_OF_STREAMS = 207008, NO_DRIVER = 507899 };
+
+static const char *env(const char *name, const char *fallback) {
+    const char *value = getenv(name);
+    return value ? value : fallback;
+}
+
+int null_npu_log(const char *line) {
+    if (!getenv("NULL_NPU_LOG")) return 0;
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%d.log", getenv("NULL_NPU_LOG"), getpid());
+    int file = open(path, O_WRONLY | O_CREAT | O_APPEND, 0644);
+    if (file >= 0) dprintf(file, "%s\n", line), close(file);
+    return 0;
+}
+
+void *null_npu_handle(void) {
+    static uintptr_t next = 4096;
+    return (void *)__atomic_add_fetch(&next, 64, __ATOMIC_RELAXED);
+}
+
+/* A C++ object whose virtual methods all return 0. */
+static long succeed(void) { return 0; }
+int null_npu_object(void **out) {
+    static long (*methods[32])(void) = {[0 ... 31] = succeed};
+    static void *object = methods;
+    *out = &object;
+    return 0;
+}
+
+static int handle(void **out) { *out = null_npu_handle(); return 0; }
+
+/* Devices */
+static int device;
+static int devices(void) { return atoi(env("NULL_NPU_DEVICES", "1")); }
+int aclInit(void) { return devices() ? 0 : NO_DRIVER; }
+int aclrtGetDeviceCount(uint32_t *n) { *n = devices(); return 0; }
+int aclrtSetDevice(int id) { device = id; return 0; }
+int aclrtGetDevice(int *id) { *id = device; return aclInit(); }
+int aclrtGetCurrentContext(void **context) { *context = &device; return 0; }
+int aclrtGetPrimaryCtxState(int id, uint32_t *flags, int *active) { *active = 1; return 0; }
+const char *aclrtGetSocName(void) { return env("NULL_NPU_SOC", "Ascend910B3"); }
+const char *aclGetRecentErrMsg(void) { return "null NPU"; }
+int aclsysGetVersionStr(char *package, char *out) { strcpy(out, "9.2.1"); return 0; }
+int aclsysGetCANNVersion(int package, char *out) { return aclsysGetVersionStr(0, out); }
+size_t aclGetCompileoptSize(int option) { return 8; }
+int aclGetCompileopt(int option, char *out) { strcpy(out, "disable"); return 0; }
+int aclGetDeviceCapability(int id, int what, int64_t *value) { *value = 20; return 0; }
+int aclrtGetDeviceResLimit(int id, int what, uint32_t *value) { *value = 20; return 0; }
+int aclrtGetDeviceInfo(int id, int what, int64_t *value) {
+    enum { VECTOR_CORES = 201, MEMORY = 301 };
+    *value = what == MEMORY ? 64l << 30 : what == VECTOR_CORES ? 40 : 20;
+    return 0;
+}
+
+/* Memory is zeroed, backed lazily, and never returned. */
+static int pages(void **out, size_t n) {
+    *out = mmap(0, n + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return *out == MAP_FAILED ? OUT_OF_MEMORY : 0;
+}
+int aclrtGetMemInfo(int kind, size_t *free, size_t *total) { *free = *total = 64ul << 30; return 0; }
+int aclrtMalloc(void **out, size_t n) { return pages(out, n); }
+int aclrtMallocAlign32(void **out, size_t n) { return pages(out, n); }
+int aclrtMallocHost(void **out, size_t n) { return pages(out, n); }
+int aclrtMallocHostWithCfg(void **out, size_t n) { return pages(out, n); }
+int aclrtReserveMemAddress(void **out, size_t n) { return pages(out, n); }
+int aclrtMallocPhysical(void **out) { return handle(out); }
+int aclrtHostRegister(void *host, size_t n, int kind, void **out) { *out = host; return 0; }
+int aclrtHostGetDevicePointer(void *host, void **out) { *out = host; return 0; }
+int aclrtMemcpy(void *to, size_t most, void *from, size_t n) { memmove(to, from, n); return 0; }
+int aclrtMemcpyAsync(void *to, size_t most, void *from, size_t n) { null_npu_log(__func__); return aclrtMemcpy(to, most, from, n); }
+int aclrtMemcpyAsyncWithCondition(void *to, size_t most, void *from, size_t n) { return aclrtMemcpyAsync(to, most, from, n); }
+
+/* Streams and events have always finished. */
+int aclrtCreateStream(void **out) { return handle(out); }
+int aclrtCreateStreamWithConfig(void **out) { return handle(out); }
+int aclrtCreateEventWithFlag(void **out) { return handle(out); }
+int aclrtCreateEventExWithFlag(void **out) { return handle(out); }
+int aclrtQueryEventStatus(void *event, int *status) { *status = 1; return 0; }
+int aclrtQueryEventWaitStatus(void *event, int *status) { *status = 0; return 0; }
+int aclrtStreamQuery(void *stream, int *status) { *status = 0; return 0; }
+
+/* One capture at a time, seen by every stream. Like CANN, and unlike torch_npu, we refuse to wait during it. */
+static void *capturing;
+static int wait(const char *name) { return capturing ? STREAM_IS_CAPTURED : null_npu_log(name); }
+int aclrtSynchronizeStream(void) { return wait(__func__); }
+int aclrtSynchronizeStreamWithTimeout(void) { return wait(__func__); }
+int aclrtSynchronizeDevice(void) { return wait(__func__); }
+int aclrtSynchronizeDeviceWithTimeout(void) { return wait(__func__); }
+int aclmdlRICaptureBegin(void) {
+    static int graphs;
+    if (getenv("NULL_NPU_MAX_GRAPHS") && graphs >= atoi(getenv("NULL_NPU_MAX_GRAPHS"))) return OUT_OF_STREAMS;
+    graphs++;
+    handle(&capturing);
+    return null_npu_log(__func__);
+}
+int aclmdlRICaptureEnd(void *stream, void **model) { *model = capturing; capturing = 0; return null_npu_log(__func__); }
+int aclmdlRICaptureGetInfo(void *stream, int *status, void **model) {
+    *status = capturing != 0;
+    if (model) *model = capturing;
+    return 0;
+}
+int aclmdlRICaptureTaskGrpEnd(void *stream, void **out) { handle(out); return null_npu_log(__func__); }
+
+/* Collectives move nothing, but the fused ones are addressed by their communicator's name. */
+int HcclGetCommName(void *communicator, char *out) { strcpy(out, "null_npu_communicator"); return 0; }

@@ -1,0 +1,83 @@
+"""Starts real vLLM and vllm-ascend on the null NPU. Its tokens mean nothing."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tools.forked import run_forked
+from tools.null_npu.log import LaunchLog
+from tools.null_npu.models import write_model
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    output: str
+
+    @property
+    def log(self) -> LaunchLog:
+        return LaunchLog.read(self.folder)
+
+    @property
+    def compile_seconds(self) -> float:
+        return float((self.folder / "compile_seconds").read_text())
+
+    @property
+    def report(self) -> Any:
+        return json.loads((self.folder / "rank_0_dp_0" / "report.json").read_text())
+
+
+def run_engine(folder: Path, model: str, env: dict[str, str] | None = None, **engine_args: Any) -> Run:
+    output = run_forked(_start_and_time, folder, model, engine_args, env=env).output
+    return Run(folder, output)
+
+
+def start(folder: Path, model: str, config: Any = None, options: Any = None, **engine_args: Any) -> Any:
+    """`config` changes the model's config, and `options` are ours."""
+    os.environ |= {"NULL_NPU_LOG": str(folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(folder / "cache"))
+    from vllm import LLM
+
+    compilation = {"cudagraph_capture_sizes": [4], **engine_args.pop("compilation_config", {})}
+    if os.environ.get("ASCEND_COMPILE") != "off":
+        # No kernel computes anything here, so there is nothing for the self-check to compare.
+        ours = {"self_check": False, "dump_dir": str(folder), **(options or {})}
+        compilation["inductor_compile_config"] = {"ascend_compile": ours}
+    additional = {"enable_cpu_binding": False, "weight_nz_mode": 0, **engine_args.pop("additional_config", {})}
+    defaults = {"optimization_level": 3, "max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    return LLM(
+        str(write_model(model, folder / "model", **(config or {}))),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        kv_cache_memory_bytes=64 << 20,
+        compilation_config=compilation,
+        additional_config=additional,
+        **defaults | engine_args,
+    )
+
+
+def _time_the_compiler(seconds: list[float]) -> None:
+    """The same way for both compilers: their pass manager's set-up, and every call to compile a piece."""
+    from vllm.compilation.backends import CompilerManager, VllmBackend
+
+    def timed(method: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            began = time.process_time()
+            result = method(*args, **kwargs)
+            seconds.append(time.process_time() - began)
+            return result
+
+        return call
+
+    CompilerManager.compile = timed(CompilerManager.compile)
+    VllmBackend.configure_post_pass = timed(VllmBackend.configure_post_pass)
+
+
+def _start_and_time(folder: Path, model: str, engine_args: dict[str, Any]) -> None:
+    seconds: list[float] = []
+    _time_the_compiler(seconds)
+    start(folder, model, **engine_args)
+    (folder / "compile_seconds").write_text(str(sum(seconds)))

@@ -1,0 +1,72 @@
+"""The null NPU's Python side, which `tools/run npu` loads into every process.
+
+Stock Triton is made to look like triton-ascend, with kernels that are logged and never run. Their callers
+allocate the results, so shapes are real.
+"""
+
+import ctypes
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import triton
+import triton.backends
+import triton.language.extra
+
+log = ctypes.CDLL("libnull_npu.so").null_npu_log
+
+
+class AbsentPackage(ModuleType):
+    """Device code that vllm-ascend imports for every model, and that none of our models launches."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def launch(*args: Any, **kwargs: Any) -> None:
+            raise NotImplementedError(f"the null NPU has no stand-in for {self.__name__}.{name}")
+
+        return launch
+
+
+def add_package(name: str, kind: type[ModuleType] = ModuleType) -> Any:
+    package = sys.modules[name] = kind(name)
+    package.__path__ = []
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, package)
+    return package
+
+
+def launch_triton(kernel: Any, *args: Any, warmup: bool = False, **kwargs: Any) -> None:
+    if not warmup:
+        log(f"triton:{kernel.fn.__name__}".encode())
+
+
+def stand_in_for_triton_ascend() -> None:
+    properties = {"num_aicore": 20, "num_vectorcore": 40, "max_shared_mem": 192 * 1024, "multiprocessor_count": 20}
+    driver = SimpleNamespace(
+        is_active=lambda: True,
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+        get_current_target=lambda: SimpleNamespace(backend="npu", arch="Ascend910B3", warp_size=0),
+        get_current_device=lambda: 0,
+    )
+    triton.backends.backends["ascend"] = SimpleNamespace(driver=driver, compiler=None)
+    triton.runtime.driver.set_active(driver)
+    triton.runtime.JITFunction.run = triton.runtime.Autotuner.run = launch_triton
+    add_package("triton.language.extra.cann")
+    add_package("triton.language.extra.cann.extension", AbsentPackage)
+
+
+def declare_torchvision_ops() -> None:
+    """PyPI's torchvision cannot load its C++ ops beside torch's CPU build, and fails to import without them."""
+    import torch
+
+    for op in "nms", "qnms":
+        torch.library.define(f"torchvision::{op}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+
+
+stand_in_for_triton_ascend()
+declare_torchvision_ops()
+for absent in "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc", "acl", "acl.rt":
+    add_package(absent, AbsentPackage)
