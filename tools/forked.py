@@ -85,6 +85,16 @@ def run_forked(function: Callable[..., Any], *args: Any, env: dict[str, str] | N
         return Finished(child.call(_identity), child.output)
 
 
+def private_vllm_cache(folder: Path) -> str:
+    """An empty cache, but for vLLM's notes on each model class, which take it a new process to make."""
+    shared, link = Path(sys.prefix, "modelinfos"), folder / "modelinfos"
+    shared.mkdir(exist_ok=True)
+    if not link.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(shared)
+    return str(folder)
+
+
 def _keep(kept: None, make: Callable[..., Any], args: Any) -> Any:
     return make(*args)
 

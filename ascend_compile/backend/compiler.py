@@ -69,7 +69,7 @@ class Compiler:
         start = time.process_time()
         piece = self.report.pieces
         try:
-            key = digest([fingerprint(job.dynamo, job.inputs), sorted(job.weights), job.tokens])
+            key = digest([fingerprint(job.dynamo, job.inputs), sorted(job.weights), sorted(job.attributes), job.tokens])
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
         if key not in self._programs:

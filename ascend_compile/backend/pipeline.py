@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from ascend_compile.backend.compilation import Compilation, KernelCheck
 from ascend_compile.devices.base import Device
@@ -14,7 +14,7 @@ from ascend_compile.fx import aliasing, codec, sizes
 from ascend_compile.fx.liveness import peak_bytes
 from ascend_compile.fx.nodes import describe, is_aten, placeholders, val
 from ascend_compile.fx.trace import fake_inputs, trace
-from ascend_compile.ops import Args, Layout, Op
+from ascend_compile.ops import Args, Layout, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
@@ -24,6 +24,7 @@ from ascend_compile.passes.noops import remove_noops
 from ascend_compile.passes.plan_memory import plan_memory
 from ascend_compile.passes.rule import Context
 from ascend_compile.passes.rules import RULES
+from ascend_compile.report import Remark
 
 # Enough rows to fill a kernel's tiles and to divide among ranks, and few enough to be quick.
 _CHECK_TOKENS = 32
@@ -38,6 +39,8 @@ class Job:
     """The inputs from which values may be derived ahead of time."""
     tokens: tuple[int, int] | None = None
     """The range of every symbolic size, where the caller knows it."""
+    attributes: Collection[int] = ()
+    """Other tensors that modules hold. They count as weights only where they are quantisation scales."""
 
 
 @dataclass
@@ -57,17 +60,14 @@ class Pipeline:
             self.on_stage("aten", graph)
             nodes = placeholders(graph)
             written = aliasing.owners(node for writer in aliasing.writers(graph) for node in aliasing.written(writer))
-            weights = {nodes[i] for i in job.weights if "fold_weights" in self.rules} - written
-            context = Context(self, weights, job.tokens)
-
             if "noops" in self.rules:
                 remove_noops(graph)
-            remarks = []
-            for kind, stage in ("lift", "lifted"), ("fuse", "fused"):
-                for rule in RULES:
-                    if rule.kind == kind and rule.name in self.rules:
-                        remarks += driver.apply(rule, graph, context)
-                self.on_stage(stage, graph)
+            remarks = self._apply("lift", graph, Context(self))
+            self.on_stage("lifted", graph)
+            weights = _weights(graph, job) - written if "fold_weights" in self.rules else set()
+            context = Context(self, weights, job.tokens)
+            remarks += self._apply("fuse", graph, context)
+            self.on_stage("fused", graph)
             uses, lowering_remarks = lower(graph, context)
             if "noops" in self.rules:
                 remove_noops(graph)
@@ -94,6 +94,10 @@ class Pipeline:
                 uncapturable,
                 peaks,
             )
+
+    def _apply(self, kind: str, graph: Graph, context: Context) -> list[Remark]:
+        rules = [rule for rule in RULES if rule.kind == kind and rule.name in self.rules]
+        return [miss for rule in rules for miss in driver.apply(rule, graph, context)]
 
     # The device as the rules see it: without the kernels that this compilation may not use.
 
@@ -126,6 +130,13 @@ class Pipeline:
             if is_aten(node, "item", "_local_scalar_dense"):
                 return f"{describe(node)} reads a value on the host"
         return None
+
+
+def _weights(graph: Graph, job: Job) -> set[Node]:
+    inputs = placeholders(graph)
+    calls = graph.find_nodes(op="call_function", target=quantise)
+    scales = {call.kwargs[name] for call in calls for name in ("scale", "reciprocal", "zero")}
+    return {inputs[i] for i in job.weights} | ({inputs[i] for i in job.attributes} & scales)
 
 
 def _kernel_checks(uses: Sequence[Lowered], symbols: int | None) -> list[KernelCheck]:

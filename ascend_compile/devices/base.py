@@ -51,5 +51,6 @@ class Device(ABC):
                 refusals.append(f"{kernel.name}: {refusal}")
             else:
                 return kernel
-        variant = "this variant of " if self.offers(op) else ""
-        raise Declined("; ".join(refusals) or f"{self.name} has no kernel for {variant}{op}")
+        variant = f" with {args['scheme']} scales" if "scheme" in args else ""
+        variant += " and no residual" if args.get("residual", True) is None else ""
+        raise Declined("; ".join(refusals) or f"{self.name} has no kernel for {op}{variant}")

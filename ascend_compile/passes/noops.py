@@ -28,10 +28,14 @@ def remove_noops(graph: Graph) -> None:
             _forward_copy(node)
     writers = aliasing.writers(graph)
     for node in list(graph.nodes):
-        if not node._erased and (source := _same_tensor(node) or _same_values(node, writers)):
+        if node._erased:
+            continue
+        if source := _same_tensor(node) or _same_values(node, writers):
             inputs = node.all_input_nodes
             node.replace_all_uses_with(source)
             erase_unused([node, *filter(casts, inputs)])
+        elif _copies_only_to_be_contiguous(node, writers):
+            node.target, node.kwargs, node.meta["is_view"] = aten.contiguous.default, {}, True
         elif is_aten(node, "view") and _is_plain_view(node) and _is_plain_view(inner := first_input(node)):
             node.update_arg(0, first_input(inner))
             erase_unused([inner])
@@ -63,11 +67,24 @@ def _same_values(node: Node, writers: list[Node]) -> Node | None:
         return None
     if val(source).dtype != val(node).dtype or not same_layout(val(source), val(node)):
         return None
-    memory = aliasing.buffers([source, node, first_input(node)])
+    return source if _may_share(source, node, writers) else None
+
+
+def _copies_only_to_be_contiguous(node: Node, writers: list[Node]) -> bool:
+    if not is_aten(node, "clone") or arguments(node)["memory_format"] != torch.contiguous_format:
+        return False
+    return same_layout(val(first_input(node)), val(node)) and _may_share(first_input(node), node, writers)
+
+
+def _may_share(source: Node, copy: Node, writers: list[Node]) -> bool:
+    """Whether neither a write in the graph nor the graph's caller could tell a view from the copy."""
+    memory = aliasing.buffers([source, copy, first_input(copy)])
     if any(aliasing.writes_to(writer, memory) for writer in writers):
-        return None
-    escapes = any(reader.op == "output" for reader in aliasing.readers(node))
-    return None if escapes and not _is_private(source, first_input(node) if casts(node) else node) else source
+        return False
+    if not any(reader.op == "output" for reader in aliasing.readers(copy)):
+        return True
+    chain = [copy, first_input(copy)] if casts(copy) else [copy]
+    return _is_private(source, chain[-1]) and all(only_user(inner) is copy for inner in chain[1:])
 
 
 def _is_private(node: Node, user: Node) -> bool:
@@ -78,7 +95,7 @@ def _is_private(node: Node, user: Node) -> bool:
             return False
         if not aliasing.aliased(node):
             return True
-        if not (is_item(node) or reshapes(node)):
+        if not (is_item(node) or reshapes(node) or is_aten(node, "transpose", "permute", "t")):
             return False
         node, user = first_input(node), node
     return False

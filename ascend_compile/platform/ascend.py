@@ -73,6 +73,16 @@ def _give_prefill_its_own_range(vllm_config: Any) -> None:
         config.compile_ranges_endpoints = sorted({*(config.compile_ranges_endpoints or ()), PREFILL_TOKENS})
 
 
+def load_kernels() -> None:
+    """Register vllm-ascend's kernels without an engine, as its worker would."""
+    import vllm_ascend.ops  # noqa: F401
+    from vllm_ascend.ops.triton.triton_utils import init_device_properties_triton
+    from vllm_ascend.utils import enable_custom_op
+
+    enable_custom_op()
+    init_device_properties_triton()
+
+
 class AscendIntegration:
     def __init__(self, vllm_config: Any, torch_device: torch.device) -> None:
         from vllm.distributed import get_tp_group

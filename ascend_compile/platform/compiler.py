@@ -44,15 +44,14 @@ class AscendCompiler(CompilerInterface):
         """No handle goes back: our own cache decides what is still valid, whatever vLLM's has kept."""
         manager: PassManager = compiler_config[current_platform.pass_key]
         session = manager.session
-        weights = [i for i, node in enumerate(placeholders(graph.graph)) if _is_weight(node.name, example_inputs[i])]
-        job = Job(graph, example_inputs, weights, (compile_range.start, compile_range.end))
+        # By Dynamo's names for them, since a graph from vLLM's AOT cache has only plain tensors.
+        inputs = zip(placeholders(graph.graph), example_inputs, strict=True)
+        names = {i: node.name for i, (node, value) in enumerate(inputs) if isinstance(value, torch.Tensor)}
+        weights = [i for i, name in names.items() if "_parameters_" in name]
+        attributes = [i for i, name in names.items() if "_modules_" in name and i not in weights]
+        job = Job(graph, example_inputs, weights, (compile_range.start, compile_range.end), attributes)
         program = session.compiler.compile(job, manager if manager.passes else None)
         if session.options.executor == "torchair" and session.integration.device.torch_device.type == "npu":
             run = run_with_torchair(program.compilation.module)
             return lambda *args: run(*args, *program.folded(args)), None
         return program, None
-
-
-def _is_weight(name: str, value: Any) -> bool:
-    """By Dynamo's name for it, since a graph that vLLM loads from its AOT cache has only plain tensors."""
-    return isinstance(value, torch.Tensor) and "_parameters_" in name

@@ -45,6 +45,13 @@ def active_platform() -> str | None:
     return "host" if "ascend_compile" in packages else "ascend" if "vllm_ascend" in packages else None
 
 
+def describe_platform() -> str:
+    from vllm.platforms import current_platform
+
+    ours = choice() != "off" and active_platform()
+    return ours or f"{type(current_platform).__name__}, without ascend_compile (ASCEND_COMPILE={choice()})"
+
+
 def _another_platform_is_active() -> bool:
     from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 

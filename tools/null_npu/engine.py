@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tools.forked import run_forked
+from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 
@@ -38,7 +38,9 @@ def run_engine(folder: Path, model: str, env: dict[str, str] | None = None, **en
 def start(folder: Path, model: str, config: Any = None, options: Any = None, **engine_args: Any) -> Any:
     """`config` changes the model's config, and `options` are ours."""
     os.environ |= {"NULL_NPU_LOG": str(folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    os.environ.setdefault("VLLM_CACHE_ROOT", str(folder / "cache"))
+    os.environ["VLLM_CACHE_ROOT"] = private_vllm_cache(folder / "cache")
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)  # vllm-ascend writes its run-time settings to the working folder
     from vllm import LLM
 
     compilation = {"cudagraph_capture_sizes": [4], **engine_args.pop("compilation_config", {})}

@@ -1,0 +1,87 @@
+"""Print versions and the active platform, and run every kernel against its reference on this machine."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ascend_compile.options import OptionError
+
+FORMAT = 1
+_PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "triton-ascend")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("ascend", "host"), help="default: ascend if there is an NPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    with _stdout_to_stderr():
+        result = _examine(args.device)
+    if args.json:
+        print(json.dumps(result, indent=1))
+    else:
+        _print(result)
+    return int(any(row["status"] in ("failed", "faulted") for row in result["kernels"]))
+
+
+def _examine(wanted: str | None) -> dict[str, Any]:
+    import torch
+
+    from ascend_compile import devices
+    from ascend_compile.devices.survey import survey
+    from ascend_compile.platform import plugin
+
+    platform = plugin.describe_platform() if importlib.util.find_spec("vllm") else "vLLM is not installed"
+    has_npu = hasattr(torch, "npu") and torch.npu.is_available()
+    if wanted == "ascend" and not has_npu:
+        raise OptionError("--device ascend needs torch_npu and an NPU, and this machine has no working pair")
+    where = torch.device("npu", 0) if has_npu and wanted != "host" else torch.device("cpu")
+    if where.type == "npu" and importlib.util.find_spec("vllm_ascend"):
+        from ascend_compile.platform.ascend import load_kernels
+
+        load_kernels()
+    device = devices.for_tensors(where)
+    assert device
+    rows = []
+    for row in survey(device):
+        print(f"checked {row.kernel}", file=sys.stderr)
+        rows.append(dataclasses.asdict(row))
+    versions = {name: _version(name) for name in _PACKAGES}
+    return {"format": FORMAT, "versions": versions, "platform": platform, "device": device.name, "kernels": rows}
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """vLLM and CANN log to the standard output, which is for our result."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _print(result: dict[str, Any]) -> None:
+    for name, value in {**result["versions"], "platform": result["platform"], "device": result["device"]}.items():
+        print(f"{name:16}{value or 'not installed'}")
+    print(f"\n{'kernel':42}{'status':9}{'error':>8}{'speed-up':>10}")
+    for row in result["kernels"]:
+        error = "" if row["error"] is None else f"{row['error']:.2f}"
+        speedup = "" if row["speedup"] is None else f"{row['speedup']:.1f}x"
+        notes = "; ".join(filter(None, [row["reason"], not row["confirmed"] and "unconfirmed: its meaning is inferred"]))
+        print(f"{row['kernel']:42}{row['status']:9}{error:>8}{speedup:>10}  {notes}".rstrip())
+    print("\nThe error is a share of the tolerance, so up to 1 passes. The speed-up is over the unfused torch ops.")
