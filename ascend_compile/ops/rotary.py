@@ -79,7 +79,14 @@ def rope_lookup(
     return tuple(_rotate_heads(x, angles[: len(x)], head_size, interleaved) for x in (q, k))
 
 
-@op(_QKV, {**_QKV, "offset": 1.0}, {**_QKV, "v_weight": _HEAD}, adjust=_valid_angles)
+@op(
+    _QKV,
+    {**_QKV, "offset": 1.0},
+    {**_QKV, "q_bias": _HEAD, "k_bias": _HEAD},
+    {**_QKV, "v_norm": True},
+    {**_QKV, "v_norm": True, "v_weight": _HEAD},
+    adjust=_valid_angles,
+)
 def qk_norm_rope(
     qkv: Tensor,
     q_weight: Tensor,
@@ -93,15 +100,16 @@ def qk_norm_rope(
     interleaved: bool = False,
     q_bias: Tensor | None = None,
     k_bias: Tensor | None = None,
+    v_norm: bool = False,
     v_weight: Tensor | None = None,
 ) -> Results:
-    """Split `qkv`, normalise each head, and rotate q and k. Only `v_weight` makes it normalise v."""
+    """Split `qkv`, normalise each head of q and k, and of v with `v_norm`, and rotate q and k."""
 
-    def per_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def per_head(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return normalise(x.unflatten(-1, (-1, head_size)), weight, eps, offset, bias).flatten(-2).to(x.dtype)
 
     kv_size = (qkv.shape[-1] - q_size) // 2
     q, k, v = qkv.split([q_size, kv_size, kv_size], -1)
     q, k = per_head(q, q_weight, q_bias), per_head(k, k_weight, k_bias)
     rotated = rope_lookup.reference(positions, q, k, table, head_size, interleaved)
-    return *rotated, v if v_weight is None else per_head(v, v_weight, None)
+    return *rotated, per_head(v, v_weight, None) if v_norm else v

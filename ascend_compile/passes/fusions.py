@@ -100,8 +100,10 @@ def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
     if v and (v_norm := _only_norm_of(v)):
         norms.append(arguments(v_norm))
         (v,) = results(v_norm)
+    require(q["weight"] and k["weight"], "the norm of q or k has no weight")
+    require(bool(q["bias"]) == bool(k["bias"]), "only one of q and k has a bias")
     for norm in norms:
-        require(norm["weight"] and width(norm["x"]) == named["head_size"], "a norm is not over one head, with a weight")
+        require(width(norm["x"]) == named["head_size"], "a norm is not over one head")
         require(not norm["dtype"], "a norm changes the dtype")
         require((norm["eps"], norm["offset"]) == (q["eps"], q["offset"]), "the norms differ in epsilon or form")
     return rewrite(
@@ -111,6 +113,7 @@ def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
         q_size=q_part.stop,
         q_weight=q["weight"],
         k_weight=k["weight"],
+        v_norm=len(norms) > 2,
         v_weight=norms[2]["weight"] if len(norms) > 2 else None,
         q_bias=q["bias"],
         k_bias=k["bias"],

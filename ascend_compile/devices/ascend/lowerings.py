@@ -143,18 +143,19 @@ def rope_lookup(
 
 
 def _qk_norm_rope(kernel: str) -> Callable[..., Results]:
-    def run(qkv: Tensor, q_size: int, head_size: int, offset: float, table: Tensor, interleaved: bool, **rest: Any) -> Results:
-        weights = {name: rest.pop(name) for name in ("q_weight", "k_weight", "v_weight")}
-        results = getattr(torch.ops.vllm, kernel)(
+    def run(qkv: Tensor, q_size: int, head_size: int, offset: float, table: Tensor, **rest: Any) -> Results:
+        q, k, v = getattr(torch.ops.vllm, kernel)(
             input=_rows(qkv).contiguous(),
             cos_sin_cache=table,
             q_hidden_size=q_size,
             kv_hidden_size=(qkv.shape[-1] - q_size) // 2,
             head_dim=head_size,
-            **{name: _gamma(weight, offset) for name, weight in weights.items() if weight is not None},
-            **rest,
+            **{name: _gamma(rest[name], offset) for name in ("q_weight", "k_weight")},
+            **{name: rest[name] for name in ("positions", "eps", "q_bias", "k_bias")},
         )
-        return tuple(results)
+        if rest["v_weight"] is not None:  # the kernel's norm of v has no weight, and ours may not be all ones
+            v = (v.unflatten(-1, (-1, head_size)) * _gamma(rest["v_weight"], offset)).flatten(-2)
+        return q, k, v
 
     return run
 
@@ -183,6 +184,10 @@ def _has(name: str, present: bool = True) -> Callable[[Args], bool]:
     return lambda args: (args[name] is not None) == present
 
 
+def _normalises_v(does: bool) -> Callable[[Args], bool]:
+    return lambda args: args["v_norm"] == does
+
+
 LOWERINGS = (
     Lowering("npu::npu_rms_norm", ops.rms_norm, rms_norm),
     Lowering("npu::npu_add_rms_norm", ops.add_rms_norm, add_rms_norm, _has("bias", False)),
@@ -202,7 +207,7 @@ LOWERINGS = (
     Lowering("npu::npu_rotary_mul", ops.rope, rope),
     Lowering("npu::npu_mrope", ops.rope_lookup, rope_lookup),
     *(
-        Lowering(f"vllm::{kernel}", ops.qk_norm_rope, _qk_norm_rope(kernel), _has("v_weight", "vnorm" in kernel))
+        Lowering(f"vllm::{kernel}", ops.qk_norm_rope, _qk_norm_rope(kernel), _normalises_v("vnorm" in kernel))
         for kernel in ("qkv_rmsnorm_rope", "qkv_rmsnorm_rope_simt", "qkv_rmsnorm_rope_vnorm")
     ),
     Lowering("npu::npu_mm_all_reduce_base", ops.matmul_all_reduce, matmul_all_reduce),

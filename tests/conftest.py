@@ -1,0 +1,55 @@
+"""Folders named `ascend` run on the null NPU, and everything else in the host environment."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.compiling import Trial
+from tools.forked import Forked
+
+ON_NULL_NPU = bool(importlib.util.find_spec("torch_npu"))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+# The C kernels are then built once for each environment, and the user's own cache is left alone.
+os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = (
+    str(Path(sys.prefix, "cache")),
+    os.environ.get("HF_HOME") or str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser()),
+)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_"):
+        return ("ascend" in collection_path.relative_to(config.rootpath).parts) != ON_NULL_NPU or None
+    return None
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that takes a forked engine runs in that engine's process, and is given the engine itself."""
+    args = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    for name, value in args.items():
+        if isinstance(value, Forked):
+            del args[name]
+            value.call(_run_test, pyfuncitem.obj, name, args)
+            return True
+    return None
+
+
+def _run_test(engine, test, name, args):
+    test(**{name: engine}, **args)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_torch():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def trial(tmp_path):
+    return Trial(tmp_path)

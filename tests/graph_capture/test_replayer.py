@@ -1,0 +1,89 @@
+import pytest
+import torch
+
+from ascend_compile.devices.host.graph import HostPool
+from ascend_compile.graph_capture.check import CheckFailure
+from ascend_compile.graph_capture.replayer import Replayer
+from tests.compiling import assert_same
+
+
+def replayer(function, weights=(), written=(), **how):
+    captures, refusals = [], []
+    return Replayer(function, HostPool(), weights, written, captures.append, refusals.append, **how), captures, refusals
+
+
+def test_python_runs_twice_and_the_rest_are_replays():
+    calls = []
+    run, captures, _ = replayer(lambda x: [calls.append(1) or x.sin()])
+    for x in torch.randn(5, 4):
+        assert_same(run(x), [x.sin()])
+    assert (len(calls), len(captures)) == (2, 1)
+
+
+def test_other_strides_dtypes_and_weight_addresses_get_their_own_graphs():
+    run, captures, _ = replayer(lambda x, weight: [x * weight], weights=[1])
+    x, weight = torch.randn(4, 4), torch.randn(4)
+    for args in (x, weight), (x.t(), weight), (x.double(), weight), (x, weight + 1):
+        for _ in range(3):
+            assert_same(run(*args), [args[0] * args[1]])
+    assert len(captures) == 4
+
+
+def test_the_number_of_graphs_is_bounded():
+    run, captures, _ = replayer(lambda x: [x + 1], max_graphs=3)
+    for size in range(1, 10):
+        for _ in range(3):
+            assert_same(run(torch.zeros(size)), [torch.ones(size)])
+    assert (len(captures), len(run.graphs)) == (9, 3)
+
+
+def test_a_graph_over_the_memory_budget_is_dropped():
+    run, _, refusals = replayer(lambda x: [x + 1], max_bytes=1000)
+    for _ in range(3):
+        assert_same(run(torch.zeros(1000)), [torch.ones(1000)])
+    assert refusals == ["the graphs need 4032 bytes, and max_graph_bytes is 1000"]
+
+
+def test_a_host_read_runs_uncaptured_with_a_remark():
+    run, captures, refusals = replayer(lambda x: [x * x.sum().item()])
+    for x in torch.randn(4, 4):
+        assert_same(run(x), [x * x.sum()])
+    assert not captures and len(refusals) == 1 and "test_replayer.py:" in refusals[0]
+
+
+@pytest.mark.parametrize("setting", ["capture_scalar_outputs", "capture_dynamic_output_shape_ops"])
+def test_a_data_dependent_op_in_a_compiled_graph_is_named(trial, setting):
+    def function(x, counts):
+        return x * counts.sum().item() if "scalar" in setting else x.repeat_interleave(counts).sum()
+
+    with torch._dynamo.config.patch({setting: True}):
+        compiled, x = trial.compile(function), torch.randn(3)
+        for counts in torch.randint(0, 4, (5, 3)):
+            assert_same(compiled(x, counts), function(x, counts))
+    reasons = trial.outcome.why("capture") + trial.outcome.why("compile")
+    assert ("item" if "scalar" in setting else "repeat_interleave") in reasons
+
+
+def test_check_finds_a_frozen_scalar():
+    state = {"scale": 2.0}
+    run, _, _ = replayer(lambda x: [x.sin() * state["scale"]], check=True)
+    for _ in range(3):
+        run(torch.ones(4))
+    state["scale"] = 3.0
+    with pytest.raises(CheckFailure, match=r"number 1, aten\.mul.*test_replayer\.py:.*2\.0.*3\.0.*a frozen scalar"):
+        run(torch.ones(4))
+
+
+def test_check_finds_a_tensor_that_was_replaced():
+    state = {"table": torch.ones(4)}
+    run, _, _ = replayer(lambda x: [x + state["table"]], check=True)
+    for _ in range(3):
+        run(torch.ones(4))
+    state["table"] = torch.zeros(4)
+    with pytest.raises(CheckFailure, match=r"aten\.add.*changed its address.*stale metadata"):
+        run(torch.ones(4))
+
+
+def test_check_puts_nan_in_memory_that_nothing_wrote():
+    run, _, _ = replayer(lambda x: [x + torch.empty_like(x)], check=True)
+    assert [run(torch.ones(4)) for _ in range(3)][-1][0].isnan().all()

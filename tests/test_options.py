@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+
+from ascend_compile.options import OptionError, Options
+from ascend_compile.passes.rules import LEVELS
+
+
+def test_text_from_a_command_line_means_the_same_as_python_values():
+    text = {"level": "3", "check": "True", "disable": "rope, swiglu", "dump_dir": "out"}
+    values = {"level": 3, "check": True, "disable": ["swiglu", "rope"], "dump_dir": Path("out")}
+    wanted = Options(3, frozenset({"rope", "swiglu"}), Path("out").absolute(), check=True)
+    assert Options.parse(text, LEVELS) == Options.parse(values, LEVELS) == wanted
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"levl": 2}, "unknown option 'levl'; did you mean 'level'"),
+        ({"disable": ["add_rmsnorm"]}, "unknown rule 'add_rmsnorm'; did you mean 'add_rms_norm'"),
+        ({"executor": "torch_air"}, "did you mean 'torchair'"),
+        ({"level": 4}, "must be 0, 1, 2 or 3"),
+        ({"level": True}, "must be 0, 1, 2 or 3"),
+        ({"check": "maybe"}, "must be true or false"),
+        ({"max_graphs": 0}, "positive"),
+        ({"disable": 3}, "list of rule names"),
+        ({"cache_dir": ""}, "folder's path"),
+        ("level=3", "NAME=VALUE"),
+    ],
+)
+def test_a_bad_option_is_named(given, message):
+    with pytest.raises(OptionError, match=message):
+        Options.parse(given, LEVELS)
