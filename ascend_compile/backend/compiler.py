@@ -18,7 +18,7 @@ from ascend_compile.devices.base import Device
 from ascend_compile.devices.self_check import try_kernel
 from ascend_compile.fx import codec
 from ascend_compile.fx.fingerprint import Unidentifiable, fingerprint
-from ascend_compile.fx.trace import Untraceable
+from ascend_compile.fx.trace import Untraceable, refuse_special_semantics
 from ascend_compile.graph_capture.derived import DerivedWeights
 from ascend_compile.ops import Args, Results
 from ascend_compile.options import Options
@@ -39,6 +39,9 @@ class Program:
 
     def folded(self, args: Sequence[Any]) -> list[torch.Tensor]:
         return [self._derived.get(args[i], name, lambda w, f=recipe: f(w)[0]) for i, name, recipe in self._folds]  # type: ignore[misc]
+
+    def fake_folded(self, fakes: Sequence[Any]) -> list[torch.Tensor]:
+        return [recipe(fakes[i])[0] for i, _, recipe in self._folds]
 
     def __call__(self, *args: Any) -> Any:
         return self.run(*args, *self.folded(args))
@@ -95,11 +98,12 @@ class Compiler:
         if extra_pass:
             key, self._uncached = None, "a custom pass is set, and its code may change"
         factors = self._cache_factors()
-        if self.cache and key and (stored := self.cache.load(key, factors, Compilation.from_json)):
-            self._dump("lowered", stored.module.graph)
-            return stored
         pipeline = Pipeline(self.device, self._rules, self.options.self_check, self._rejected, extra_pass, self._dump)
         try:
+            refuse_special_semantics(job.dynamo)  # these modes are not part of the key
+            if self.cache and key and (stored := self.cache.load(key, factors, Compilation.from_json)):
+                self._dump("lowered", stored.module.graph)
+                return stored
             compilation = pipeline.run(job)
         except Untraceable as obstacle:
             logger.warning("A graph runs unchanged, because %s", obstacle)

@@ -73,7 +73,7 @@ class _CompiledFunction:
             followed = [i for i in state if device.stamps.sees_every_write and _can_follow(device, inputs[i])]
             self._compiler = Compiler(options, device, report, _cache(graph, fakes, options))
             self._program = self._compiler.compile(Job(graph, fakes, followed))
-            self._run = self._executor(self._program, device, state, len(inputs))
+            self._run = self._executor(self._program, device, state, fakes)
         self._write_report()
 
     def __call__(self, *args: Any) -> Any:
@@ -83,13 +83,13 @@ class _CompiledFunction:
             self._compiler.derived.refresh()
             return self._run(*args, *self._program.folded(args))
 
-    def _executor(self, program: Program, device: Device, state: list[int], count: int) -> Callable[..., Any]:
+    def _executor(self, program: Program, device: Device, state: list[int], fakes: list[Any]) -> Callable[..., Any]:
         options, compilation = self._options, program.compilation
         if compilation.unchanged:
             return program.run
         if options.executor == "torchair":
             if device.torch_device.type == "npu":
-                return run_with_torchair(compilation.module)
+                return run_with_torchair(program, fakes)
             self._report.set(Setting("executor", "torchair", "aclgraph", "torchair runs only on Ascend"))
         if compilation.uncapturable:
             self._miss("capture", compilation.uncapturable)
@@ -98,7 +98,7 @@ class _CompiledFunction:
         return Replayer(
             program.run,
             self._pool,
-            weights=[*state, *range(count, count + len(compilation.folds))],
+            weights=[*state, *range(len(fakes), len(fakes) + len(compilation.folds))],
             written=compilation.written,
             on_capture=self._captured,
             on_refusal=lambda reason: self._miss("capture", reason),

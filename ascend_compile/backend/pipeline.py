@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.types import py_sym_types
 
 from ascend_compile.backend.compilation import Compilation, KernelCheck
 from ascend_compile.devices.base import Device
@@ -119,7 +120,7 @@ class Pipeline:
             value, target = val(node), node.target
             if isinstance(value, torch.Tensor) and value.device.type != self.device.torch_device.type:
                 return f"{describe(node)} is on {value.device}, so a graph would freeze its value"
-            if node.op != "call_function":
+            if node.op != "call_function" or (isinstance(value, py_sym_types) and not isinstance(target, OpOverload)):
                 continue
             if not aliasing.is_understood(node):
                 return f"{describe(node)} may do work in Python that a replay would skip"

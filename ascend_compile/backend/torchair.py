@@ -1,31 +1,40 @@
 """`executor=torchair`: hands the fused graph to torchair, which builds and runs a GE graph from it."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-from torch.fx import GraphModule
+from torch._guards import detect_fake_mode
+
+from ascend_compile.backend.compiler import Program
 
 
 class TorchairError(RuntimeError):
     pass
 
 
-def run_with_torchair(module: GraphModule) -> Callable[..., Any]:
-    try:
+def run_with_torchair(program: Program, fakes: Sequence[Any]) -> Callable[..., Any]:
+    """What takes the place of `program.run`. `fakes` are Dynamo's inputs."""
+    with _blamed("could not be imported"):
         from torch_npu.dynamo import torchair
 
         backend = torchair.get_npu_backend(compiler_config=torchair.CompilerConfig())
-    except ImportError as error:
-        raise TorchairError(f"executor=torchair needs torchair, which failed to import: {error}") from error
-    # torchair is itself a Dynamo backend, and needs Dynamo's own fake inputs and guards.
-    compiled = torch.compile(module, backend=backend, fullgraph=True)
+    with detect_fake_mode(fakes) or contextlib.nullcontext():
+        folded = program.fake_folded(fakes)
+    with _blamed("failed to compile the fused graph"):
+        compiled = backend(copy.deepcopy(program.compilation.module), [*fakes, *folded])
 
     def run(*args: Any) -> Any:
-        try:
-            return torch._dynamo.eval_frame.innermost_fn(compiled)(*args)
-        except Exception as error:
-            cause = str(error).strip().splitlines()
-            raise TorchairError(f"torchair failed on the fused graph; executor=aclgraph does not use it: {' '.join(cause[:2])}") from error
+        with _blamed("failed to run the fused graph"):
+            return compiled(*args)
 
     return run
+
+
+@contextlib.contextmanager
+def _blamed(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TorchairError(f"torchair {what}; executor=aclgraph does not need it. The cause: {error!r}") from error

@@ -67,7 +67,6 @@ def trace_function(function: Callable[..., Any], inputs: Sequence[Any]) -> Graph
 
 
 def trace(dynamo: GraphModule, inputs: Sequence[Any]) -> GraphModule:
-    _refuse_special_semantics(dynamo)
     try:
         traced = trace_function(_Tracer(dynamo).run, inputs)
     except Exception as error:
@@ -109,8 +108,11 @@ class _Tracer(Interpreter):
         return super().call_function(target, args, kwargs)
 
 
-def _refuse_special_semantics(dynamo: GraphModule) -> None:
-    """Our kernels have no gradients and follow no autocast rules, so `_MODE_SWITCHES` must be idle."""
+def refuse_special_semantics(dynamo: GraphModule) -> None:
+    """Our kernels have no gradients and follow no autocast rules, so `_MODE_SWITCHES` must be idle.
+
+    Call it in the caller's own modes, which `fake_inputs` leaves.
+    """
     grad_mode = torch.is_grad_enabled()
     for node in dynamo.graph.nodes:
         if node.target is torch._C._set_grad_enabled:

@@ -1,5 +1,6 @@
 """Our compiler and pass manager, as vLLM calls them: once for each piece between attention ops."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,6 @@ class AscendCompiler(CompilerInterface):
         job = Job(graph, example_inputs, weights, (compile_range.start, compile_range.end), attributes)
         program = session.compiler.compile(job, manager if manager.passes else None)
         if session.options.executor == "torchair" and session.integration.device.torch_device.type == "npu":
-            run = run_with_torchair(program.compilation.module)
-            return lambda *args: run(*args, *program.folded(args)), None
+            program = copy.copy(program)
+            program.run = run_with_torchair(program, example_inputs)
         return program, None

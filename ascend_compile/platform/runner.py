@@ -55,9 +55,9 @@ class GuardedRunner:
         if parallel.world_size_across_dp > (parallel.tensor_parallel_size if announced else 1):
             raise StaleGraphError(f"The graphs cannot replay, and the other ranks would not join in a new capture: {changes}")
         logger.warning("Capturing the graphs again, because %s", changes)
-        self._recapture()
+        self.recapture()
 
-    def _recapture(self) -> None:
+    def recapture(self) -> None:
         runner = self.runner
         for wrapper in self.session.wrappers:
             wrapper.clear_graphs()

@@ -19,6 +19,13 @@ LOGGED = re.compile(
     r"aclnn(?!.*Get(Max)?WorkspaceSize)|aclopCompileAndExecute|aclrtLaunchKernel|aclrtSynchronize"
     r"|aclmdlRI(Execute|CaptureTask)|Hccl(All|Reduce|Broadcast)"
 )
+# GE, which torchair drives, is a compiler of its own. It gets just enough to refuse to start.
+GRAPH_ENGINE = {
+    "_ZN2ge12GEInitialize": 'null_npu_log("GEInitialize"); return (void *)-1;',
+    "_ZN2ge12AscendStringC": "out[0] = out[1] = 0; return out;",
+    "_ZN2ge13GEGetErrorMsg": "out[0] = out + 2; out[1] = out[2] = 0; return out;",
+    "_ZNK2ge12AscendString9GetString": 'return "";',
+}
 PRELUDE = "int null_npu_log(const char *); void *null_npu_handle(void); int null_npu_object(void **);"
 
 
@@ -37,6 +44,9 @@ def definition(name: str) -> str:
         return f"int {name}(void *parameters, void **out) {{ return null_npu_object(out); }}"
     if name.startswith("_ZN3atb13CreateContext"):
         return f"int {name}(void **out) {{ return null_npu_object(out); }}"
+    for prefix, body in GRAPH_ENGINE.items():
+        if name.startswith(prefix):
+            return f"void *{name}(void **out) {{ {body} }}"
     if name.startswith("aclCreate") or name == "aclopCreateAttr":
         return f"void *{name}(void) {{ return null_npu_handle(); }}"
     result = f'null_npu_log("{name}")' if LOGGED.match(name) else "0"

@@ -1,7 +1,7 @@
 /* The parts of CANN that must do something: a device that allocates and copies host memory.
  * build.py generates every other symbol as a function that reports success.
  *
- *   NULL_NPU_DEVICES     how many devices there are (1)
+ *   NULL_NPU_DEVICES     how many devices there are (8)
  *   NULL_NPU_SOC         the chip's name (Ascend910B3)
  *   NULL_NPU_LOG         a folder in which each process logs its launches, one on a line
  *   NULL_NPU_MAX_GRAPHS  how many captures succeed before streams run out (no limit) */
@@ -48,7 +48,7 @@ static int handle(void **out) { *out = null_npu_handle(); return 0; }
 
 /* Devices */
 static int device;
-static int devices(void) { return atoi(env("NULL_NPU_DEVICES", "1")); }
+static int devices(void) { return atoi(env("NULL_NPU_DEVICES", "8")); }
 int aclInit(void) { return devices() ? 0 : NO_DRIVER; }
 int aclrtGetDeviceCount(uint32_t *n) { *n = devices(); return 0; }
 int aclrtSetDevice(int id) { device = id; return 0; }
@@ -86,6 +86,28 @@ int aclrtHostGetDevicePointer(void *host, void **out) { *out = host; return 0; }
 int aclrtMemcpy(void *to, size_t most, void *from, size_t n) { memmove(to, from, n); return 0; }
 int aclrtMemcpyAsync(void *to, size_t most, void *from, size_t n) { null_npu_log(__func__); return aclrtMemcpy(to, most, from, n); }
 int aclrtMemcpyAsyncWithCondition(void *to, size_t most, void *from, size_t n) { return aclrtMemcpyAsync(to, most, from, n); }
+
+/* A weight in the NZ format is stored in tiles of 16 rows and 32 bytes, so its storage has another shape. */
+typedef struct { int64_t sizes[8]; uint64_t dimensions; int dtype; } Tensor;
+void *aclCreateTensor(const int64_t *sizes, uint64_t dimensions, int dtype) {
+    Tensor *tensor = calloc(1, sizeof *tensor);
+    *tensor = (Tensor){.dimensions = dimensions < 8 ? dimensions : 8, .dtype = dtype};
+    memcpy(tensor->sizes, sizes, 8 * tensor->dimensions);
+    return tensor;
+}
+int aclDestroyTensor(Tensor *tensor) { free(tensor); return 0; }
+int aclnnNpuFormatCastCalculateSizeAndFormat(Tensor *tensor, int format, int dtype, int64_t **out, uint64_t *count, int *actual) {
+    enum { FLOAT32 = 0, INT8 = 2, INT32 = 3, FRACTAL_NZ = 29 };
+    int64_t *sizes = *out = memcpy(calloc(10, 8), tensor->sizes, sizeof tensor->sizes);
+    *count = tensor->dimensions, *actual = format;
+    if (format == FRACTAL_NZ) {
+        int64_t *last = sizes + *count - 2, rows = last[0], columns = last[1];
+        int64_t tile = tensor->dtype == INT8 ? 32 : tensor->dtype == FLOAT32 || tensor->dtype == INT32 ? 8 : 16;
+        last[0] = (columns + tile - 1) / tile, last[1] = (rows + 15) / 16, last[2] = 16, last[3] = tile;
+        *count += 2;
+    }
+    return 0;
+}
 
 /* Streams and events have always finished. */
 int aclrtCreateStream(void **out) { return handle(out); }

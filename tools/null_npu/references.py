@@ -1,6 +1,6 @@
 """What each Ascend kernel that we emit or recognise computes, on the CPU.
 
-`register()` puts these on the kernels' real schemas, so a lowering that swaps two arguments or leaves a
+`registered()` puts these on the kernels' real schemas, so a lowering that swaps two arguments or leaves a
 default in place gets a wrong answer here too. They are written from the sources in each `basis`, and share
 no code with our ops. "Docs" and "tests" are op-plugin's, as in `devices/ascend/limits.py`.
 
@@ -8,9 +8,10 @@ A reference takes its arguments under the schema's names, with the schema's defa
 any argument that it does not name unless that is at its default.
 """
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,15 +45,16 @@ def reference(*kernels: str, basis: str, inferred: bool = False) -> Callable[[Fu
     return add
 
 
-def register(replacements: dict[str, Function] | None = None) -> torch.library.Library:
-    """They stay registered while the result lives. torch_npu and vllm-ascend's ops must be loaded."""
-    library = torch.library.Library("ascend_references", "FRAGMENT")
-    for name, known in REFERENCES.items():
-        namespace, _, short = name.partition("::")
-        schema = getattr(getattr(torch.ops, namespace), short).default._schema
-        kernel = _by_schema(schema, (replacements or {}).get(name, known.compute))
-        torch.library.register_kernel(name, "cpu", kernel, lib=library)
-    return library
+@contextlib.contextmanager
+def registered(replacements: dict[str, Function] | None = None) -> Iterator[None]:
+    """torch_npu's and vllm-ascend's ops must be loaded."""
+    with contextlib.ExitStack() as stack:
+        for name, known in REFERENCES.items():
+            namespace, _, short = name.partition("::")
+            schema = getattr(getattr(torch.ops, namespace), short).default._schema
+            library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
+            library.impl(short, _by_schema(schema, (replacements or {}).get(name, known.compute)), "CPU")
+        yield
 
 
 def _by_schema(schema: Any, compute: Function) -> Function:

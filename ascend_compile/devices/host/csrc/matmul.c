@@ -11,7 +11,8 @@ static float *load_block(const Tensor *x, i64 first, i64 count) {
     return block;
 }
 
-INLINE void store_sums(const Tensor *y, const Tensor *bias, i64 r, i64 column, float *sums, i64 count) {
+/* Inlined into every tile, this would take the compiler half a minute. */
+static __attribute__((noinline)) void store_sums(const Tensor *y, const Tensor *bias, i64 r, i64 column, float *sums, i64 count) {
     count = MIN(count, width(y) - column);
     if (bias->data)
         for (i64 j = 0; j < count; j++) sums[j] += BY_DTYPE(bias->dtype, load_one, bias->data, column + j);

@@ -1,0 +1,67 @@
+"""The Ascend device, with CPU references behind the real ops' schemas."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from ascend_compile.backend.compiler import Compiler
+from ascend_compile.backend.pipeline import Job
+from ascend_compile.devices.ascend.device import AscendDevice
+from ascend_compile.fx.nodes import placeholders
+from ascend_compile.options import Options
+from ascend_compile.platform.ascend import load_kernels
+from ascend_compile.report import Report
+from tests.compiling import Trial
+from tools.null_npu import references
+
+
+@pytest.fixture(scope="session")
+def _real_schemas():
+    import vllm_ascend.ops.linear  # noqa: F401
+
+    load_kernels()
+
+
+@pytest.fixture
+def use_references(_real_schemas):
+    """Call it with any kernels to replace."""
+    with contextlib.ExitStack() as stack:
+        yield lambda replacements=None: stack.enter_context(references.registered(replacements))
+
+
+@pytest.fixture
+def chip():
+    def chip(name="A2", **how):
+        return AscendDevice(name, torch.device("cpu"), {"tp": (references.COMMUNICATOR, references.RANKS)}, **how)
+
+    return chip
+
+
+@dataclass
+class AscendTrial(Trial):
+    """Our whole pipeline for an Ascend chip, on tensors of the CPU. Vectors count as weights."""
+
+    chip: object = None
+    cache: object = None
+
+    def compile(self, function, chip="A2", tokens=None, batch_invariant=False, **options):
+        self.dump = self.folder
+
+        def backend(graph, inputs):
+            fakes = [node.meta["example_value"] for node in placeholders(graph.graph)]
+            weights = [i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.ndim == 1]
+            device, report = self.chip(chip, batch_invariant=batch_invariant), Report(chip)
+            compiler = Compiler(Options(**{"level": 3} | options), device, report, self.cache)
+            program = compiler.compile(Job(graph, fakes, weights, tokens))
+            report.write(self.dump)
+            return lambda *args: (compiler.derived.refresh(), program(*args))[1]
+
+        torch._dynamo.reset()
+        return torch.compile(function, backend=backend, fullgraph=True)
+
+
+@pytest.fixture
+def ascend(tmp_path, chip):
+    return AscendTrial(tmp_path, chip)

@@ -1,0 +1,164 @@
+"""Real vllm-ascend with our classes in it."""
+
+import contextlib
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+
+from ascend_compile.graph_capture.graph import CaptureError, StaleGraphError
+from tests.compiling import Outcome
+from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, settings_in, worker_of
+from tools.forked import Forked, ForkedError, run_forked
+from tools.host import generate
+from tools.null_npu.engine import run_engine, start
+from tools.null_npu.log import LaunchLog
+from tools.null_npu.models import write_model
+from tools.served import serve
+
+
+def start_with_planted_op(folder):
+    from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+    plant_op(Qwen3MLP)
+    return start(folder, "qwen3", compilation_config={"cudagraph_capture_sizes": [4, 48]})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("engine")
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with contextlib.closing(Forked(start_with_planted_op, folder)) as engine:
+        yield engine
+
+
+def launched_by(folder, action):
+    before = len(LaunchLog.read(folder).lines)
+    action()
+    return LaunchLog.read(folder).lines[before:]
+
+
+def test_a_piecewise_step_replays_every_piece_and_never_waits(llm, folder):
+    lines = launched_by(folder, lambda: generate(llm, [[1, 2, 3]], 1))
+    replays = [i for i, line in enumerate(lines) if line == "aclmdlRIExecuteAsync"]
+    assert len(replays) == 4
+    assert not [line for line in lines[replays[0] : replays[-1]] if "Synchronize" in line]
+
+
+def test_a_moved_buffer_under_full_is_an_error_that_names_it(llm):
+    buffers = runner_of(llm).input_buffers
+    with (
+        replaced(buffers, "seq_lens", buffers.seq_lens.clone()),
+        failing(llm, StaleGraphError, "FULL graph for 4 tokens.*input_buffers.seq_lens changed its address"),
+    ):
+        generate(llm, PROMPTS, 3)
+
+
+def test_a_moved_weight_is_captured_again_and_only_once(llm, folder):
+    weight = runner_of(llm).get_model().model.norm.weight
+    weight.data = weight.data.clone()
+    captures = [launched_by(folder, lambda: generate(llm, PROMPTS, 3)).count("aclmdlRICaptureBegin") for _ in range(2)]
+    assert captures == [2 * 4 + 1, 0]
+
+
+def read_on_the_host(x):
+    x.sum().item()
+
+
+def wait_for_the_stream(x):
+    if torch.npu.is_current_stream_capturing():
+        torch.npu.current_stream().synchronize()
+
+
+@pytest.mark.parametrize(
+    ("fault", "line", "cause"), [(read_on_the_host, 1, "reads a value on the host"), (wait_for_the_stream, 2, "waits for the device")]
+)
+def test_a_failed_capture_names_its_line_and_leaves_the_engine_usable(llm, folder, fault, line, cause):
+    recapture = worker_of(llm).ascend_compile.recapture
+    where = f"test_seam.py:{fault.__code__.co_firstlineno + line} "
+    with replaced(FAULT, "during_capture", fault), pytest.raises(CaptureError, match=f"{where}.*{cause}"):
+        recapture()
+    recapture()
+    assert launched_by(folder, lambda: generate(llm, PROMPTS, 3)).count("aclmdlRIExecuteAsync") == 4 + 2
+
+
+def test_running_out_of_streams_becomes_advice(llm):
+    recapture = worker_of(llm).ascend_compile.recapture
+    os.environ["NULL_NPU_MAX_GRAPHS"] = "0"
+    with pytest.raises(CaptureError, match=r"207008.*Capture fewer sizes"):
+        recapture()
+    del os.environ["NULL_NPU_MAX_GRAPHS"]
+    recapture()
+
+
+def test_vllm_ascend_can_clear_our_graphs(llm):
+    from vllm_ascend.compilation.acl_graph import _acl_graph_wrappers
+
+    assert set(_acl_graph_wrappers) == set(worker_of(llm).ascend_compile.session.wrappers) != set()
+
+
+def start_with_a_waiting_drafter(folder):
+    from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+    plant_op(Qwen3MLP)
+    FAULT.during_capture = wait_for_the_stream
+    drafter = {"method": "draft_model", "model": str(write_model("qwen3", folder / "drafter")), "num_speculative_tokens": 1}
+    start(folder, "llama", speculative_config=drafter)
+
+
+def test_a_wait_in_a_draft_model_is_an_error_at_its_line(tmp_path):
+    line = wait_for_the_stream.__code__.co_firstlineno + 2
+    with pytest.raises(ForkedError, match=f"CaptureError: capture failed at test_seam.py:{line} "):
+        run_forked(start_with_a_waiting_drafter, tmp_path)
+
+
+def test_switches_reach_our_rules_and_no_graphs_still_compiles(tmp_path):
+    run = run_engine(
+        tmp_path,
+        "qwen3-w8a8",
+        compilation_config={"cudagraph_mode": "NONE", "pass_config": {"fuse_act_quant": False, "fuse_attn_quant": True}},
+        additional_config={"ascend_compilation_config": {"fuse_qknorm_rope": False}},
+    )
+    assert not run.log.graphs()
+    assert Outcome(run.report).fused.keys() == {"rms_norm", "add_rms_norm", "norm_quant", "rope", "swiglu"}
+    requested, effective, reason = settings_in(run.report)["pass_config.fuse_attn_quant"]
+    assert (requested, effective) == (True, False) and "splitting ops" in reason
+
+
+def test_off_leaves_vllm_ascend_as_it_is(tmp_path):
+    run = run_engine(tmp_path, "qwen3", {"ASCEND_COMPILE": "off"})
+    assert len(run.log.layer()) == 17 and "ascend_compile on" not in run.output
+
+
+def test_torchair_gets_the_graph_and_its_failure_is_named(tmp_path):
+    """The null NPU has no GE, so this is as far as it reaches."""
+    with pytest.raises(ForkedError, match="torchair failed to compile the fused graph"):
+        run_engine(tmp_path, "qwen3", options={"executor": "torchair"})
+    assert "GEInitialize" in LaunchLog.read(tmp_path).lines
+
+
+def test_vllm_serve(tmp_path):
+    flags = ["--load-format=dummy", "--skip-tokenizer-init", "--max-num-seqs=4", "--kv-cache-memory-bytes=64M"]
+    flags += ['--additional-config={"enable_cpu_binding": false}', "-cc.inductor_compile_config.ascend_compile.self_check=false"]
+    command = ["vllm", "serve", write_model("llama", tmp_path / "model"), "-O3", *flags]
+    with serve(command, tmp_path, {"NULL_NPU_LOG": str(tmp_path)}) as server:
+        server.complete([1, 2, 3], max_tokens=4, ignore_eos=True)
+        assert [server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("PIECEWISE", "FULL")] == [1, 3]
+        assert server.metric("ascend_compile_padded_tokens_total") == 1
+        assert "ascend_compile on Ascend A2: fused 16" in server.output
+    log = LaunchLog.read(tmp_path)
+    assert {"AddRmsNorm", "SwiGlu", "RotaryPositionEmbeddingV2"} <= set(log.piecewise_graphs()[1]) & set(log.layer())
+
+
+def test_doctor_calls_every_kernel_through_torch_npu(tmp_path):
+    """Nothing here computes, so each kernel must be found wrong, and none may fail to launch."""
+    done = subprocess.run(["ascend-compile", "doctor", "--json"], cwd=tmp_path, capture_output=True, text=True)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["platform"], result["device"]) == (1, "ascend", "Ascend A2")
+    tried = [row for row in result["kernels"] if row["status"] != "skipped"]
+    assert len(tried) == 17 and [row for row in tried if "times the tolerance" not in row["reason"]] == []

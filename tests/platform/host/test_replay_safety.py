@@ -1,0 +1,201 @@
+"""One engine at -O3, whose weights and buffers are changed under it."""
+
+import contextlib
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ascend_compile.graph_capture.graph import CaptureError, StaleGraphError
+from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, worker_of
+from tools.forked import Forked
+from tools.host import expected_tokens, generate, start, write_tiny_model
+
+
+def start_with_planted_op(folder, model):
+    from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+    plant_op(Qwen3MLP)
+    return start(folder, model, compilation_config={"cudagraph_capture_sizes": [2, 4, 8, 48]})
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory, qwen3):
+    with contextlib.closing(Forked(start_with_planted_op, tmp_path_factory.mktemp("engine"), qwen3)) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def retrained(tmp_path_factory):
+    return write_tiny_model("qwen3", tmp_path_factory.mktemp("retrained"), seed=1)
+
+
+def assert_serves(llm, model):
+    assert llm.reset_prefix_cache()
+    assert generate(llm, PROMPTS, 6) == expected_tokens(model, PROMPTS, 6)
+
+
+def attention_layers(llm):
+    return list(runner_of(llm).compilation_config.static_forward_context.values())
+
+
+@contextlib.contextmanager
+def spying(owner, name, calls, note=lambda *args, **kwargs: args):
+    original = getattr(owner, name)
+
+    def spy(*args, **kwargs):
+        calls.append((name, note(*args, **kwargs)))
+        return original(*args, **kwargs)
+
+    with replaced(owner, name, spy):
+        yield calls
+
+
+def test_a_batch_is_padded_before_its_metadata_is_built(llm):
+    runner, calls = runner_of(llm), []
+    builder = runner.attn_groups[0][0].get_metadata_builder(0)
+
+    def shapes(common_attn_metadata, **_):
+        return len(common_attn_metadata.seq_lens), (common_attn_metadata.slot_mapping < 0).tolist()
+
+    with (
+        spying(runner, "prepare_inputs", calls, lambda *args: args[-1].num_tokens),
+        spying(builder, "build", calls, shapes),
+        spying(runner.cudagraph_manager, "run_fullgraph", calls, lambda batch: batch.num_tokens),
+    ):
+        generate(llm, PROMPTS, 2)
+    assert calls[-3:] == [("prepare_inputs", 4), ("build", (4, [False, False, False, True])), ("run_fullgraph", 4)]
+
+
+def test_a_steady_engine_neither_repacks_nor_recaptures(llm, qwen3):
+    generate(llm, PROMPTS, 2)
+    guarded = worker_of(llm).ascend_compile
+    with spying(runner_of(llm), "capture_model", []) as captures, replaced(guarded, "follow_weights", lambda: None):
+        assert_serves(llm, qwen3)
+    assert (guarded.session.compiler.derived.refresh(), guarded.state.changes(thorough=True), captures) == (0, [], [])
+
+
+def test_decoding_to_the_models_maximum(llm, qwen3):
+    assert generate(llm, [[1, 2, 3]], 125) == expected_tokens(qwen3, [[1, 2, 3]], 125)
+
+
+@torch.inference_mode()
+def test_warm_up_capture_and_dummy_steps_leave_the_kv_cache_alone(llm):
+    runner = runner_of(llm)
+    generate(llm, PROMPTS, 2)  # a finished request leaves its slots in the runner's buffers
+    caches = [layer.kv_cache.normal_() for layer in attention_layers(llm)]
+    before = [cache.clone() for cache in caches]
+    builder = runner.attn_groups[0][0].get_metadata_builder(0)
+    with (
+        spying(builder, "build", [], lambda common_attn_metadata, **_: common_attn_metadata.slot_mapping.clone()) as copies,
+        spying(runner.cudagraph_manager, "run_fullgraph", []) as replays,
+    ):
+        runner._dummy_run(3, uniform_decode=True)
+    assert replays and all((slots == -1).all() for _, slots in copies)
+    runner._dummy_run(20)
+    worker_of(llm).ascend_compile.recapture()
+    assert all(map(torch.equal, caches, before))
+    assert llm.reset_prefix_cache()
+
+
+@torch.inference_mode()
+def test_a_padded_row_does_not_write_to_the_last_slot(llm):
+    cache = attention_layers(llm)[0].kv_cache
+    cache[-1, :, -1] = 1234
+    generate(llm, [[1], [2], [3]], 3)
+    assert (cache[-1, :, -1] == 1234).all()
+
+
+@pytest.mark.parametrize(("holder", "name"), [("input_buffers", "seq_lens"), ("block_tables", "slot_mappings")])
+def test_a_moved_buffer_under_full_is_an_error_that_names_it(llm, qwen3, holder, name):
+    owner = getattr(runner_of(llm), holder)
+    with (
+        replaced(owner, name, getattr(owner, name).clone()),
+        failing(llm, StaleGraphError, f"FULL graph for 4 tokens.*{holder}.{name} changed its address"),
+    ):
+        generate(llm, PROMPTS, 3)
+    assert_serves(llm, qwen3)
+
+
+def test_a_moved_input_under_piecewise_is_an_error_that_names_it(llm):
+    buffers = runner_of(llm).input_buffers
+    with (
+        replaced(buffers, "positions", buffers.positions.clone()),
+        failing(llm, StaleGraphError, "PIECEWISE graph of piece 0.*positions changed its address"),
+    ):
+        generate(llm, [[7] * 5], 1)
+
+
+def test_a_reallocated_kv_cache_is_captured_again(llm, qwen3):
+    layer = attention_layers(llm)[0]
+    layer.kv_cache = torch.zeros_like(layer.kv_cache)
+    with spying(runner_of(llm), "capture_model", []) as captures:
+        assert_serves(llm, qwen3)
+    assert len(captures) == 1
+
+
+def by_reloading(llm, model):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(model)})
+
+
+def by_load_weights(llm, model):
+    runner_of(llm).get_model().load_weights(load_file(model / "model.safetensors").items())
+
+
+def by_rebinding(llm, model):
+    for module in runner_of(llm).get_model().modules():
+        for name, weight in module.named_parameters(recurse=False):
+            fresh = torch.Tensor._make_subclass(type(weight), torch.zeros_like(weight.data))
+            vars(fresh).update(vars(weight))
+            setattr(module, name, fresh)
+    by_load_weights(llm, model)
+
+
+@pytest.mark.parametrize("update", [by_load_weights, by_reloading, by_rebinding])
+def test_packed_weights_follow_an_update(llm, qwen3, retrained, update):
+    for model in retrained, qwen3:
+        update(llm, model)
+        assert_serves(llm, model)
+
+
+def test_packed_weights_follow_a_write_that_nobody_announces(llm, qwen3):
+    before = generate(llm, PROMPTS, 6)
+    weight = runner_of(llm).get_model().model.layers[0].mlp.down_proj.weight
+    weight.data.neg_()
+    assert llm.reset_prefix_cache() and generate(llm, PROMPTS, 6) != before
+    weight.data.neg_()
+    assert_serves(llm, qwen3)
+
+
+def read_on_the_host(x):
+    x.sum().item()
+
+
+def wait_for_the_stream(x):
+    torch.cuda.current_stream().synchronize()
+
+
+def wait_for_the_device(x):
+    torch.accelerator.synchronize()
+
+
+def size_by_data(x):
+    x.repeat_interleave(torch.ones(len(x), dtype=torch.long), 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (read_on_the_host, "reads a value on the host"),
+        (wait_for_the_stream, "waits for the device"),
+        (wait_for_the_device, "waits for the device"),
+        (size_by_data, "depends on the data"),
+    ],
+)
+def test_a_failed_capture_names_its_line_and_leaves_the_engine_usable(llm, qwen3, fault, cause):
+    recapture = worker_of(llm).ascend_compile.recapture
+    line = f"test_replay_safety.py:{fault.__code__.co_firstlineno + 1} "
+    with replaced(FAULT, "during_capture", fault), pytest.raises(CaptureError, match=f"{line}.*{cause}"):
+        recapture()
+    recapture()
+    assert_serves(llm, qwen3)
