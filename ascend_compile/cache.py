@@ -27,7 +27,9 @@ def digest(value: Any) -> str:
 @functools.cache
 def code_digest() -> str:
     package = Path(__file__).parent
-    return digest([path.read_text() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".c", ".h")])
+    return digest(
+        [path.read_text() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".c", ".h")]
+    )
 
 
 class Cache:
@@ -79,7 +81,11 @@ class Cache:
                 write_atomically(path, json.dumps(content))
         except OSError as error:
             self._writable = False
-            logger.warning("The compile cache in %s cannot be written, so the next start compiles again: %s", self._folder, error)
+            logger.warning(
+                "The compile cache in %s cannot be written, so the next start compiles again: %s",
+                self._folder,
+                error,
+            )
 
     def _read_history(self) -> Any:
         try:

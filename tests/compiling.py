@@ -67,7 +67,9 @@ class Trial:
         for factor in 1, 0.5, -0.75:
             theirs = copies(args)
             for original, *both in zip(*map(tree_leaves, (args, mine, theirs)), strict=True):
-                for tensor in both if isinstance(original, torch.Tensor) and 0 not in original.stride() else ():
+                for tensor in (
+                    both if isinstance(original, torch.Tensor) and 0 not in original.stride() else ()
+                ):
                     tensor.copy_(original * factor if original.is_floating_point() else original)
             calls.append((compiled(*mine), function(*theirs)))
             assert_same((calls[-1][0], mine), (calls[-1][1], theirs))

@@ -14,12 +14,15 @@ from tools.forked import Forked
 
 ON_NULL_NPU = bool(importlib.util.find_spec("torch_npu"))
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 # The C kernels are then built once for each environment, and the user's own cache is left alone.
 os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = (
     str(Path(sys.prefix, "cache")),
-    os.environ.get("HF_HOME") or str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser()),
+    os.environ.get("HF_HOME")
+    or str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser()),
 )
 
 

@@ -25,7 +25,10 @@ def report_in(folder):
 
 
 def settings_in(report):
-    return {setting["name"]: (setting["requested"], setting["effective"], setting["reason"]) for setting in report["settings"]}
+    return {
+        setting["name"]: (setting["requested"], setting["effective"], setting["reason"])
+        for setting in report["settings"]
+    }
 
 
 @contextlib.contextmanager

@@ -35,7 +35,14 @@ def test_a_warm_start_does_no_fusion_work_and_keeps_the_remarks(start, trial, mo
 
 @pytest.mark.parametrize(
     "option",
-    [{"level": 2}, {"disable": ["swiglu"]}, {"check": True}, {"self_check": False}, {"executor": "torchair"}, {"max_graphs": 3}],
+    [
+        {"level": 2},
+        {"disable": ["swiglu"]},
+        {"check": True},
+        {"self_check": False},
+        {"executor": "torchair"},
+        {"max_graphs": 3},
+    ],
     ids=str,
 )
 def test_a_miss_names_the_option_that_changed(start, option):

@@ -48,7 +48,9 @@ class Forked:
         self._log = Path(self._scratch.name, "output")
         self._log.touch()
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._log, {**os.environ, **(env or {})}))
+        self._process = context.Process(
+            target=_serve, args=(theirs, self._log, {**os.environ, **(env or {})})
+        )
         self._process.start()
         theirs.close()
         try:
@@ -61,7 +63,9 @@ class Forked:
         """`function(kept, *args)`."""
         self._pipe.send((function, args))
         try:
-            succeeded, result = self._pipe.recv() if self._pipe.poll(_TIME_LIMIT) else (False, "It timed out.")
+            succeeded, result = (
+                self._pipe.recv() if self._pipe.poll(_TIME_LIMIT) else (False, "It timed out.")
+            )
         except EOFError:
             succeeded, result = False, "The process died."
         if not succeeded:

@@ -28,7 +28,9 @@ _TINY = {
 def write_tiny_model(kind: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
     """With weights large enough that the next token depends on all of the earlier ones."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **_TINY | changes))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **_TINY | changes)
+    )
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder)
@@ -37,12 +39,20 @@ def write_tiny_model(kind: str, folder: Path, seed: int = 0, **changes: Any) -> 
 
 def start(folder: Path, model: Path | str, options: Any = None, **engine_args: Any) -> Any:
     """An `LLM` in this process, with its cache and its report in `folder`. `options` are ours."""
-    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": private_vllm_cache(folder / "cache")}
+    os.environ |= {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_CACHE_ROOT": private_vllm_cache(folder / "cache"),
+    }
     os.environ |= engine_args.pop("env", {})
     from vllm import LLM
 
     ours = {"inductor_compile_config": {"ascend_compile": {"dump_dir": str(folder), **(options or {})}}}
-    defaults = {"optimization_level": 3, "dtype": "float32", "max_num_seqs": 8, "kv_cache_memory_bytes": 256 << 10}
+    defaults = {
+        "optimization_level": 3,
+        "dtype": "float32",
+        "max_num_seqs": 8,
+        "kv_cache_memory_bytes": 256 << 10,
+    }
     compilation = ours | engine_args.pop("compilation_config", {})
     return LLM(str(model), skip_tokenizer_init=True, compilation_config=compilation, **defaults | engine_args)
 

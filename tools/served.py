@@ -31,7 +31,9 @@ class Server:
 
     def text(self, path: str, body: Any = None) -> str:
         data = None if body is None else json.dumps(body).encode()
-        with _HTTP.open(urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})) as reply:
+        with _HTTP.open(
+            urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        ) as reply:
             return reply.read().decode()
 
     def complete(self, prompt: Any, **parameters: Any) -> list[Any]:
@@ -53,7 +55,9 @@ def serve(command: Sequence[str | Path], folder: Path, env: dict[str, str] | Non
     env = {**os.environ, "VLLM_CACHE_ROOT": private_vllm_cache(folder / "cache"), **(env or {})}
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with (folder / "output").open("w") as output:
-        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True
+        )
     try:
         _wait_until_healthy(server, process)
         yield server

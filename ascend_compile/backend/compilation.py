@@ -20,11 +20,19 @@ class KernelCheck:
     original: list[Any]
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "layouts": {name: codec.encode_value(value) for name, value in self.layouts.items()}}
+        return {
+            **vars(self),
+            "layouts": {name: codec.encode_value(value) for name, value in self.layouts.items()},
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "KernelCheck":
-        return cls(**{**data, "layouts": {name: codec.decode_value(value) for name, value in data["layouts"].items()}})
+        return cls(
+            **{
+                **data,
+                "layouts": {name: codec.decode_value(value) for name, value in data["layouts"].items()},
+            }
+        )
 
 
 @dataclass(frozen=True)

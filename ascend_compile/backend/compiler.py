@@ -38,7 +38,9 @@ class Program:
         self._folds = [(i, digest(recipe), codec.decode(recipe).forward) for i, recipe in compilation.folds]
 
     def folded(self, args: Sequence[Any]) -> list[torch.Tensor]:
-        return [self._derived.get(args[i], name, lambda w, f=recipe: f(w)[0]) for i, name, recipe in self._folds]  # type: ignore[misc]
+        return [
+            self._derived.get(args[i], name, lambda w, f=recipe: f(w)[0]) for i, name, recipe in self._folds
+        ]  # type: ignore[misc]
 
     def fake_folded(self, fakes: Sequence[Any]) -> list[torch.Tensor]:
         return [recipe(fakes[i])[0] for i, _, recipe in self._folds]
@@ -72,7 +74,9 @@ class Compiler:
         start = time.process_time()
         piece = self.report.pieces
         try:
-            key = digest([fingerprint(job.dynamo, job.inputs), sorted(job.weights), sorted(job.attributes), job.tokens])
+            key = digest(
+                [fingerprint(job.dynamo, job.inputs), sorted(job.weights), sorted(job.attributes), job.tokens]
+            )
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
         if key not in self._programs:
@@ -94,11 +98,15 @@ class Compiler:
             if len(self._rejected) == rejected:
                 return compilation
 
-    def _load_or_build(self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None) -> Compilation:
+    def _load_or_build(
+        self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None
+    ) -> Compilation:
         if extra_pass:
             key, self._uncached = None, "a custom pass is set, and its code may change"
         factors = self._cache_factors()
-        pipeline = Pipeline(self.device, self._rules, self.options.self_check, self._rejected, extra_pass, self._dump)
+        pipeline = Pipeline(
+            self.device, self._rules, self.options.self_check, self._rejected, extra_pass, self._dump
+        )
         try:
             refuse_special_semantics(job.dynamo)  # these modes are not part of the key
             if self.cache and key and (stored := self.cache.load(key, factors, Compilation.from_json)):
@@ -108,7 +116,9 @@ class Compiler:
         except Untraceable as obstacle:
             logger.warning("A graph runs unchanged, because %s", obstacle)
             self._uncached = "a graph runs unchanged"
-            return Compilation(job.dynamo, remarks=[Remark("compile", "missed", str(obstacle), None)], unchanged=True)
+            return Compilation(
+                job.dynamo, remarks=[Remark("compile", "missed", str(obstacle), None)], unchanged=True
+            )
         if self.cache and key:
             try:
                 self.cache.store(key, factors, compilation.to_json())
@@ -139,7 +149,9 @@ class Compiler:
         kernel = next(kernel for kernel in self.device.kernels if kernel.name == check.kernel)
         # Dynamo may have left its tracing context active, in which ops would not really run.
         with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
-            failure = self._agree(try_kernel(self.device, check.rule, kernel, check.layouts, original).failure)
+            failure = self._agree(
+                try_kernel(self.device, check.rule, kernel, check.layouts, original).failure
+            )
         if failure:
             logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure)
             self._rejected[check.kernel] = failure

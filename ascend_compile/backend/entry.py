@@ -42,7 +42,11 @@ class Backend:
         self._reports: weakref.WeakValueDictionary[Path, Report] = weakref.WeakValueDictionary()
 
     def __call__(
-        self, graph: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        options: Mapping[str, Any] | None = None,
+        mode: str | None = None,
     ) -> Callable[..., Any]:
         if mode:
             raise OptionError(f"mode={mode!r} is Inductor's; pass options={{'level': 0 to 3}} instead")
@@ -60,15 +64,27 @@ class Backend:
 
 
 class _CompiledFunction:
-    def __init__(self, graph: GraphModule, inputs: Sequence[Any], options: Options, device: Device | None, report: Report):
+    def __init__(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        device: Device | None,
+        report: Report,
+    ):
         self._options, self._report, self._piece = options, report, report.pieces
         self._compiler: Compiler | None = None
         self._run: Callable[..., Any] = graph.forward
         if options.level and not device:
             self._miss("compile", f"we have no device for tensors on {report.device}")
         elif options.level and device:
-            fakes = [node.meta.get("example_value", real) for node, real in zip(placeholders(graph.graph), inputs, strict=True)]
-            state = [i for i, node in enumerate(placeholders(graph.graph)) if _is_model_state(node, inputs[i])]
+            fakes = [
+                node.meta.get("example_value", real)
+                for node, real in zip(placeholders(graph.graph), inputs, strict=True)
+            ]
+            state = [
+                i for i, node in enumerate(placeholders(graph.graph)) if _is_model_state(node, inputs[i])
+            ]
             # Nothing tells us of a weight update here, so we derive only from weights whose writes we can see.
             followed = [i for i in state if device.stamps.sees_every_write and _can_follow(device, inputs[i])]
             self._compiler = Compiler(options, device, report, _cache(graph, fakes, options))
@@ -83,7 +99,9 @@ class _CompiledFunction:
             self._compiler.derived.refresh()
             return self._run(*args, *self._program.folded(args))
 
-    def _executor(self, program: Program, device: Device, state: list[int], fakes: list[Any]) -> Callable[..., Any]:
+    def _executor(
+        self, program: Program, device: Device, state: list[int], fakes: list[Any]
+    ) -> Callable[..., Any]:
         options, compilation = self._options, program.compilation
         if compilation.unchanged:
             return program.run
@@ -136,13 +154,21 @@ def _is_model_state(node: torch.fx.Node, value: Any) -> bool:
 
 
 def _can_follow(device: Device, weight: torch.Tensor) -> bool:
-    return type(weight) is torch.nn.Parameter and weight.is_cpu and weight.layout == torch.strided and device.stamps.stamp(weight) is not None
+    return (
+        type(weight) is torch.nn.Parameter
+        and weight.is_cpu
+        and weight.layout == torch.strided
+        and device.stamps.stamp(weight) is not None
+    )
 
 
 def _cache(graph: GraphModule, inputs: Sequence[Any], options: Options) -> Cache:
     lines = filter(None, (source_line(node.meta.get("stack_trace")) for node in graph.graph.nodes))
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    context = {"an input's shape": [str(t.shape) for t in tensors], "an input's dtype": [t.dtype for t in tensors]}
+    context = {
+        "an input's shape": [str(t.shape) for t in tensors],
+        "an input's dtype": [t.dtype for t in tensors],
+    }
     return Cache(options.cache_dir or user_cache_dir(), next(lines, ""), context)
 
 
@@ -151,12 +177,18 @@ def _specialise_float_attributes(graph: GraphModule) -> None:
 
     Ask it, as Inductor does, to trace again with those that belong to an object as constants.
     """
-    floats = [value for node in graph.graph.nodes if isinstance(value := node.meta.get("example_value"), torch.SymFloat)]
+    floats = [
+        value
+        for node in graph.graph.nodes
+        if isinstance(value := node.meta.get("example_value"), torch.SymFloat)
+    ]
     sources = floats[0].node.shape_env.var_to_sources if floats else {}
     names = [
         symbol.name
         for symbol, origins in sources.items()
-        if symbol_is_type(symbol, SymT.FLOAT) and "AttrSource" in repr(origins) and not TensorifyState.should_specialize(symbol.name)
+        if symbol_is_type(symbol, SymT.FLOAT)
+        and "AttrSource" in repr(origins)
+        and not TensorifyState.should_specialize(symbol.name)
     ]
     for name in names:
         TensorifyState.specialize(name)

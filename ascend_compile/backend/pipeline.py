@@ -60,7 +60,9 @@ class Pipeline:
             graph = module.graph
             self.on_stage("aten", graph)
             nodes = placeholders(graph)
-            written = aliasing.owners(node for writer in aliasing.writers(graph) for node in aliasing.written(writer))
+            written = aliasing.owners(
+                node for writer in aliasing.writers(graph) for node in aliasing.written(writer)
+            )
             if "noops" in self.rules:
                 remove_noops(graph)
             remarks = self._apply("lift", graph, Context(self))
@@ -112,7 +114,9 @@ class Pipeline:
         kernel = self.device.select(op, args, site)
         if kernel.name in self.rejected:
             raise Declined(self.rejected[kernel.name])
-        require(kernel.confirmed or self.self_check, f"{kernel.name} is unconfirmed, and needs self_check=true")
+        require(
+            kernel.confirmed or self.self_check, f"{kernel.name} is unconfirmed, and needs self_check=true"
+        )
         return kernel
 
     def _why_uncapturable(self, graph: Graph) -> str | None:
@@ -120,7 +124,9 @@ class Pipeline:
             value, target = val(node), node.target
             if isinstance(value, torch.Tensor) and value.device.type != self.device.torch_device.type:
                 return f"{describe(node)} is on {value.device}, so a graph would freeze its value"
-            if node.op != "call_function" or (isinstance(value, py_sym_types) and not isinstance(target, OpOverload)):
+            if node.op != "call_function" or (
+                isinstance(value, py_sym_types) and not isinstance(target, OpOverload)
+            ):
                 continue
             if not aliasing.is_understood(node):
                 return f"{describe(node)} may do work in Python that a replay would skip"

@@ -37,4 +37,6 @@ def _blamed(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise TorchairError(f"torchair {what}; executor=aclgraph does not need it. The cause: {error!r}") from error
+        raise TorchairError(
+            f"torchair {what}; executor=aclgraph does not need it. The cause: {error!r}"
+        ) from error

@@ -54,7 +54,13 @@ def _examine(wanted: str | None) -> dict[str, Any]:
         print(f"checked {row.kernel}", file=sys.stderr)
         rows.append(dataclasses.asdict(row))
     versions = {name: _version(name) for name in _PACKAGES}
-    return {"format": FORMAT, "versions": versions, "platform": platform, "device": device.name, "kernels": rows}
+    return {
+        "format": FORMAT,
+        "versions": versions,
+        "platform": platform,
+        "device": device.name,
+        "kernels": rows,
+    }
 
 
 def _version(package: str) -> str | None:
@@ -76,12 +82,20 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _print(result: dict[str, Any]) -> None:
-    for name, value in {**result["versions"], "platform": result["platform"], "device": result["device"]}.items():
+    for name, value in {
+        **result["versions"],
+        "platform": result["platform"],
+        "device": result["device"],
+    }.items():
         print(f"{name:16}{value or 'not installed'}")
     print(f"\n{'kernel':42}{'status':9}{'error':>8}{'speed-up':>10}")
     for row in result["kernels"]:
         error = "" if row["error"] is None else f"{row['error']:.2f}"
         speedup = "" if row["speedup"] is None else f"{row['speedup']:.1f}x"
-        notes = "; ".join(filter(None, [row["reason"], not row["confirmed"] and "unconfirmed: its meaning is inferred"]))
+        notes = "; ".join(
+            filter(None, [row["reason"], not row["confirmed"] and "unconfirmed: its meaning is inferred"])
+        )
         print(f"{row['kernel']:42}{row['status']:9}{error:>8}{speedup:>10}  {notes}".rstrip())
-    print("\nThe error is a share of the tolerance, so up to 1 passes. The speed-up is over the unfused torch ops.")
+    print(
+        "\nThe error is a share of the tolerance, so up to 1 passes. The speed-up is over the unfused torch ops."
+    )

@@ -20,16 +20,32 @@ _VLLM_DEFAULT_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("traffic", help="a /metrics URL, a saved scrape, a CSV of batch sizes and counts, or - for stdin")
-    parser.add_argument("--budget", type=_size, default=12, metavar="N", help="how many sizes to capture (default: 12)")
     parser.add_argument(
-        "--max-size", type=_size, default=512, metavar="TOKENS", help="the largest size, which sets graph memory (default: 512)"
+        "traffic", help="a /metrics URL, a saved scrape, a CSV of batch sizes and counts, or - for stdin"
     )
     parser.add_argument(
-        "--multiple-of", type=_size, default=1, metavar="N", help="draft tokens + 1, or the ranks with sequence parallelism"
+        "--budget", type=_size, default=12, metavar="N", help="how many sizes to capture (default: 12)"
     )
     parser.add_argument(
-        "--current", type=_sizes, default=_VLLM_DEFAULT_SIZES, metavar="1,2,4", help="the sizes to compare with (default: vLLM's)"
+        "--max-size",
+        type=_size,
+        default=512,
+        metavar="TOKENS",
+        help="the largest size, which sets graph memory (default: 512)",
+    )
+    parser.add_argument(
+        "--multiple-of",
+        type=_size,
+        default=1,
+        metavar="N",
+        help="draft tokens + 1, or the ranks with sequence parallelism",
+    )
+    parser.add_argument(
+        "--current",
+        type=_sizes,
+        default=_VLLM_DEFAULT_SIZES,
+        metavar="1,2,4",
+        help="the sizes to compare with (default: vLLM's)",
     )
 
 
@@ -56,10 +72,14 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(result, indent=1))
         return 0
-    print(f"{result['steps']} steps observed\n\n{'':8}{'sizes':>6}{'padded tokens':>15}{'waste':>8}{'uncaptured steps':>18}")
+    print(
+        f"{result['steps']} steps observed\n\n{'':8}{'sizes':>6}{'padded tokens':>15}{'waste':>8}{'uncaptured steps':>18}"
+    )
     for name in "before", "after":
         row = result[name]
-        print(f"{name:8}{row['sizes']:>6}{row['padded_tokens']:>15}{row['waste']:>8.1%}{row['uncaptured_steps']:>18}")
+        print(
+            f"{name:8}{row['sizes']:>6}{row['padded_tokens']:>15}{row['waste']:>8.1%}{row['uncaptured_steps']:>18}"
+        )
     print(f"\n{result['flag']}")
     return 0
 
@@ -79,7 +99,11 @@ def _read(source: str) -> str:
         data = sys.stdin.buffer.read(_MAX_BYTES + 1)
     else:
         is_url = source.startswith(("http://", "https://"))
-        with urllib.request.urlopen(source, timeout=30) if is_url else Path(source).expanduser().open("rb") as file:
+        with (
+            urllib.request.urlopen(source, timeout=30)
+            if is_url
+            else Path(source).expanduser().open("rb") as file
+        ):
             data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise TrafficError(f"it is larger than {_MAX_BYTES >> 20} MiB")

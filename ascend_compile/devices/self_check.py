@@ -29,7 +29,9 @@ def try_kernel(
     want = original(args)
     try:
         results = kernel.run(**args)
-        got = [None if b is None or a is None else a.reshape(b.shape) for a, b in zip(results, want, strict=True)]
+        got = [
+            None if b is None or a is None else a.reshape(b.shape) for a, b in zip(results, want, strict=True)
+        ]
         device.synchronize()
     except Exception as error:
         _require_working(device, rule, kernel)
@@ -37,7 +39,9 @@ def try_kernel(
     share = kernel.op.error(args, got, want)
     if share <= 1:
         return Verdict(share, None)
-    return Verdict(share, f"{kernel.name} failed its self-check: its error is {share:.3g} times the tolerance")
+    return Verdict(
+        share, f"{kernel.name} failed its self-check: its error is {share:.3g} times the tolerance"
+    )
 
 
 def _require_working(device: Device, rule: str, kernel: Kernel) -> None:

@@ -35,7 +35,12 @@ def survey(device: Device) -> Iterator[Row]:
         except Declined as refusal:
             yield Row(kernel.name, "skipped", kernel.confirmed, str(refusal))
         except DeviceFault:
-            yield Row(kernel.name, "faulted", kernel.confirmed, "it faulted the device, so no later kernel was tried")
+            yield Row(
+                kernel.name,
+                "faulted",
+                kernel.confirmed,
+                "it faulted the device, so no later kernel was tried",
+            )
             return
 
 

@@ -47,7 +47,11 @@ def fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str:
             strides = value.stride() if value.layout == torch.strided and not value.is_nested else ()
             layout = [size(n) for n in (*value.shape, *strides)]
             return type(value).__name__, value.dtype, value.device, value.requires_grad, layout
-        return size(value) if isinstance(value, (*_LITERALS, *torch.types.py_sym_types)) else type(value).__name__
+        return (
+            size(value)
+            if isinstance(value, (*_LITERALS, *torch.types.py_sym_types))
+            else type(value).__name__
+        )
 
     def argument(value: Any) -> Any:
         if isinstance(value, Node):
@@ -73,7 +77,9 @@ def _target(node: Node) -> str:
         return str(target._schema)
     if isinstance(target, OpOverloadPacket):
         return str([str(schema) for schema in target._schemas.values()])
-    module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
+    module = getattr(target, "__module__", None) or getattr(
+        getattr(target, "__objclass__", None), "__module__", ""
+    )
     if node.op != "call_function" or module.partition(".")[0] not in _VERSIONED_MODULES:
         raise Unidentifiable(f"the graph uses {getattr(target, '__name__', target)}, whose code may change")
     return f"{module}.{getattr(target, '__qualname__', '')}.{target.__name__}"  # type: ignore[union-attr]

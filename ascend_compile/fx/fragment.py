@@ -42,7 +42,9 @@ class Fragment:
             copies[node].meta = dict(node.meta)
         for node in between(inputs, filter(None, outputs)):
             if isinstance(node.target, Op):
-                copies[node] = node.meta["original"].paste(graph, [copies[n] for n in tensor_arguments(node.kwargs)])
+                copies[node] = node.meta["original"].paste(
+                    graph, [copies[n] for n in tensor_arguments(node.kwargs)]
+                )
             elif is_item(node) and isinstance(pasted := copies[node.all_input_nodes[0]], list):
                 copies[node] = pasted[node.args[1]]  # type: ignore[index]
             else:

@@ -39,7 +39,9 @@ def evaluate(size: Size, symbols: int | None = None) -> int:
     if isinstance(size, int):
         return size
     expr, hints = size.node.expr, size.node.shape_env.backed_var_to_val
-    return int(expr.xreplace({s: sympy.Integer(symbols or hints.get(s, _GENERIC_SIZE)) for s in expr.free_symbols}))
+    return int(
+        expr.xreplace({s: sympy.Integer(symbols or hints.get(s, _GENERIC_SIZE)) for s in expr.free_symbols})
+    )
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:

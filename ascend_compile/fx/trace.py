@@ -126,7 +126,9 @@ def refuse_special_semantics(dynamo: GraphModule) -> None:
                 raise Untraceable(f"{node.name} is a sparse tensor or a tensor subclass")
             if grad_mode and value.requires_grad and node.op != "placeholder":
                 raise Untraceable("gradients are needed; call under torch.no_grad() to compile for inference")
-            if torch.amp.is_autocast_available(value.device.type) and torch.is_autocast_enabled(value.device.type):
+            if torch.amp.is_autocast_available(value.device.type) and torch.is_autocast_enabled(
+                value.device.type
+            ):
                 raise Untraceable("autocast is on")
     if grad_mode != torch.is_grad_enabled():
         raise Untraceable("the graph leaves the gradient mode changed")

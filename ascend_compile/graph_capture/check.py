@@ -30,7 +30,12 @@ class Snapshot:
 
 
 def compare_with_eager(
-    name: str, graph: Graph, replayed: Any, eager: Callable[[], Any], before: Snapshot, rows: int | None = None
+    name: str,
+    graph: Graph,
+    replayed: Any,
+    eager: Callable[[], Any],
+    before: Snapshot,
+    rows: int | None = None,
 ) -> None:
     """Call right after the replay. Only the first `rows` rows of each result count, if that is given."""
     after = Snapshot(before.tensors)
@@ -56,7 +61,9 @@ def check_padding(name: str, output: Any, eager: Callable[[], Any], real: int, p
         raise CheckFailure(f"{name}: real rows hold NaN. {finder.finding()}")
 
 
-def check_cache_writes(name: str, before: Snapshot, slots: Mapping[str, Tensor], block_size: int, real: int) -> None:
+def check_cache_writes(
+    name: str, before: Snapshot, slots: Mapping[str, Tensor], block_size: int, real: int
+) -> None:
     """Each KV cache in `slots` may have changed only at the slots of its first `real` tokens."""
     for key, mapping in slots.items():
         old, new = before.copies[key].cpu(), before.tensors[key].cpu()
@@ -99,14 +106,18 @@ def _first_difference(captured: Sequence[Step], now: Sequence[Step]) -> str:
     for i, (old, new) in enumerate(zip(captured, now, strict=False)):
         where = f"The first op that differs is number {i}, {old.name} ({old.line})"
         if old.name != new.name:
-            return f"{where}: now {new.name} runs. Likely cause: a frozen scalar that Python code branches on."
+            return (
+                f"{where}: now {new.name} runs. Likely cause: a frozen scalar that Python code branches on."
+            )
         for then, current in zip(old.outside, new.outside, strict=False):
             if then != current:
                 return f"{where}: an input {difference(then, current)}. Likely cause: stale metadata."
         for key, value in old.scalars.items():
             if repr(value) != repr(new.scalars.get(key)):
                 return f"{where}: {key} {difference([value], [new.scalars.get(key)])}. Likely cause: a frozen scalar."
-    return "Every op has the same arguments. Likely cause: work that torch does not see, which a replay skips."
+    return (
+        "Every op has the same arguments. Likely cause: work that torch does not see, which a replay skips."
+    )
 
 
 class _LeakFinder(Watch):
@@ -121,7 +132,11 @@ class _LeakFinder(Watch):
         super().log(op, args, kwargs, outside, outputs)
         written = set(map(storage_id, outputs))
         tokens = [tensor for tensor in outputs if self._padded in tensor.shape[:3] or not tensor.shape[1:]]
-        reads_nan = any(_has_nan(t) for t in tensors_in((args, kwargs)) if self.made_here(t) and storage_id(t) not in written)
+        reads_nan = any(
+            _has_nan(t)
+            for t in tensors_in((args, kwargs))
+            if self.made_here(t) and storage_id(t) not in written
+        )
         if self._culprit is None and reads_nan and any(map(self._leaked, tokens or outputs)):
             self._culprit = self.steps[-1]
 
@@ -131,6 +146,8 @@ class _LeakFinder(Watch):
 
     def finding(self) -> str:
         if not self._culprit:
-            return "An eager run shows no op that lets it in. Likely cause: a read of memory that nothing wrote."
+            return (
+                "An eager run shows no op that lets it in. Likely cause: a read of memory that nothing wrote."
+            )
         cause = "leaked padding" if self._real < self._padded else "a read of memory that nothing wrote"
         return f"The first op that differs is {self._culprit.name} ({self._culprit.line}). Likely cause: {cause}."

@@ -30,7 +30,9 @@ def difference(then: Any, now: Any) -> str:
         return hex(value) if field == "address" else str(list(value) if isinstance(value, tuple) else value)
 
     changes = zip(_FIELDS, then, now, strict=True)
-    return "changed its " + " and ".join(f"{f} from {show(f, a)} to {show(f, b)}" for f, a, b in changes if a != b)
+    return "changed its " + " and ".join(
+        f"{f} from {show(f, a)} to {show(f, b)}" for f, a, b in changes if a != b
+    )
 
 
 class FrozenInputs:

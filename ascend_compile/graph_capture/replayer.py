@@ -70,7 +70,9 @@ class Replayer:
 
     def _copy_would_hide_a_write(self, args: Sequence[Any]) -> bool:
         written = {storage_id(args[i]) for i in self._written}
-        return bool(written) and any(self._is_copied(i, x) and storage_id(x) in written for i, x in enumerate(args))
+        return bool(written) and any(
+            self._is_copied(i, x) and storage_id(x) in written for i, x in enumerate(args)
+        )
 
     def _first_call(self, key: Any, args: Sequence[Any]) -> Sequence[Any]:
         outputs = self._function(*args)
@@ -117,7 +119,9 @@ class Replayer:
             captured.graph.replay()
             if self._check:
                 inputs = [arg if own is None else own for own, arg in zip(captured.inputs, args, strict=True)]
-                compare_with_eager("the graph", captured.graph, captured.outputs, lambda: self._function(*inputs), before)
+                compare_with_eager(
+                    "the graph", captured.graph, captured.outputs, lambda: self._function(*inputs), before
+                )
         torch.autograd.graph.increment_version([args[i] for i in self._written])
         return [out.clone() if isinstance(out, Tensor) else out for out in captured.outputs]
 

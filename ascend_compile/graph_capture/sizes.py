@@ -64,12 +64,18 @@ def plan(mixed: Collection[int], decode: Collection[int], limits: Constraints) -
     covered = max([*result.mixed, *(requests * length for requests in result.decode)], default=0)
     fullest = min(limits.max_requests * length, limits.max_tokens)
     if covered < fullest:
-        result.warnings.append(f"decode batches of {covered + 1} to {fullest} tokens have no graph, and run uncaptured")
+        result.warnings.append(
+            f"decode batches of {covered + 1} to {fullest} tokens have no graph, and run uncaptured"
+        )
     return result
 
 
 def _fit_graph_budget(result: Plan, limits: Constraints) -> None:
-    per_mixed, per_decode, budget = limits.graphs_per_mixed_size, limits.graphs_per_decode_size, limits.max_graphs
+    per_mixed, per_decode, budget = (
+        limits.graphs_per_mixed_size,
+        limits.graphs_per_decode_size,
+        limits.max_graphs,
+    )
     needed = len(result.mixed) * per_mixed + len(result.decode) * per_decode
     if budget is None or needed <= budget:
         return
@@ -79,7 +85,9 @@ def _fit_graph_budget(result: Plan, limits: Constraints) -> None:
     mixed = _thin(result.mixed, (budget - len(decode) * per_decode) // max(per_mixed, 1))
     for kind, before, after in ("mixed", result.mixed, mixed), ("decode", result.decode, decode):
         if dropped := sorted(set(before) - set(after)):
-            result.reasons.append(f"{kind} sizes {dropped} are dropped: {needed} graphs exceed max_graphs={budget}")
+            result.reasons.append(
+                f"{kind} sizes {dropped} are dropped: {needed} graphs exceed max_graphs={budget}"
+            )
     if result.mixed and not mixed:
         result.warnings.append(
             f"one mixed size needs {per_mixed} graphs and max_graphs is {budget}, so prefill runs uncaptured; "

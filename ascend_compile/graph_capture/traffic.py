@@ -41,7 +41,9 @@ def _from_prometheus(text: str) -> Traffic:
 
     lines = [line.strip() for line in text.splitlines() if line.lstrip().startswith(f"{HISTOGRAM}_bucket")]
     if not lines:
-        raise TrafficError(f"it has no {HISTOGRAM} histogram; is the server running with ascend_compile and statistics on?")
+        raise TrafficError(
+            f"it has no {HISTOGRAM} histogram; is the server running with ascend_compile and statistics on?"
+        )
     at_most: Counter[float] = Counter()
     try:
         for family in text_string_to_metric_families("\n".join(lines)):
@@ -58,20 +60,30 @@ def _from_prometheus(text: str) -> Traffic:
 
 def _from_csv(text: str) -> Traffic:
     lines = text.splitlines()
-    delimiter = next((mark for mark in "\t;,|" if any(mark in line and re.match(r'\W*\d', line) for line in lines)), " ")
+    delimiter = next(
+        (mark for mark in "\t;,|" if any(mark in line and re.match(r"\W*\d", line) for line in lines)), " "
+    )
     steps: Counter[int] = Counter()
     header: list[str] = []
     columns = None
     for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
         cells = [cell.strip() for cell in row]
-        if not any(cells) or cells == header or re.match(r"#|(grand )?total\b", next(filter(None, cells)), re.IGNORECASE):
+        if (
+            not any(cells)
+            or cells == header
+            or re.match(r"#|(grand )?total\b", next(filter(None, cells)), re.IGNORECASE)
+        ):
             continue
-        if columns is None and not any(_NUMBER.match(cell.lstrip("-")) and cell[-1].isdigit() for cell in cells):
+        if columns is None and not any(
+            _NUMBER.match(cell.lstrip("-")) and cell[-1].isdigit() for cell in cells
+        ):
             header = cells  # the last line of text before the numbers
             continue
         columns = columns or _columns(header, cells, number)
         if sum(map(bool, cells)) > max(len(header), 2):
-            raise TrafficError(f"line {number} has more cells than the table has columns; quote or drop thousands separators")
+            raise TrafficError(
+                f"line {number} has more cells than the table has columns; quote or drop thousands separators"
+            )
         size, count = (_whole_number(cells[i] if i < len(cells) else "", number) for i in columns)
         if not 1 <= size <= MAX_BATCH:
             raise TrafficError(f"line {number}: a batch has 1 to {MAX_BATCH} tokens, not {size}")
@@ -80,13 +92,21 @@ def _from_csv(text: str) -> Traffic:
 
 
 def _columns(header: list[str], cells: list[str], line: int) -> tuple[int, int]:
-    counts = [i for i, name in enumerate(header) if re.search("count|steps|freq|batches", name, re.IGNORECASE)]
-    sizes = [i for i, name in enumerate(header) if re.search("size|token|batch", name, re.IGNORECASE) and i not in counts]
+    counts = [
+        i for i, name in enumerate(header) if re.search("count|steps|freq|batches", name, re.IGNORECASE)
+    ]
+    sizes = [
+        i
+        for i, name in enumerate(header)
+        if re.search("size|token|batch", name, re.IGNORECASE) and i not in counts
+    ]
     if len(sizes) == len(counts) == 1:
         return sizes[0], counts[0]
     filled = [i for i, cell in enumerate(cells) if cell]
     if len(filled) != 2:
-        raise TrafficError(f"line {line} must have two columns, or a header that names them batch_size and count")
+        raise TrafficError(
+            f"line {line} must have two columns, or a header that names them batch_size and count"
+        )
     return (filled[1], filled[0]) if counts == filled[:1] or sizes == filled[1:] else (filled[0], filled[1])
 
 

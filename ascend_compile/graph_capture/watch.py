@@ -71,7 +71,9 @@ class Watch(TorchDispatchMode):
         key = torch._C._dispatch_key_for_device(self.device_type)
         before = self.launches
         with self:
-            result = op.redispatch(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key)), *args, **kwargs)
+            result = op.redispatch(
+                torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key)), *args, **kwargs
+            )
         if self.launches == before and any(tensor.numel() for tensor in tensors_in(result)):
             self.launches += 1  # a Triton kernel, which does not pass through torch
         return result
@@ -107,7 +109,9 @@ class Watch(TorchDispatchMode):
             return False
         if op._opname == "copy_":
             return bool(args[0].is_cpu)
-        target = arguments_by_name(op, args, kwargs).get("device") if op._opname in ("to", "_to_copy") else None
+        target = (
+            arguments_by_name(op, args, kwargs).get("device") if op._opname in ("to", "_to_copy") else None
+        )
         return target is not None and target.type == "cpu"
 
 

@@ -13,7 +13,14 @@ _HALF_WIDTH = {"x": Layout((16, 8, 128)), "cos": Layout((16, 1, 64)), "sin": Lay
 _TABLE = {"positions": Layout((16,), torch.int64), "table": Layout((256, 128)), "head_size": 128}
 _LOOKUP = {**_TABLE, "q": Layout((16, 1024)), "k": Layout((16, 256))}
 _HEAD = Layout((128,))
-_QKV = {**_TABLE, "qkv": Layout((16, 1536)), "q_size": 1024, "q_weight": _HEAD, "k_weight": _HEAD, "eps": 1e-2}
+_QKV = {
+    **_TABLE,
+    "qkv": Layout((16, 1536)),
+    "q_size": 1024,
+    "q_weight": _HEAD,
+    "k_weight": _HEAD,
+    "eps": 1e-2,
+}
 
 
 def _valid_angles(args: Args) -> None:

@@ -16,7 +16,9 @@ from ascend_compile.passes.spelling import behind, row_views
 def matmul_all_reduce(reduce: Node, context: Context) -> Rewrite | None:
     if not (linear := producer(first_input(reduce), ops.linear)):
         return None
-    return rewrite(ops.matmul_all_reduce, [reduce], **arguments(linear), group=arguments(reduce)["group_name"])
+    return rewrite(
+        ops.matmul_all_reduce, [reduce], **arguments(linear), group=arguments(reduce)["group_name"]
+    )
 
 
 @fuse("matmul_reduce_scatter", "vllm::reduce_scatter", level=3)
@@ -29,7 +31,9 @@ def matmul_reduce_scatter(scatter: Node, context: Context) -> Rewrite | None:
     require(named["dim"] == 0 and val(rows).ndim == 2, "the scatter is not over the rows of a matrix")
     if unpadded:
         before, after = val(unpadded).shape[0], val(rows).shape[0]
-        rounds_up = all(evaluate(after, n) == -(-evaluate(before, n) // ranks) * ranks for n in range(1, 2 * ranks + 1))
+        rounds_up = all(
+            evaluate(after, n) == -(-evaluate(before, n) // ranks) * ranks for n in range(1, 2 * ranks + 1)
+        )
         require(rounds_up, "the padding does not just round the rows up to a multiple of the ranks")
     return rewrite(
         ops.matmul_reduce_scatter,
@@ -64,7 +68,11 @@ def _without_zero_rows(node: Any) -> Node | None:
     if is_aten(node, "pad", "constant_pad_nd"):
         named = arguments(node)
         at_end = len(named["pad"]) == 4 and all(isinstance(n, int) and n == 0 for n in named["pad"][:3])
-        return first_input(node) if at_end and named.get("mode", "constant") == "constant" and not named["value"] else None
+        return (
+            first_input(node)
+            if at_end and named.get("mode", "constant") == "constant" and not named["value"]
+            else None
+        )
     if is_aten(node, "cat") and len(parts := arguments(node)["tensors"]) == 2 and arguments(node)["dim"] == 0:
         return parts[0] if is_aten(parts[1], "zeros", "new_zeros") else None
     return None

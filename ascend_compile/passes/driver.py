@@ -26,7 +26,9 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
             if proposal := rule.match(root, context):
                 region, anchor = _check(proposal, writers)
                 if rule.kind == "fuse":
-                    context.target.select(proposal.op, fake_arguments(proposal.args), context.site(proposal.args))
+                    context.target.select(
+                        proposal.op, fake_arguments(proposal.args), context.site(proposal.args)
+                    )
                 _commit(proposal, region, anchor, rule, root.meta.get("source"))
         except Declined as refusal:
             misses.append(Remark(rule.name, "missed", str(refusal), root.meta.get("source")))

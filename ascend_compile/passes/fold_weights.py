@@ -50,5 +50,7 @@ def _foldable(node: Node) -> bool:
     if not (casts(node) or reshapes(node) or is_aten(node, "add", "mul")):
         return False
     sizes = [static(size) for size in val(node).shape]
-    constant = all(isinstance(arg, Node | int | float) for arg in node.args) or not is_aten(node, "add", "mul")
+    constant = all(isinstance(arg, Node | int | float) for arg in node.args) or not is_aten(
+        node, "add", "mul"
+    )
     return constant and None not in sizes and sum(size != 1 for size in sizes) <= 1

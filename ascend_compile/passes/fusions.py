@@ -105,7 +105,9 @@ def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
     for norm in norms:
         require(width(norm["x"]) == named["head_size"], "a norm is not over one head")
         require(not norm["dtype"], "a norm changes the dtype")
-        require((norm["eps"], norm["offset"]) == (q["eps"], q["offset"]), "the norms differ in epsilon or form")
+        require(
+            (norm["eps"], norm["offset"]) == (q["eps"], q["offset"]), "the norms differ in epsilon or form"
+        )
     return rewrite(
         ops.qk_norm_rope,
         [*results(rope), v],
@@ -140,7 +142,12 @@ def pack_weights(linear: Node, context: Context) -> Rewrite | None:
 
 
 def _alike(a: Any, b: Any) -> bool:
-    return is_tensor(a) and is_tensor(b) and val(a).dtype == val(b).dtype and same_shape(val(a).shape, val(b).shape)
+    return (
+        is_tensor(a)
+        and is_tensor(b)
+        and val(a).dtype == val(b).dtype
+        and same_shape(val(a).shape, val(b).shape)
+    )
 
 
 def _residual_terms(total: Node) -> list[Node] | None:

@@ -39,15 +39,21 @@ def quantise_op(node: Node, context: Context) -> Rewrite | None:
     named, x = arguments(node), first_input(node)
     if op_name(node) == "vllm::quantize":
         _, scale, reciprocal, zero = named.values()
-        return rewrite(ops.quantise, [node, None], x=x, scheme="static", scale=scale, reciprocal=reciprocal, zero=zero)
+        return rewrite(
+            ops.quantise, [node, None], x=x, scheme="static", scale=scale, reciprocal=reciprocal, zero=zero
+        )
     values = val(node)[0]
     if op_name(node) == "npu::npu_dynamic_quant":
         require(values.dtype == torch.int8, f"the fused kernels quantise to int8, not {values.dtype}")
-        require(not named["smooth_scales"] and not named["group_index"], "quantisation is smoothed or grouped")
+        require(
+            not named["smooth_scales"] and not named["group_index"], "quantisation is smoothed or grouped"
+        )
         require(named.get("quant_mode", "pertoken") == "pertoken", "quantisation is not per token")
         require(not named.get("dst_type_max"), "quantisation has its own largest value")
         return rewrite(ops.quantise, results(node), x=x, scheme="dynamic")
-    require(values.dtype == torch.float8_e4m3fn, f"the fused MX kernels give float8_e4m3fn, not {values.dtype}")
+    require(
+        values.dtype == torch.float8_e4m3fn, f"the fused MX kernels give float8_e4m3fn, not {values.dtype}"
+    )
     defaults = is_last(named["axis"], x) and named["block_size"] == MX_BLOCK and named["round_mode"] == "rint"
     clipped = named.get("dst_type_max") or named.get("max_low_bound")
     require(defaults and not clipped, "MX quantisation has its own axis, block size, rounding or bounds")

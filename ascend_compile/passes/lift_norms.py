@@ -35,7 +35,9 @@ def rms_norm_op(node: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.rms_norm, results(node)[:1], x=x, weight=weight, eps=_constant(eps), offset=offset)
 
 
-@lift("add_rms_norm", "vllm_ir::fused_add_rms_norm", "npu::npu_add_rms_norm", "_C_ascend::npu_add_rms_norm_bias")
+@lift(
+    "add_rms_norm", "vllm_ir::fused_add_rms_norm", "npu::npu_add_rms_norm", "_C_ascend::npu_add_rms_norm_bias"
+)
 def add_rms_norm_op(node: Node, context: Context) -> Rewrite | None:
     named, outputs = arguments(node), results(node)
     x, residual, weight = list(named.values())[:3]
@@ -65,7 +67,9 @@ def rms_norm_arithmetic(root: Node, context: Context) -> Rewrite | None:
         return None
     named = arguments(mean)
     dims = named.get("dim") or ()
-    require(len(dims) == 1 and is_last(dims[0], x) and named["keepdim"], "the mean is not over the last dimension")
+    require(
+        len(dims) == 1 and is_last(dims[0], x) and named["keepdim"], "the mean is not over the last dimension"
+    )
 
     scaling = "div" if is_aten(root, "sqrt") else "mul"
     scaled = [u for u in root.users for a, b in operands(u, scaling) if b is root and behind(a, upcasts) is x]

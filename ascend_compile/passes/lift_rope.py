@@ -16,7 +16,9 @@ from ascend_compile.passes.spelling import behind, halves_of, is_last, is_tensor
 def rope_op(node: Node, context: Context) -> Rewrite | None:
     named = arguments(node)
     table, sections = named["cos_sin_cache"], named.get("mrope_section")
-    require(named.get("offsets") is None and named.get("out_dtype") is None, "RoPE has offsets or its own dtype")
+    require(
+        named.get("offsets") is None and named.get("out_dtype") is None, "RoPE has offsets or its own dtype"
+    )
     require(named.get("cache_mode") in (None, "default"), "the multimodal sections are interleaved")
     require(named.get("rotary_dim", width(table)) == width(table), "RoPE uses only part of its table")
     if op_name(node) == "npu::npu_mrope":

@@ -118,7 +118,11 @@ def _forward_copy(copy: Node) -> None:
     if not is_aten(split, "split", "split_with_sizes", "chunk") or not _is_private(first_input(split), split):
         return
     a, b = val(target), val(source)
-    if (a.dtype, a.device) != (b.dtype, b.device) or not same_shape(a.shape, b.shape) or not b.is_contiguous():
+    if (
+        (a.dtype, a.device) != (b.dtype, b.device)
+        or not same_shape(a.shape, b.shape)
+        or not b.is_contiguous()
+    ):
         return
     if _is_private(source, copy) and max(aliasing.readers(target) - aliasing.readers(copy)) is copy:
         copy.replace_all_uses_with(source)

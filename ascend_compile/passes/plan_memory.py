@@ -26,7 +26,9 @@ def _in_place_form(node: Node) -> OpOverload | None:
     if target._schema.is_mutable or not is_tensor(node.args[0]):
         return None
     before, after = val(first_input(node)), val(node)
-    alike = (before.dtype, before.device) == (after.dtype, after.device) and same_shape(before.shape, after.shape)
+    alike = (before.dtype, before.device) == (after.dtype, after.device) and same_shape(
+        before.shape, after.shape
+    )
     if not (alike and is_dense(before) and same_layout(before, after)):
         return None
     return getattr(getattr(torch.ops.aten, target._opname + "_"), target._overloadname, None)

@@ -96,13 +96,17 @@ class AscendIntegration:
         if group.world_size > 1:
             backend = group.device_group._get_backend(torch.device("npu"))
             groups[group.unique_name] = backend.get_hccl_comm_name(group.rank_in_group), group.world_size
-        self.device = AscendDevice.detect(torch_device, groups=groups, batch_invariant=envs.VLLM_BATCH_INVARIANT)
+        self.device = AscendDevice.detect(
+            torch_device, groups=groups, batch_invariant=envs.VLLM_BATCH_INVARIANT
+        )
         self.pool = AclGraphPool(current_platform.get_global_graph_pool)
         self.token_multiple = group.world_size if enable_sp(vllm_config) else 1
         self.versions = {"vllm-ascend": version("vllm-ascend")}
 
     @contextlib.contextmanager
-    def capture_full(self, original: Hook, check: bool, npu_graph: Any, *args: Any, **kwargs: Any) -> Iterator[Graph]:
+    def capture_full(
+        self, original: Hook, check: bool, npu_graph: Any, *args: Any, **kwargs: Any
+    ) -> Iterator[Graph]:
         from ascend_compile.devices.ascend.graph import advice
 
         with advice(), original(npu_graph, *args, **kwargs), Watch("npu", check) as watch:

@@ -11,15 +11,25 @@ from ascend_compile.platform.request import request_of
 logger = logging.getLogger(__name__)
 
 
-def fit_capture_sizes(vllm_config: Any, pieces: int, token_multiple: int, graph_limit: int | None, variants: int) -> None:
+def fit_capture_sizes(
+    vllm_config: Any, pieces: int, token_multiple: int, graph_limit: int | None, variants: int
+) -> None:
     """`variants` is how many graphs each size needs for LoRA."""
-    config, scheduler, request = vllm_config.compilation_config, vllm_config.scheduler_config, request_of(vllm_config)
+    config, scheduler, request = (
+        vllm_config.compilation_config,
+        vllm_config.scheduler_config,
+        request_of(vllm_config),
+    )
     mode, length = config.cudagraph_mode, vllm_config.uniform_decode_query_len
     if mode == CUDAGraphMode.NONE:
         return
-    if not pieces or vllm_config.parallel_config.pipeline_parallel_size > 1:  # every stage must get the same sizes
+    if (
+        not pieces or vllm_config.parallel_config.pipeline_parallel_size > 1
+    ):  # every stage must get the same sizes
         pieces = vllm_config.model_config.get_total_num_hidden_layers() + 1
-    per_mixed = {CUDAGraphMode.NONE: 0, CUDAGraphMode.FULL: 1, CUDAGraphMode.PIECEWISE: pieces}[mode.mixed_mode()]
+    per_mixed = {CUDAGraphMode.NONE: 0, CUDAGraphMode.FULL: 1, CUDAGraphMode.PIECEWISE: pieces}[
+        mode.mixed_mode()
+    ]
     limits = Constraints(
         max_tokens=scheduler.max_num_batched_tokens,
         max_requests=scheduler.max_num_seqs,
@@ -31,7 +41,9 @@ def fit_capture_sizes(vllm_config: Any, pieces: int, token_multiple: int, graph_
         max_bytes=request.options.max_graph_bytes,
         bytes_per_token=_activation_bytes_per_token(vllm_config),
     )
-    result = plan(config.prefill_cudagraph_capture_token_sizes, config.decode_cudagraph_capture_request_sizes, limits)
+    result = plan(
+        config.prefill_cudagraph_capture_token_sizes, config.decode_cudagraph_capture_request_sizes, limits
+    )
     for message in (*result.reasons, *result.warnings):
         logger.warning("Capture sizes: %s", message)
     if result.reasons:
@@ -39,7 +51,9 @@ def fit_capture_sizes(vllm_config: Any, pieces: int, token_multiple: int, graph_
         config.decode_cudagraph_capture_request_sizes = result.decode
         config.max_prefill_cudagraph_capture_tokens = max(result.mixed, default=0)
         config.max_decode_cudagraph_capture_requests = max(result.decode, default=0)
-        config.cudagraph_capture_sizes = sorted({*result.mixed, *(requests * length for requests in result.decode)})
+        config.cudagraph_capture_sizes = sorted(
+            {*result.mixed, *(requests * length for requests in result.decode)}
+        )
         config.max_cudagraph_capture_size = max(config.cudagraph_capture_sizes, default=0)
         request.reasons |= {name: "; ".join(result.reasons) for name in request.config if "_capture_" in name}
         if per_mixed and not result.mixed:

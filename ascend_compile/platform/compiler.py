@@ -40,7 +40,12 @@ class AscendCompiler(CompilerInterface):
         return {"ascend_compile": code_digest()}
 
     def compile(
-        self, graph: GraphModule, example_inputs: list[Any], compiler_config: dict[str, Any], compile_range: Any, key: str | None = None
+        self,
+        graph: GraphModule,
+        example_inputs: list[Any],
+        compiler_config: dict[str, Any],
+        compile_range: Any,
+        key: str | None = None,
     ) -> tuple[Callable[..., Any], None]:
         """No handle goes back: our own cache decides what is still valid, whatever vLLM's has kept."""
         manager: PassManager = compiler_config[current_platform.pass_key]

@@ -52,7 +52,11 @@ class ModelState:
         now = self._quick_look()
         if not thorough and now == self._addresses:
             return []
-        replaced = [f"{place[0]} is a new tensor" for place, a, b in zip(self._places, self._addresses, now, strict=True) if a != b]
+        replaced = [
+            f"{place[0]} is a new tensor"
+            for place, a, b in zip(self._places, self._addresses, now, strict=True)
+            if a != b
+        ]
         return self._frozen.changes(self._values()) or replaced
 
     def _values(self) -> list[Any]:

@@ -13,7 +13,9 @@ class _Metrics:
     def __init__(self) -> None:
         steps = Counter("ascend_compile_steps", "Engine steps, by the kind of graph that ran them.", ["mode"])
         self.steps = {mode: steps.labels(mode) for mode in ("FULL", "PIECEWISE", "NONE")}
-        self.padded = Counter("ascend_compile_padded_tokens", "Tokens added to batches to fill a capture size.")
+        self.padded = Counter(
+            "ascend_compile_padded_tokens", "Tokens added to batches to fill a capture size."
+        )
         self.sizes = Histogram(HISTOGRAM, "Tokens in each step before padding.", buckets=BUCKETS)
 
 

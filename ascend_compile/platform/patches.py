@@ -48,9 +48,21 @@ HOST = (
     Patch("torch.accelerator:synchronize", "host.graphs:refuse_in_capture", _NO_WAITING),
     Patch("torch.cuda:current_stream", "host.graphs:watched_stream", _NO_WAITING),
     Patch("torch.accelerator:current_stream", "host.graphs:watched_stream", _NO_WAITING),
-    Patch("vllm.v1.worker.gpu.block_table:BlockTables.gather_block_tables", "host.runner_kernels:gather_block_tables", _RAW_POINTERS),
-    Patch("vllm.v1.worker.gpu.block_table:BlockTables.compute_slot_mappings", "host.runner_kernels:compute_slot_mappings", _RAW_POINTERS),
-    Patch("vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes", "host.runner_kernels:apply_staged_writes", _RAW_POINTERS),
+    Patch(
+        "vllm.v1.worker.gpu.block_table:BlockTables.gather_block_tables",
+        "host.runner_kernels:gather_block_tables",
+        _RAW_POINTERS,
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.block_table:BlockTables.compute_slot_mappings",
+        "host.runner_kernels:compute_slot_mappings",
+        _RAW_POINTERS,
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes",
+        "host.runner_kernels:apply_staged_writes",
+        _RAW_POINTERS,
+    ),
 )
 DURING_CAPTURE = (
     Patch(
@@ -60,21 +72,47 @@ DURING_CAPTURE = (
     ),
 )
 DURING_FULL_CAPTURE = (
-    Patch("torch.cuda:graph", "runner:watched_capture", "FULL capture names this function, and bypasses the platform."),
+    Patch(
+        "torch.cuda:graph",
+        "runner:watched_capture",
+        "FULL capture names this function, and bypasses the platform.",
+    ),
 )
 
 # These have no module: they apply to one object, not to its class.
 RUNNER = (
-    Patch(":initialize_kv_cache", "runner:plan_and_wrap_manager", "It builds the graph manager, and fixes the sizes."),
-    Patch(":capture_model", "runner:capture_model", "Workers also call it on their own, after sleep and faults."),
-    Patch(":execute_model", "runner:before_each_step", "A replay runs no code of ours that could notice new weights."),
+    Patch(
+        ":initialize_kv_cache",
+        "runner:plan_and_wrap_manager",
+        "It builds the graph manager, and fixes the sizes.",
+    ),
+    Patch(
+        ":capture_model", "runner:capture_model", "Workers also call it on their own, after sleep and faults."
+    ),
+    Patch(
+        ":execute_model",
+        "runner:before_each_step",
+        "A replay runs no code of ours that could notice new weights.",
+    ),
 )
-MODEL = (Patch(":load_weights", "runner:note_new_weights", "Training frameworks call it without telling the worker."),)
+MODEL = (
+    Patch(
+        ":load_weights", "runner:note_new_weights", "Training frameworks call it without telling the worker."
+    ),
+)
 GRAPH_MANAGER = (Patch(":run_fullgraph", "runner:checked_full_replay", "FULL replay has no hook."),)
 WITH_CHECK = (
-    Patch(":model_state.prepare_attn", "step_check:remember_batch", "A replay is not told of its batch or metadata."),
+    Patch(
+        ":model_state.prepare_attn",
+        "step_check:remember_batch",
+        "A replay is not told of its batch or metadata.",
+    ),
     Patch(":cudagraph_manager.run_fullgraph", "step_check:check_full_step", "FULL replay has no hook."),
-    Patch(":cudagraph_manager.run_pw_graph", "step_check:check_piecewise_step", "No hook sees a whole PIECEWISE step."),
+    Patch(
+        ":cudagraph_manager.run_pw_graph",
+        "step_check:check_piecewise_step",
+        "No hook sees a whole PIECEWISE step.",
+    ),
 )
 
 

@@ -29,7 +29,9 @@ class _Entry:
 
 
 class PiecewiseGraphs:
-    def __init__(self, runnable: Callable[..., Any], vllm_config: Any, runtime_mode: Any, cudagraph_options: Any = None) -> None:
+    def __init__(
+        self, runnable: Callable[..., Any], vllm_config: Any, runtime_mode: Any, cudagraph_options: Any = None
+    ) -> None:
         self.runnable, self.runtime_mode = runnable, runtime_mode
         self._session = session_of(vllm_config)
         self._name = f"{runtime_mode} graph of piece {len(self._session.wrappers)}"
@@ -70,11 +72,16 @@ class PiecewiseGraphs:
         pool = self._session.integration.pool
         get_offloader().sync_prev_onload()
         context.capturing = True  # vllm-ascend's layers read this
-        with capture_pool(self.graph_pool, self._session.vllm_config), pool.capture(self._session.options.check) as graph:
+        with (
+            capture_pool(self.graph_pool, self._session.vllm_config),
+            pool.capture(self._session.options.check) as graph,
+        ):
             output = self.runnable(*args)
             get_offloader().join_after_forward()
         borrowed = tree_map_only(Tensor, pool.borrow, output)
-        self.concrete_aclgraph_entries[context.batch_descriptor] = _Entry(graph, FrozenInputs(self._input_names(args), args), borrowed)
+        self.concrete_aclgraph_entries[context.batch_descriptor] = _Entry(
+            graph, FrozenInputs(self._input_names(args), args), borrowed
+        )
         compilation_counter.num_cudagraph_captured += 1
         # The later pieces of this size must not reuse these results' memory. The next size may.
         return borrowed if self._is_last else output
@@ -82,9 +89,17 @@ class PiecewiseGraphs:
     def _replay_and_compare(self, entry: _Entry, context: Any, args: tuple[Any, ...]) -> None:
         named = zip(self._input_names(args), args, strict=True)
         tokens = context.batch_descriptor.num_tokens
-        before = Snapshot({name: x for name, x in named if isinstance(x, Tensor) and tokens in x.shape[:2] and 0 not in x.stride()})
+        before = Snapshot(
+            {
+                name: x
+                for name, x in named
+                if isinstance(x, Tensor) and tokens in x.shape[:2] and 0 not in x.stride()
+            }
+        )
         entry.graph.replay()
-        compare_with_eager(self._describe(context), entry.graph, entry.output, lambda: self.runnable(*args), before)
+        compare_with_eager(
+            self._describe(context), entry.graph, entry.output, lambda: self.runnable(*args), before
+        )
 
     def _describe(self, context: Any) -> str:
         return f"The {self._name} for {context.batch_descriptor.num_tokens} tokens"
@@ -94,5 +109,7 @@ class PiecewiseGraphs:
         module = getattr(self.runnable, "graph", None)
         if module is None:
             return [f"input {i}" for i in range(len(args))]
-        dotted = (re.sub(r"_+(modules|parameters|buffers)_", ".", node.name) for node in placeholders(module.graph))
+        dotted = (
+            re.sub(r"_+(modules|parameters|buffers)_", ".", node.name) for node in placeholders(module.graph)
+        )
         return [re.sub(r"^l_(self\.|args_0\.)?|_$", "", name) for name in dotted]

@@ -55,7 +55,10 @@ def describe_platform() -> str:
 def _another_platform_is_active() -> bool:
     from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 
-    detectors = {**sys.modules["vllm.platforms"].builtin_platform_plugins, **load_plugins_by_group(PLATFORM_PLUGINS_GROUP)}
+    detectors = {
+        **sys.modules["vllm.platforms"].builtin_platform_plugins,
+        **load_plugins_by_group(PLATFORM_PLUGINS_GROUP),
+    }
     for name, detect in detectors.items():
         try:
             if name != _HOST_PLUGIN and detect():

@@ -83,7 +83,9 @@ def use_our_compiler(vllm_config: Any) -> None:
         if getattr(config.pass_config, name):
             setattr(config.pass_config, name, False)
     if request.config["backend"]:
-        config.inductor_compile_config.pop("ascend_compile", None)  # Inductor rejects keys that it does not know
+        config.inductor_compile_config.pop(
+            "ascend_compile", None
+        )  # Inductor rejects keys that it does not know
         return
     config.backend = COMPILER  # part of vLLM's own cache key
     if config.mode in (CompilationMode.STOCK_TORCH_COMPILE, CompilationMode.DYNAMO_TRACE_ONCE):

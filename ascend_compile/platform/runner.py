@@ -34,7 +34,9 @@ class GuardedRunner:
         session, runner = self.session, self.runner
         full = runner.cudagraph_manager.graphs
         session.full_graphs = {batch: graph.ascend_compile for batch, graph in full.items()}
-        used = {storage for watches in session.watches().values() for watch in watches for storage in watch.used}
+        used = {
+            storage for watches in session.watches().values() for watch in watches for storage in watch.used
+        }
         self.state = ModelState(runner.get_model(), runner.compilation_config.static_forward_context, used)
         self.buffers = Buffers(runner)
 
@@ -53,7 +55,9 @@ class GuardedRunner:
         parallel = self.session.vllm_config.parallel_config
         # Capture runs collectives, so ranks may start it only when they all know to.
         if parallel.world_size_across_dp > (parallel.tensor_parallel_size if announced else 1):
-            raise StaleGraphError(f"The graphs cannot replay, and the other ranks would not join in a new capture: {changes}")
+            raise StaleGraphError(
+                f"The graphs cannot replay, and the other ranks would not join in a new capture: {changes}"
+            )
         logger.warning("Capturing the graphs again, because %s", changes)
         self.recapture()
 
@@ -78,7 +82,13 @@ def plan_and_wrap_manager(guarded: GuardedRunner, original: Method) -> Method:
         if not guarded.sizes_are_planned:
             integration, variants = session.integration, len(runner.lora_capture_cases or [0])
             pieces = len(session.wrappers)
-            fit_capture_sizes(session.vllm_config, pieces, integration.token_multiple, integration.device.graph_limit, variants)
+            fit_capture_sizes(
+                session.vllm_config,
+                pieces,
+                integration.token_multiple,
+                integration.device.graph_limit,
+                variants,
+            )
             guarded.sizes_are_planned = True
         guarded.state = None
         result = original(*args, **kwargs)
@@ -93,7 +103,10 @@ def plan_and_wrap_manager(guarded: GuardedRunner, original: Method) -> Method:
 def capture_model(guarded: GuardedRunner, original: Method) -> Method:
     def capture(*args: Any, **kwargs: Any) -> Any:
         guarded.state = None
-        with patches.applied(patches.DURING_CAPTURE, guarded.session), guarded.checker.capturing() if guarded.checker else contextlib.nullcontext():
+        with (
+            patches.applied(patches.DURING_CAPTURE, guarded.session),
+            guarded.checker.capturing() if guarded.checker else contextlib.nullcontext(),
+        ):
             result = original(*args, **kwargs)
         if not kwargs.get("profile_only"):
             guarded.note_graph_inputs()
@@ -113,7 +126,9 @@ def watch_full_captures(session: Session, original: Method) -> Method:
 def watched_capture(session: Session, original: Method) -> Method:
     @contextlib.contextmanager
     def graph(device_graph: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        with session.integration.capture_full(original, session.options.check, device_graph, *args, **kwargs) as captured:
+        with session.integration.capture_full(
+            original, session.options.check, device_graph, *args, **kwargs
+        ) as captured:
             yield
         device_graph.ascend_compile = captured
 
@@ -142,7 +157,9 @@ def checked_full_replay(guarded: GuardedRunner, original: Method) -> Method:
     def run_fullgraph(batch: Any) -> Any:
         # This step's values are already in the new buffer, and we cannot tell who else holds the old one.
         if guarded.buffers and guarded.state and (changes := guarded.buffers.changes()):
-            raise StaleGraphError(f"The FULL graph for {batch.num_tokens} tokens cannot replay: {'; '.join(changes)}")
+            raise StaleGraphError(
+                f"The FULL graph for {batch.num_tokens} tokens cannot replay: {'; '.join(changes)}"
+            )
         return original(batch)
 
     return run_fullgraph

@@ -38,7 +38,9 @@ class Integration(Protocol):
     token_multiple: int
     versions: dict[str, str]
 
-    def capture_full(self, original: Callable[..., Any], check: bool, *args: Any, **kwargs: Any) -> AbstractContextManager[Graph]:
+    def capture_full(
+        self, original: Callable[..., Any], check: bool, *args: Any, **kwargs: Any
+    ) -> AbstractContextManager[Graph]:
         """Stands in for `torch.cuda.graph`, which is `original`."""
 
     def adopt(self, wrapper: "PiecewiseGraphs") -> None:
@@ -55,7 +57,13 @@ class Session:
         self.report = Report(integration.device.name)
         versions = {"vllm": vllm.__version__, **integration.versions}
         self.compiler = Compiler(
-            self.options, integration.device, self.report, _cache(vllm_config), self.rules, versions, first_of_any_rank
+            self.options,
+            integration.device,
+            self.report,
+            _cache(vllm_config),
+            self.rules,
+            versions,
+            first_of_any_rank,
         )
         self.wrappers: list[PiecewiseGraphs] = []
         self.full_graphs: dict[Any, Graph] = {}
@@ -80,9 +88,17 @@ class Session:
 
     def write_report(self) -> None:
         report = self.report
-        report.settings = describe_settings(self.vllm_config, self.integration.device, self.rules, report.pieces > 0)
+        report.settings = describe_settings(
+            self.vllm_config, self.integration.device, self.rules, report.pieces > 0
+        )
         report.graphs = [
-            CapturedGraph(mode, batch.num_tokens, sum(w.launches for w in seen), sum(w.bytes_allocated for w in seen), len(seen))
+            CapturedGraph(
+                mode,
+                batch.num_tokens,
+                sum(w.launches for w in seen),
+                sum(w.bytes_allocated for w in seen),
+                len(seen),
+            )
             for (mode, batch), seen in self.watches().items()
         ]
         report.memory.pool = self.integration.pool.size() if report.graphs else 0
@@ -93,15 +109,23 @@ class Session:
         self.write_report()
         for setting in self.report.settings:
             # vLLM turns this one on by itself.
-            if setting.reason and setting.requested is not None and setting.name != "pass_config.eliminate_noops":
-                logger.warning("%s=%s became %s: %s", setting.name, setting.requested, setting.effective, setting.reason)
+            if (
+                setting.reason
+                and setting.requested is not None
+                and setting.name != "pass_config.eliminate_noops"
+            ):
+                logger.warning(
+                    "%s=%s became %s: %s", setting.name, setting.requested, setting.effective, setting.reason
+                )
         logger.info("%s", self.report.summary())
 
 
 def session_of(vllm_config: Any) -> Session:
     session = getattr(vllm_config.compilation_config, "ascend_compile_session", None)
     if session is None:
-        raise RuntimeError("ascend_compile's compiler was reached outside its worker; set ASCEND_COMPILE=off to run without it")
+        raise RuntimeError(
+            "ascend_compile's compiler was reached outside its worker; set ASCEND_COMPILE=off to run without it"
+        )
     return session
 
 
@@ -133,7 +157,9 @@ def _cache(vllm_config: Any) -> Cache | None:
     if envs.VLLM_DISABLE_COMPILE_CACHE or config.inductor_compile_config.get("force_disable_caches"):
         return None
     # Not vLLM's hashed subfolder: there, a changed setting would leave nothing to compare with.
-    folder = request.options.cache_dir or Path(request.config["cache_dir"] or envs.VLLM_CACHE_ROOT, "ascend_compile")
+    folder = request.options.cache_dir or Path(
+        request.config["cache_dir"] or envs.VLLM_CACHE_ROOT, "ascend_compile"
+    )
     context = {
         **model.hf_text_config.to_dict(),
         "dtype": model.dtype,
@@ -155,7 +181,9 @@ def _fall_back_from_unwritable_cache(vllm_config: Any) -> None:
             Path(folder).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            logger.warning("The cache folder %s cannot be written, so vLLM gets a temporary one: %s", folder, error)
+            logger.warning(
+                "The cache folder %s cannot be written, so vLLM gets a temporary one: %s", folder, error
+            )
             request_of(vllm_config).reasons["cache_dir"] = f"{folder} cannot be written"
             return tempfile.mkdtemp(prefix="vllm_cache_")
         return folder

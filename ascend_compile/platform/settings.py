@@ -45,7 +45,9 @@ def choose_rules(request: Request) -> set[str]:
     return (enabled_rules(request.options) | set(switches)) - off - request.options.disable
 
 
-def describe_settings(vllm_config: Any, device: Device, rules: Collection[str], compiled: bool) -> list[Setting]:
+def describe_settings(
+    vllm_config: Any, device: Device, rules: Collection[str], compiled: bool
+) -> list[Setting]:
     request = request_of(vllm_config)
     config = _config_settings(vllm_config, request, compiled)
     options = _option_settings(vllm_config, request, device, compiled)
@@ -53,7 +55,10 @@ def describe_settings(vllm_config: Any, device: Device, rules: Collection[str], 
     both = [*config, *(setting for setting in options if setting.name != "cache_dir" or setting.requested)]
     return [
         *{setting.name: setting for setting in both}.values(),
-        *(_switch_setting(name, value, device, rules, compiled) for name, value in _switches(request).items()),
+        *(
+            _switch_setting(name, value, device, rules, compiled)
+            for name, value in _switches(request).items()
+        ),
     ]
 
 
@@ -145,7 +150,9 @@ def _option_settings(vllm_config: Any, request: Request, device: Device, compile
         effective, reason = idle.get(name, (value, None))
         if vllm_config.model_config.enforce_eager and reason:
             reason = "--enforce-eager means -O0"
-        settings.append(Setting(name, requested, effective, reason if requested not in (None, effective) else None))
+        settings.append(
+            Setting(name, requested, effective, reason if requested not in (None, effective) else None)
+        )
     return settings
 
 

@@ -43,9 +43,15 @@ class StepChecker:
     def slots(self, padded: int) -> dict[str, Tensor]:
         """As the graph sees them, which is not how metadata that was built too early has them."""
         groups, mappings = self.runner.kv_cache_config.kv_cache_groups, self.runner.block_tables.slot_mappings
-        return {layer: row[:padded] for group, row in zip(groups, mappings, strict=True) for layer in group.layer_names}
+        return {
+            layer: row[:padded]
+            for group, row in zip(groups, mappings, strict=True)
+            for layer in group.layer_names
+        }
 
-    def check_step(self, mode: str, padded: int, replay: Callable[[], Any], eager: Callable[[], Any], graph: Any = None) -> Any:
+    def check_step(
+        self, mode: str, padded: int, replay: Callable[[], Any], eager: Callable[[], Any], graph: Any = None
+    ) -> Any:
         name, real = f"The {mode} graph for {padded} tokens", self.batch.num_tokens
         layers = self.runner.compilation_config.static_forward_context
         caches, slots = {}, {}
@@ -104,13 +110,17 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
                 checker.metadata,
                 runner.vllm_config,
                 num_tokens=tokens,
-                num_tokens_across_dp=torch.full((runner.dp_size,), tokens, dtype=torch.int32) if runner.dp_size > 1 else None,
+                num_tokens_across_dp=torch.full((runner.dp_size,), tokens, dtype=torch.int32)
+                if runner.dp_size > 1
+                else None,
                 slot_mapping=checker.slots(tokens),
                 is_padding=runner.input_buffers.is_padding[:tokens],
             ):
                 return runner.model(**checker.model_inputs[tokens])
 
-        return checker.check_step("FULL", tokens, lambda: original(batch), eager, checker.session.full_graphs[batch])
+        return checker.check_step(
+            "FULL", tokens, lambda: original(batch), eager, checker.session.full_graphs[batch]
+        )
 
     return run_fullgraph
 
@@ -126,6 +136,8 @@ def check_piecewise_step(checker: StepChecker, original: Method) -> Method:
             return model(**inputs)
 
         # Each piece compares itself with an eager run.
-        return checker.check_step("PIECEWISE", context.batch_descriptor.num_tokens, lambda: original(model, inputs), eager)
+        return checker.check_step(
+            "PIECEWISE", context.batch_descriptor.num_tokens, lambda: original(model, inputs), eager
+        )
 
     return run_pw_graph

@@ -22,7 +22,9 @@ def __getattr__(name: str) -> type:
     class Worker(base):
         def init_device(self) -> None:
             super().init_device()
-            self.ascend_compile = GuardedRunner(Session(self.vllm_config, _integration(self)), self.model_runner)
+            self.ascend_compile = GuardedRunner(
+                Session(self.vllm_config, _integration(self)), self.model_runner
+            )
             # Each step's mode and padding then reach the front end, for our metrics.
             self.model_runner.observability_config.cudagraph_metrics = True
             patches.apply(patches.RUNNER, self.ascend_compile, to=self.model_runner)
@@ -46,7 +48,14 @@ def __getattr__(name: str) -> type:
 
         setattr(Worker, method, call)
 
-    for method in ("reload_weights", "reset_weights", "update_weights", "finish_weight_update", "wake_up", "apply_model"):
+    for method in (
+        "reload_weights",
+        "reset_weights",
+        "update_weights",
+        "finish_weight_update",
+        "wake_up",
+        "apply_model",
+    ):
         changes_weights(method)
     Worker.__name__ = Worker.__qualname__ = base.__name__
     return Worker

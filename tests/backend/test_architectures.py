@@ -5,7 +5,14 @@ import torch
 import transformers
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
-TEXT = {**SIZES, "vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
+TEXT = {
+    **SIZES,
+    "vocab_size": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "use_cache": False,
+}
 DECODER = {**TEXT, "num_key_value_heads": 2, "head_dim": 8}
 LLAMA_RULES = {"rms_norm", "add_rms_norm", "swiglu", "rope"}
 MODELS = {
@@ -18,7 +25,10 @@ MODELS = {
     "gpt_neox": (TEXT, {"rope"}),
     "gpt2": ({**TEXT, "n_inner": 48}, set()),
     "bert": (TEXT, set()),
-    "t5": ({**TEXT, "d_ff": 48, "d_kv": 8, "num_decoder_layers": 1, "feed_forward_proj": "gated-gelu"}, {"add_rms_norm", "geglu"}),
+    "t5": (
+        {**TEXT, "d_ff": 48, "d_kv": 8, "num_decoder_layers": 1, "feed_forward_proj": "gated-gelu"},
+        {"add_rms_norm", "geglu"},
+    ),
     "vit": ({**SIZES, "image_size": 16, "patch_size": 8}, set()),
     "resnet": ({"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}, set()),
 }

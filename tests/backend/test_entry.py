@@ -34,7 +34,12 @@ def test_disable_leaves_a_rule_out(trial):
 def test_the_dump_has_the_report_and_each_stage_as_python(trial):
     report = trial(Block(), *rows(), executor="torchair").report
     assert report["format"] == 1 and report["graphs"][0]["launches"] == 4
-    executor = {"name": "executor", "requested": "torchair", "effective": "aclgraph", "reason": "torchair runs only on Ascend"}
+    executor = {
+        "name": "executor",
+        "requested": "torchair",
+        "effective": "aclgraph",
+        "reason": "torchair runs only on Ascend",
+    }
     assert executor in report["settings"]
     stages = sorted(trial.dump.glob("*.py"))
     assert len(stages) == 4 and all(ast.parse(stage.read_text()).body for stage in stages)
@@ -148,4 +153,6 @@ def test_threads_share_a_compiled_model(trial):
     compiled, batches = trial.compile(model, level=3), [rows() for _ in range(64)]
     compiled(*rows())
     with ThreadPoolExecutor(4) as threads:
-        assert_same(list(threads.map(lambda args: compiled(*args), batches)), [model(*args) for args in batches])
+        assert_same(
+            list(threads.map(lambda args: compiled(*args), batches)), [model(*args) for args in batches]
+        )

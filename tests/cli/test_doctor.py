@@ -22,14 +22,19 @@ def test_every_host_kernel_passes():
     result = json.loads(subprocess.check_output(["ascend-compile", "doctor", "--json"]))
     assert (result["format"], result["platform"], result["versions"]["vllm"]) == (1, "host", "0.35.0")
     assert len(result["kernels"]) == 9
-    assert all(row["status"] == "passed" and row["error"] <= 1 and row["speedup"] > 0 for row in result["kernels"])
+    assert all(
+        row["status"] == "passed" and row["error"] <= 1 and row["speedup"] > 0 for row in result["kernels"]
+    )
 
 
 def test_a_wrong_kernel_is_a_finding(doctor, monkeypatch):
     monkeypatch.setattr(kernels, "gated", lambda gate, up, activation: gate * up)
     status, out, _ = doctor()
     assert status == 1
-    assert [line.split()[0] for line in out.splitlines() if " failed " in line] == ["host::swiglu", "host::geglu"]
+    assert [line.split()[0] for line in out.splitlines() if " failed " in line] == [
+        "host::swiglu",
+        "host::geglu",
+    ]
 
 
 def test_asking_for_an_npu_that_is_not_there(doctor):

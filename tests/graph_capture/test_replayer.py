@@ -9,7 +9,11 @@ from tests.compiling import assert_same
 
 def replayer(function, weights=(), written=(), **how):
     captures, refusals = [], []
-    return Replayer(function, HostPool(), weights, written, captures.append, refusals.append, **how), captures, refusals
+    return (
+        Replayer(function, HostPool(), weights, written, captures.append, refusals.append, **how),
+        captures,
+        refusals,
+    )
 
 
 def test_python_runs_twice_and_the_rest_are_replays():
@@ -70,7 +74,9 @@ def test_check_finds_a_frozen_scalar():
     for _ in range(3):
         run(torch.ones(4))
     state["scale"] = 3.0
-    with pytest.raises(CheckFailure, match=r"number 1, aten\.mul.*test_replayer\.py:.*2\.0.*3\.0.*a frozen scalar"):
+    with pytest.raises(
+        CheckFailure, match=r"number 1, aten\.mul.*test_replayer\.py:.*2\.0.*3\.0.*a frozen scalar"
+    ):
         run(torch.ones(4))
 
 

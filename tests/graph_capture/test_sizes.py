@@ -10,7 +10,11 @@ DEFAULT = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 
 
 @settings(max_examples=300)
-@given(st.dictionaries(st.integers(1, 14), st.integers(1, 1000), min_size=1), st.integers(1, 5), st.integers(1, 3))
+@given(
+    st.dictionaries(st.integers(1, 14), st.integers(1, 1000), min_size=1),
+    st.integers(1, 5),
+    st.integers(1, 3),
+)
 def test_least_padding_equals_brute_force(traffic, budget, multiple):
     candidates = range(multiple, 14 + multiple, multiple)
     lists = (sizes for count in range(1, budget + 1) for sizes in itertools.combinations(candidates, count))
@@ -33,11 +37,18 @@ def test_sequence_parallelism_gives_sizes_that_divide():
 
 def test_draft_tokens_need_no_divisibility_without_sequence_parallelism():
     result = plan([1, 2, 4, 12], [1, 2, 3, 4], Constraints(max_tokens=256, max_requests=4, query_length=3))
-    assert (result.mixed, result.decode, result.reasons, result.warnings) == ([1, 2, 4, 12], [1, 2, 3, 4], [], [])
+    assert (result.mixed, result.decode, result.reasons, result.warnings) == (
+        [1, 2, 4, 12],
+        [1, 2, 3, 4],
+        [],
+        [],
+    )
 
 
 def test_an_uncovered_decode_batch_is_named():
-    result = plan(DEFAULT, [1, 2, 4, 8, 16, 24], Constraints(max_tokens=2048, max_requests=32, query_length=17))
+    result = plan(
+        DEFAULT, [1, 2, 4, 8, 16, 24], Constraints(max_tokens=2048, max_requests=32, query_length=17)
+    )
     assert result.warnings == ["decode batches of 513 to 544 tokens have no graph, and run uncaptured"]
 
 
@@ -73,7 +84,9 @@ def test_a_plan_is_valid_and_drops_nothing_in_silence(mixed, decode, limits):
         assert 0 < tokens <= limits.max_tokens and tokens % limits.token_multiple == 0
         assert tokens * 10 <= (limits.max_bytes or 10**9)
     assert max(result.decode, default=0) <= limits.max_requests
-    assert len(result.mixed) * limits.graphs_per_mixed_size + len(result.decode) <= (limits.max_graphs or 10**9)
+    assert len(result.mixed) * limits.graphs_per_mixed_size + len(result.decode) <= (
+        limits.max_graphs or 10**9
+    )
     assert bool(result.reasons) == ((set(result.mixed), set(result.decode)) != (mixed, decode))
     unlimited = plan(mixed, decode, dataclasses.replace(limits, max_graphs=None))
     assert not result.decode or result.decode[-1] == unlimited.decode[-1]

@@ -63,7 +63,9 @@ ROPES = {
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("spelling", NORMS)
 def test_rms_norm(trial, spelling, dtype):
-    assert trial(NORMS[spelling], torch.randn(2, 5, 40).to(dtype), torch.randn(40).to(dtype)).fused == {"rms_norm": 1}
+    assert trial(NORMS[spelling], torch.randn(2, 5, 40).to(dtype), torch.randn(40).to(dtype)).fused == {
+        "rms_norm": 1
+    }
 
 
 @pytest.mark.parametrize("spelling", NORMS)
@@ -87,11 +89,19 @@ def test_gated_activations(trial, spelling, dtype):
 @pytest.mark.parametrize("spelling", ROPES)
 def test_rope(trial, spelling, heads_first):
     args = torch.randn(2, 5, 3, 16), torch.randn(2, 5, 1, 16), torch.randn(2, 5, 1, 16)
-    assert trial(ROPES[spelling], *(x.transpose(1, 2) if heads_first else x for x in args)).fused == {"rope": 1}
+    assert trial(ROPES[spelling], *(x.transpose(1, 2) if heads_first else x for x in args)).fused == {
+        "rope": 1
+    }
 
 
 @pytest.mark.parametrize(
-    "linear", [F.linear, lambda x, w, b: x @ w.T, lambda x, w, b: torch.addmm(b, x, w.t()), lambda x, w, b: x.mm(w.transpose(0, 1))]
+    "linear",
+    [
+        F.linear,
+        lambda x, w, b: x @ w.T,
+        lambda x, w, b: torch.addmm(b, x, w.t()),
+        lambda x, w, b: x.mm(w.transpose(0, 1)),
+    ],
 )
 def test_linear(trial, linear):
     assert trial(linear, torch.randn(5, 19), torch.randn(23, 19), torch.randn(23)).fused == {"linear": 1}
@@ -115,8 +125,16 @@ def wrong_second_half(x, y):
 @pytest.mark.parametrize(
     ("rule", "reason", "function"),
     [
-        ("rms_norm", "not over the last dimension", lambda x, y: x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6)),
-        ("rms_norm", "does not scale the tensor", lambda x, y: y * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+        (
+            "rms_norm",
+            "not over the last dimension",
+            lambda x, y: x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6),
+        ),
+        (
+            "rms_norm",
+            "does not scale the tensor",
+            lambda x, y: y * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+        ),
         ("rms_norm", "epsilon is not a constant", lambda x, y: unit(x, y[:, :1].abs())),
         ("rms_norm", "left to torch's default", lambda x, y: F.rms_norm(x, (8,))),
         ("rms_norm", "more than the last dimension", lambda x, y: F.rms_norm(x, (8, 8), y, 1e-6)),

@@ -78,7 +78,11 @@ def test_sizes_that_were_equal_when_traced_are_not_taken_to_be_equal(trial):
     model, traced = Block(16), [torch.randn(16, 16) for _ in range(2)]
     for x in traced:
         torch._dynamo.mark_dynamic(x, 0)
-    options = {"level": 3, "cache_dir": trial.folder, "guard_filter_fn": torch.compiler.skip_all_guards_unsafe}
+    options = {
+        "level": 3,
+        "cache_dir": trial.folder,
+        "guard_filter_fn": torch.compiler.skip_all_guards_unsafe,
+    }
     compiled = torch.compile(model, backend="ascend", options=options)
     compiled(*traced)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -113,7 +117,10 @@ index = st.integers(-4, 0)
 
 
 @settings(max_examples=40)
-@given(st.lists(st.tuples(st.sampled_from(STEPS), index, index), min_size=3, max_size=12), st.sets(index, max_size=2))
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), index, index), min_size=3, max_size=12),
+    st.sets(index, max_size=2),
+)
 def test_random_graphs_equal_eager_at_every_level(tmp_path_factory, steps, also_returned):
     returned = sorted({-1, *also_returned})
 

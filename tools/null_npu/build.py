@@ -12,7 +12,9 @@ import sys
 from pathlib import Path
 
 DEVICE = Path(__file__).with_name("device.c")
-LINKED = re.compile(r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)")
+LINKED = re.compile(
+    r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)"
+)
 LOOKED_UP = re.compile(rb"(?<!\w)(?:acl(?:nn|rt|mdl|op|Create|Destroy|Get|Set|sys)|Hccl)\w+(?=\0)")
 OPENED = {"libopapi.so", "libnnopbase.so"}
 LOGGED = re.compile(
@@ -69,9 +71,13 @@ def missing_symbols(objects: list[Path]) -> set[str]:
 
 
 def missing_libraries(objects: list[Path]) -> set[str]:
-    needed = {name for path in objects for name in re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", path))}
+    needed = {
+        name for path in objects for name in re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", path))
+    }
     present = {path.name for path in objects + shared_objects("torch", "lib/*.so")}
-    return (needed | OPENED) - present - set(re.findall(r"^\t(\S+)", run("/sbin/ldconfig", "-p"), re.MULTILINE))
+    return (
+        (needed | OPENED) - present - set(re.findall(r"^\t(\S+)", run("/sbin/ldconfig", "-p"), re.MULTILINE))
+    )
 
 
 def main(folder: Path) -> None:

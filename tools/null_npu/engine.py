@@ -49,7 +49,12 @@ def start(folder: Path, model: str, config: Any = None, options: Any = None, **e
         ours = {"self_check": False, "dump_dir": str(folder), **(options or {})}
         compilation["inductor_compile_config"] = {"ascend_compile": ours}
     additional = {"enable_cpu_binding": False, **engine_args.pop("additional_config", {})}
-    defaults = {"optimization_level": 3, "max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    defaults = {
+        "optimization_level": 3,
+        "max_model_len": 256,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 256,
+    }
     return LLM(
         str(write_model(model, folder / "model", **(config or {}))),
         load_format="dummy",

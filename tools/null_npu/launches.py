@@ -1,6 +1,6 @@
 """Prints launches per layer and compile time, for vllm-ascend's compiler and for ours, as Markdown.
 
-    tools/run npu python -m tools.null_npu.launches [MODEL ...] [--layers N] [--kernels]
+tools/run npu python -m tools.null_npu.launches [MODEL ...] [--layers N] [--kernels]
 """
 
 import argparse
@@ -12,7 +12,9 @@ from tools.null_npu.models import MODELS
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"all by default: {', '.join(MODELS)}")
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--kernels", action="store_true", help="also list our launches")
@@ -20,15 +22,29 @@ def main() -> None:
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
 
-    print("| Model | vllm-ascend's launches | Ours | vllm-ascend's compile CPU time | Ours |\n|---|---|---|---|---|")
+    print(
+        "| Model | vllm-ascend's launches | Ours | vllm-ascend's compile CPU time | Ours |\n|---|---|---|---|---|"
+    )
     for model in args.models or MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             peer, ours = (
-                run_engine(Path(scratch, choice), model, {"ASCEND_COMPILE": choice}, config={"num_hidden_layers": args.layers})
+                run_engine(
+                    Path(scratch, choice),
+                    model,
+                    {"ASCEND_COMPILE": choice},
+                    config={"num_hidden_layers": args.layers},
+                )
                 for choice in ("off", "auto")
             )
-            cells = [model, len(peer.log.layer()), len(ours.log.layer()), *(f"{run.compile_seconds:.2f} s" for run in (peer, ours))]
-            print("|", " | ".join(map(str, cells)), "|", *(ours.log.layer() if args.kernels else ()), flush=True)
+            cells = [
+                model,
+                len(peer.log.layer()),
+                len(ours.log.layer()),
+                *(f"{run.compile_seconds:.2f} s" for run in (peer, ours)),
+            ]
+            print(
+                "|", " | ".join(map(str, cells)), "|", *(ours.log.layer() if args.kernels else ()), flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -31,7 +31,12 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN3,
     "qwen3-w8a8": {**_QWEN3, "scheme": "W8A8"},
     "qwen3-w8a8-dynamic": {**_QWEN3, "scheme": "W8A8_DYNAMIC"},
-    "qwen3-moe": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 8, **_EXPERTS},
+    "qwen3-moe": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        **_EXPERTS,
+    },
     "qwen2": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"},
     "gemma3": {
         "architectures": ["Gemma3ForCausalLM"],
@@ -45,7 +50,13 @@ MODELS: dict[str, dict[str, Any]] = {
         "architectures": ["DeepseekV3ForCausalLM"],
         "model_type": "deepseek_v3",
         **_EXPERTS,
-        **{"n_routed_experts": 8, "n_shared_experts": 1, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0},
+        **{
+            "n_routed_experts": 8,
+            "n_shared_experts": 1,
+            "n_group": 2,
+            "topk_group": 1,
+            "first_k_dense_replace": 0,
+        },
         **{"routed_scaling_factor": 2.5, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
         **{"q_lora_rank": 256, "kv_lora_rank": 512, "num_key_value_heads": 4},
         **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64},
@@ -58,7 +69,10 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen3-32b": {**_QWEN3, **_32B},
     "qwen3-32b-w8a8": {**_QWEN3, **_32B, "scheme": "W8A8"},
 }
-_LINEARS = [*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))]
+_LINEARS = [
+    *(f"self_attn.{name}_proj" for name in "qkvo"),
+    *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
+]
 
 
 def write_model(name: str, folder: Path, **changes: Any) -> Path:

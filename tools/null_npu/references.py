@@ -63,7 +63,9 @@ def _by_schema(schema: Any, compute: Function) -> Function:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         defaults = {argument.name: argument.default_value for argument in schema.arguments}
         given = dict(zip(defaults, args, strict=False)) | kwargs
-        if unknown := [n for n, value in given.items() if n not in wanted and repr(value) != repr(defaults[n])]:
+        if unknown := [
+            n for n, value in given.items() if n not in wanted and repr(value) != repr(defaults[n])
+        ]:
             raise NotImplementedError(f"the reference for {schema.name} does not cover {unknown}")
         return compute(**{name: value for name, value in (defaults | given).items() if name in wanted})
 
@@ -129,7 +131,9 @@ def add_rms_norm_cast(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> 
 
 
 @reference("npu::npu_add_layer_norm", basis="one test; no doc page", inferred=True)
-def add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional_output: bool) -> Any:
+def add_layer_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional_output: bool
+) -> Any:
     x = (x1 + x2).float()
     mean = x.mean(-1, keepdim=True)
     y = (x - mean) * _rstd(x - mean, epsilon) * gamma + beta
@@ -138,7 +142,14 @@ def add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon:
 
 @reference("npu::npu_add_rms_norm_quant", basis="docs")
 def add_rms_norm_quant(
-    x1: Tensor, x2: Tensor, gamma: Tensor, scales1: Tensor, zero_points1: Tensor, beta: Any, epsilon: float, div_mode: bool
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    scales1: Tensor,
+    zero_points1: Tensor,
+    beta: Any,
+    epsilon: float,
+    div_mode: bool,
 ) -> Any:
     allowed = {torch.float16: (torch.float32, torch.int32), torch.bfloat16: (torch.bfloat16, torch.bfloat16)}
     assert (scales1.dtype, zero_points1.dtype) == allowed[x1.dtype] and scales1.shape == gamma.shape
@@ -148,7 +159,9 @@ def add_rms_norm_quant(
 
 
 @reference("npu::npu_add_rms_norm_dynamic_quant", basis="docs")
-def add_rms_norm_dynamic_quant(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Any, epsilon: float, output_mask: Any) -> Any:
+def add_rms_norm_dynamic_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Any, epsilon: float, output_mask: Any
+) -> Any:
     assert not output_mask or output_mask[0]
     y, scale = _per_row(_rms(x1 + x2, gamma, epsilon, beta))
     return y, y.new_empty(0), x1 + x2, scale, scale.new_empty(0)
@@ -158,13 +171,17 @@ _MX = "the order of results in its test and in vllm-ascend's fusion pass; the OC
 
 
 @reference("npu::npu_add_rms_norm_dynamic_mx_quant", basis=_MX)
-def add_rms_norm_mx_quant(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Any, epsilon: float, scale_alg: int, dst_type: int) -> Any:
+def add_rms_norm_mx_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Any, epsilon: float, scale_alg: int, dst_type: int
+) -> Any:
     y, scale, rstd = rms_norm_mx_quant(x1 + x2, gamma, beta, epsilon, scale_alg, dst_type)
     return y, x1 + x2, scale, rstd
 
 
 @reference("npu::npu_rms_norm_dynamic_mx_quant", basis=_MX)
-def rms_norm_mx_quant(x: Tensor, gamma: Tensor, beta: Any, epsilon: float, scale_alg: int, dst_type: int) -> Any:
+def rms_norm_mx_quant(
+    x: Tensor, gamma: Tensor, beta: Any, epsilon: float, scale_alg: int, dst_type: int
+) -> Any:
     return *_per_block(_rms(x, gamma, epsilon, beta), dst_type, scale_alg), _rstd(x, epsilon)
 
 
@@ -180,7 +197,9 @@ def dynamic_quant(input: Tensor, dst_type: int | None) -> Any:
 
 
 @reference("vllm::quantize", basis="vllm_ascend/ops/register_custom_ops.py, and the docs of npu_quantize")
-def quantize(in_tensor: Tensor, input_scale: Tensor, input_scale_reciprocal: Tensor, input_offset: Tensor) -> Any:
+def quantize(
+    in_tensor: Tensor, input_scale: Tensor, input_scale_reciprocal: Tensor, input_offset: Tensor
+) -> Any:
     return _int8(in_tensor.float() * input_scale_reciprocal + input_offset)
 
 
@@ -190,7 +209,9 @@ def swiglu(input: Tensor) -> Any:
 
 
 @reference("npu::npu_swiglu_quant", basis="docs; tests for the offset and for the dynamic scale's direction")
-def swiglu_quant(x: Tensor, smooth_scales: Tensor, offsets: Tensor, activate_left: bool, quant_mode: int) -> Any:
+def swiglu_quant(
+    x: Tensor, smooth_scales: Tensor, offsets: Tensor, activate_left: bool, quant_mode: int
+) -> Any:
     assert smooth_scales.dtype == torch.float32 and smooth_scales.shape == (1, x.shape[-1] // 2)
     y = _glu(x, F.silu, activate_left) * smooth_scales
     quantised, scale = _per_row(y)
@@ -232,7 +253,13 @@ def _pairs(width: int, rotary_mode: str) -> tuple[slice, slice]:
 
 @reference("npu::npu_mrope", basis="docs; op-plugin's C++ for the spelling of `interleave`")
 def mrope(
-    positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, head_size: int, mrope_section: Any, rotary_mode: str
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    mrope_section: Any,
+    rotary_mode: str,
 ) -> Any:
     assert query.ndim == key.ndim == 2 and query.dtype == key.dtype == cos_sin_cache.dtype
     cos, sin = cos_sin_cache[positions].float().chunk(2, -1)
@@ -253,7 +280,13 @@ def mrope(
 
 @reference("vllm::npu_rotary_embedding", basis="vllm_ascend/ops/rotary_embedding.py")
 def rotary_embedding(
-    positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, head_size: int, rotary_dim: int, is_neox_style: bool
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    rotary_dim: int,
+    is_neox_style: bool,
 ) -> Any:
     mode = "half" if is_neox_style else "interleave"
     q, k = mrope(positions, query.flatten(1), key.flatten(1), cos_sin_cache, head_size, None, mode)
@@ -311,7 +344,9 @@ def mm_reduce_scatter(input: Tensor, x2: Tensor, hcom: str, world_size: int, com
 
 
 @reference("npu::npu_all_gather_base_mm", basis="docs")
-def all_gather_mm(input: Tensor, x2: Tensor, hcom: str, world_size: int, gather_output: bool, comm_mode: str) -> Any:
+def all_gather_mm(
+    input: Tensor, x2: Tensor, hcom: str, world_size: int, gather_output: bool, comm_mode: str
+) -> Any:
     assert hcom == COMMUNICATOR and world_size == RANKS and comm_mode and gather_output
     gathered = input.repeat(RANKS, 1)
     return gathered @ x2, gathered

@@ -16,7 +16,13 @@ from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op, Results
 from ascend_compile.ops.kernel import Kernel, Site, require
 
-_CHIPS_BY_SOC = {"ascend910b": A2, "ascend910_93": A3, "ascend910c": A3, "ascend310p": P310, "ascend950": A950}
+_CHIPS_BY_SOC = {
+    "ascend910b": A2,
+    "ascend910_93": A3,
+    "ascend910c": A3,
+    "ascend310p": P310,
+    "ascend950": A950,
+}
 # From vllm-ascend's release notes, for HDK 25.5.1 and CANN 8.5 or later. They give no figure for A2.
 _GRAPH_LIMITS = {A3: 32 * 1024, A950: 64 * 1024}
 _SEVERAL_LAUNCHES = ("vllm_ir::", "vllm::npu_rotary_embedding", "aten::rms_norm")
@@ -35,7 +41,9 @@ class AscendDevice(Device):
         self.graph_limit = _GRAPH_LIMITS.get(chip)
         self.stamps = VersionStamps()
         self._batch_invariant = batch_invariant
-        self._groups = {name: Group(*group, self._collective_mode()) for name, group in (groups or {}).items()}
+        self._groups = {
+            name: Group(*group, self._collective_mode()) for name, group in (groups or {}).items()
+        }
         self.kernels = [self._kernel(lowering) for lowering in LOWERINGS]
 
     @classmethod
@@ -84,9 +92,13 @@ class AscendDevice(Device):
             require(spec.batch_invariant or not self._batch_invariant, "VLLM_BATCH_INVARIANT rules it out")
             if "group" in args:
                 # On A2, all of a model's fused collectives must share one communicator.
-                require(args["group"] in self._groups, f"group {args['group']} is not the tensor-parallel one")
+                require(
+                    args["group"] in self._groups, f"group {args['group']} is not the tensor-parallel one"
+                )
                 ranks = self._groups[args["group"]].ranks
-                require(ranks in (2, 4, 8) or "ranks" in args, f"there are {ranks} ranks, and must be 2, 4 or 8")
+                require(
+                    ranks in (2, 4, 8) or "ranks" in args, f"there are {ranks} ranks, and must be 2, 4 or 8"
+                )
 
         def run(**args: Any) -> Results:
             if "group" in args:

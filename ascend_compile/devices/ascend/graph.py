@@ -14,7 +14,9 @@ _FEWER_GRAPHS = (
     "The device has no streams left for another graph. Capture fewer sizes (see `ascend-compile plan`), "
     "set the option max_graphs, or use -cc.cudagraph_mode=FULL_DECODE_ONLY"
 )
-_NO_WAITING = "The model waits for the device, which a graph cannot record. Move that out of the captured code"
+_NO_WAITING = (
+    "The model waits for the device, which a graph cannot record. Move that out of the captured code"
+)
 _ADVICE = {
     "207008": _FEWER_GRAPHS,
     "stream resources are insufficient": _FEWER_GRAPHS,
@@ -67,4 +69,6 @@ class AclGraphPool(GraphPool):
 
     def size(self) -> int:
         segments = torch_npu.npu.memory_snapshot()
-        return sum(s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == tuple(self._handle()))
+        return sum(
+            s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == tuple(self._handle())
+        )

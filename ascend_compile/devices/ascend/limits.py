@@ -54,7 +54,9 @@ class Spec:
             if args.get(name) is not None:
                 require(args[name].dtype == x.dtype, f"{name} is {args[name].dtype}, and must be {x.dtype}")
         for limit in self.limits:
-            if chip in limit.chips and ((value := limit.measure(args, site)) is None or not limit.allows(value)):
+            if chip in limit.chips and (
+                (value := limit.measure(args, site)) is None or not limit.allows(value)
+            ):
                 shown = "not known at compile time" if value is None else value
                 raise Declined(f"{limit.what} is {shown}, and must be {limit.must_be}")
 
@@ -111,7 +113,11 @@ def rope_layout(x: torch.Tensor, cos: torch.Tensor) -> list[int] | None:
 def _rope_shapes(args: Args, site: Site) -> str:
     x, cos, sin = args["x"], args["cos"], args["sin"]
     order = rope_layout(x, cos)
-    return "by token" if order and order == rope_layout(x, sin) else f"{list(cos.shape)} for x of {list(x.shape)}"
+    return (
+        "by token"
+        if order and order == rope_layout(x, sin)
+        else f"{list(cos.shape)} for x of {list(x.shape)}"
+    )
 
 
 def _rope_batch_and_heads(args: Args, site: Site) -> int | None:
@@ -127,7 +133,9 @@ def _interleaved_batches(args: Args, site: Site) -> int | None:
 
 def _aligned(what: str, measure: Measure) -> Limit:
     """The docs ask for a multiple of 32 in fp16 and bf16, and of 16 in fp32."""
-    return multiple_of(f"{what} in bytes", lambda a, s: (n := measure(a, s)) and n * a["q"].dtype.itemsize, 64)
+    return multiple_of(
+        f"{what} in bytes", lambda a, s: (n := measure(a, s)) and n * a["q"].dtype.itemsize, 64
+    )
 
 
 def _sizes(args: Args) -> tuple[int, int, int]:
@@ -181,12 +189,22 @@ _QK = (
 )
 _QK_DTYPES = ("q_weight", "k_weight", "v_weight", "q_bias", "k_bias", "table")
 _VECTOR_BUFFER = 87040
-_QK_NORM = (*_QK, one_of("the head size", _HEAD_SIZE, 128), at_most("one token's vector buffer", _qk_buffer_bytes, _VECTOR_BUFFER))
+_QK_NORM = (
+    *_QK,
+    one_of("the head size", _HEAD_SIZE, 128),
+    at_most("one token's vector buffer", _qk_buffer_bytes, _VECTOR_BUFFER),
+)
 _SCATTERED = (
     _NO_BIAS,
     at_least("the matmul's inner size", _width("x"), 256),
     at_most("the matmul's inner size", _width("x"), 65534),
-    Limit("the number of ranks", lambda args, site: args["ranks"], "2, 4 or 8", (2, 4, 8).__contains__, (A2, A950)),
+    Limit(
+        "the number of ranks",
+        lambda args, site: args["ranks"],
+        "2, 4 or 8",
+        (2, 4, 8).__contains__,
+        (A2, A950),
+    ),
     one_of("the number of ranks", lambda args, site: args["ranks"], 2, 4, 8, 16, 32),
 )
 
@@ -199,9 +217,16 @@ SPECS = {
     ),
     # vllm_ascend/batch_invariant.py splits the add from the norm, since this family is not batch-invariant.
     "npu_add_rms_norm": Spec("docs", CHIPS, FLOATS, _NORM, batch_invariant=False),
-    "npu_add_rms_norm_bias": Spec("vllm_ascend/ops/layernorm.py", (A2, A3), FLOATS, _NORM, batch_invariant=False),
+    "npu_add_rms_norm_bias": Spec(
+        "vllm_ascend/ops/layernorm.py", (A2, A3), FLOATS, _NORM, batch_invariant=False
+    ),
     "npu_add_rms_norm_cast": Spec(
-        "tests, where it is skipped; no doc page", (A2, A3), HALF, [*_NORM, _NO_BIAS], confirmed=False, batch_invariant=False
+        "tests, where it is skipped; no doc page",
+        (A2, A3),
+        HALF,
+        [*_NORM, _NO_BIAS],
+        confirmed=False,
+        batch_invariant=False,
     ),
     "npu_add_layer_norm": Spec(
         "tests; no doc page",
@@ -231,10 +256,18 @@ SPECS = {
         batch_invariant=False,
     ),
     "npu_add_rms_norm_dynamic_mx_quant": Spec(
-        "vllm_ascend/compilation/passes/norm_quant_fusion_pass.py", (A950,), HALF, _NORM, batch_invariant=False
+        "vllm_ascend/compilation/passes/norm_quant_fusion_pass.py",
+        (A950,),
+        HALF,
+        _NORM,
+        batch_invariant=False,
     ),
-    "npu_rms_norm_dynamic_mx_quant": Spec("vllm_ascend/compilation/passes/norm_quant_fusion_pass.py", (A950,), HALF, _NORM),
-    "npu_swiglu": Spec("docs; vllm_ascend/ops/activation.py calls it on every chip", CHIPS, FLOATS, [_JOINED]),
+    "npu_rms_norm_dynamic_mx_quant": Spec(
+        "vllm_ascend/compilation/passes/norm_quant_fusion_pass.py", (A950,), HALF, _NORM
+    ),
+    "npu_swiglu": Spec(
+        "docs; vllm_ascend/ops/activation.py calls it on every chip", CHIPS, FLOATS, [_JOINED]
+    ),
     "npu_swiglu_quant": Spec(
         "docs; tests for the offset",
         (A2, A3, A950),
@@ -252,7 +285,11 @@ SPECS = {
         "docs; tests for the scale's direction",
         (A2, A3),
         HALF,
-        [_JOINED, at_most("the last dimension", _width("x"), 2 * 10496), multiple_of("the last dimension", _width("x"), 128)],
+        [
+            _JOINED,
+            at_most("the last dimension", _width("x"), 2 * 10496),
+            multiple_of("the last dimension", _width("x"), 128),
+        ],
     ),
     "npu_gelu_mul": Spec(
         "docs",
@@ -262,7 +299,11 @@ SPECS = {
             _JOINED,
             _DIMENSIONS,
             at_most("the last dimension", _width("x"), 1024),
-            multiple_of("half a row in bytes", lambda args, site: args["x"].shape[-1] * args["x"].dtype.itemsize // 2, 32),
+            multiple_of(
+                "half a row in bytes",
+                lambda args, site: args["x"].shape[-1] * args["x"].dtype.itemsize // 2,
+                32,
+            ),
             at_most("the number of rows", _most_rows, 200_000),
         ],
     ),
@@ -297,7 +338,11 @@ SPECS = {
                 lambda args, site: list(args["sections"] or ()),
                 *([], [16, 24, 24], [24, 20, 20], [8, 12, 12], [16, 16, 16, 16]),
             ),
-            one_of("the number of position rows", lambda args, site: args["positions"].ndim - bool(args["sections"]), 1),
+            one_of(
+                "the number of position rows",
+                lambda args, site: args["positions"].ndim - bool(args["sections"]),
+                1,
+            ),
         ],
         same_dtype=("k", "table"),
     ),
@@ -335,7 +380,11 @@ SPECS = {
         batch_invariant=False,
     ),
     "npu_mm_reduce_scatter_base": Spec(
-        "docs; for the 950, vllm_ascend/device/device_op.py", (A2, A3, A950), HALF, _SCATTERED, batch_invariant=False
+        "docs; for the 950, vllm_ascend/device/device_op.py",
+        (A2, A3, A950),
+        HALF,
+        _SCATTERED,
+        batch_invariant=False,
     ),
     "npu_all_gather_base_mm": Spec("docs", (A2, A3), HALF, _SCATTERED, batch_invariant=False),
 }

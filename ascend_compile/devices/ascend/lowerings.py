@@ -49,17 +49,23 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: None) 
     return (npu.npu_rms_norm(x, _gamma(weight, offset), eps)[0],)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: None) -> Results:
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: None
+) -> Results:
     y, _, total = npu.npu_add_rms_norm(x, residual, _gamma(weight, offset), eps)
     return y, total
 
 
-def add_rms_norm_bias(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: Tensor) -> Results:
+def add_rms_norm_bias(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: Tensor
+) -> Results:
     y, _, total = torch.ops._C_ascend.npu_add_rms_norm_bias(x, residual, _gamma(weight, offset), bias, eps)
     return y, total
 
 
-def add_rms_norm_cast(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: None) -> Results:
+def add_rms_norm_cast(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: None
+) -> Results:
     wide, y, _, total = npu.npu_add_rms_norm_cast(x, residual, _gamma(weight, offset), eps)
     return y, total, wide
 
@@ -70,15 +76,27 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, ep
 
 
 def norm_static_quant(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: Any, scale: Tensor, zero: Tensor, **_: Any
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    offset: float,
+    bias: Any,
+    scale: Tensor,
+    zero: Tensor,
+    **_: Any,
 ) -> Results:
     half = x.dtype == torch.float16
     scale, zero = scale.to(torch.float32 if half else x.dtype), zero.to(torch.int32 if half else x.dtype)
-    y, _, total = npu.npu_add_rms_norm_quant(x, residual, _gamma(weight, offset), scale, zero, bias, epsilon=eps)
+    y, _, total = npu.npu_add_rms_norm_quant(
+        x, residual, _gamma(weight, offset), scale, zero, bias, epsilon=eps
+    )
     return y, None, total
 
 
-def norm_dynamic_quant(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: Any, **_: Any) -> Results:
+def norm_dynamic_quant(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: Any, **_: Any
+) -> Results:
     y, _, total, scales, _ = npu.npu_add_rms_norm_dynamic_quant(
         x, residual, _gamma(weight, offset), beta=bias, epsilon=eps, output_mask=[True, False]
     )
@@ -102,7 +120,11 @@ def swiglu(x: Tensor, up: None) -> Results:
 
 def swiglu_static_quant(x: Tensor, reciprocal: Tensor, zero: Tensor, **_: Any) -> Results:
     y, _ = npu.npu_swiglu_quant(
-        x, smooth_scales=reciprocal.float()[None], offsets=zero.float()[None], activate_left=True, quant_mode=0
+        x,
+        smooth_scales=reciprocal.float()[None],
+        offsets=zero.float()[None],
+        activate_left=True,
+        quant_mode=0,
     )
     return y, None
 
@@ -136,7 +158,13 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Results:
 
 
 def rope_lookup(
-    positions: Tensor, q: Tensor, k: Tensor, table: Tensor, head_size: int, interleaved: bool, sections: Sequence[int] | None
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor,
+    table: Tensor,
+    head_size: int,
+    interleaved: bool,
+    sections: Sequence[int] | None,
 ) -> Results:
     how = {"mrope_section": sections or [0, 0, 0], "rotary_mode": "interleave" if interleaved else "half"}
     return tuple(npu.npu_mrope(positions, q.flatten(1), k.flatten(1), table, head_size, **how))
@@ -164,7 +192,9 @@ def matmul_all_reduce(x: Tensor, weight: Tensor, bias: None, group: Group) -> Re
     return (npu.npu_mm_all_reduce_base(_rows(x), weight.t(), group.communicator),)
 
 
-def matmul_reduce_scatter(x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int, padded: bool) -> Results:
+def matmul_reduce_scatter(
+    x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int, padded: bool
+) -> Results:
     x = _rows(x)
     if padded:
         x = F.pad(x, (0, 0, 0, -x.shape[0] % ranks))
@@ -197,7 +227,9 @@ LOWERINGS = (
     Lowering("npu::npu_add_rms_norm_quant", ops.norm_quant, norm_static_quant, _scheme("static")),
     Lowering("npu::npu_add_rms_norm_dynamic_quant", ops.norm_quant, norm_dynamic_quant, _scheme("dynamic")),
     Lowering("npu::npu_add_rms_norm_dynamic_mx_quant", ops.norm_quant, norm_mx_quant, _scheme("mx")),
-    Lowering("npu::npu_rms_norm_dynamic_mx_quant", ops.norm_quant, norm_mx_quant, _scheme("mx", residual=False)),
+    Lowering(
+        "npu::npu_rms_norm_dynamic_mx_quant", ops.norm_quant, norm_mx_quant, _scheme("mx", residual=False)
+    ),
     Lowering("npu::npu_swiglu", ops.swiglu, swiglu),
     Lowering("npu::npu_swiglu_quant", ops.swiglu_quant, swiglu_static_quant, _scheme("static")),
     Lowering("npu::npu_dequant_swiglu_quant", ops.swiglu_quant, swiglu_dynamic_quant, _scheme("dynamic")),

@@ -20,7 +20,15 @@ def write_kv(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
 
 
 def attend(
-    out: Tensor, query: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, starts: Tensor, scale: float, window: int, cap: float
+    out: Tensor,
+    query: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    starts: Tensor,
+    scale: float,
+    window: int,
+    cap: float,
 ) -> None:
     """Request i has the rows from `starts[i]`, `lengths[i]` tokens in all, and the blocks in `table[i]`.
 
@@ -34,14 +42,26 @@ def attend(
 
 def _write_kv_in_torch(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     (rows,) = (slots[: len(key)] >= 0).nonzero(as_tuple=True)
-    cache[slots[rows] // cache.shape[1], slots[rows] % cache.shape[1]] = torch.cat((key[rows], value[rows]), -1)
+    cache[slots[rows] // cache.shape[1], slots[rows] % cache.shape[1]] = torch.cat(
+        (key[rows], value[rows]), -1
+    )
 
 
 def _attend_in_torch(
-    out: Tensor, query: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, starts: Tensor, scale: float, window: int, cap: float
+    out: Tensor,
+    query: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    starts: Tensor,
+    scale: float,
+    window: int,
+    cap: float,
 ) -> None:
     out.zero_()
-    for blocks, length, (start, stop) in zip(table, lengths.tolist(), itertools.pairwise(starts.tolist()), strict=False):
+    for blocks, length, (start, stop) in zip(
+        table, lengths.tolist(), itertools.pairwise(starts.tolist()), strict=False
+    ):
         if not 0 < stop - start <= length:
             continue
         entries = cache[blocks[: -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
@@ -54,6 +74,9 @@ def _attend_in_torch(
         out[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
-for _name, _function, _written in ("write_kv", _write_kv_in_torch, "cache"), ("attend", _attend_in_torch, "out"):
+for _name, _function, _written in (
+    ("write_kv", _write_kv_in_torch, "cache"),
+    ("attend", _attend_in_torch, "out"),
+):
     OPS.define(_name + torch.library.infer_schema(_function, mutates_args=[_written]))
     OPS.impl(_name, _function, "CPU")

@@ -22,12 +22,18 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """None, after one warning, if the kernels cannot be built here. `CC` and `CFLAGS` are honoured."""
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
+    command = [
+        *shlex.split(os.environ.get("CC") or "cc"),
+        *_FLAGS,
+        *shlex.split(os.environ.get("CFLAGS", "")),
+    ]
     try:
         return _load(command)
     except (OSError, subprocess.CalledProcessError) as error:
         detail = getattr(error, "stderr", None) or error
-        logger.warning("No C compiler could build the host kernels, so torch runs those ops, more slowly: %s", detail)
+        logger.warning(
+            "No C compiler could build the host kernels, so torch runs those ops, more slowly: %s", detail
+        )
         return None
 
 
@@ -42,7 +48,16 @@ def _load(command: list[str]) -> ctypes.CDLL:
             return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, "kernels.so")
-        _run([*command, "-shared", "-o", str(built), *(str(path) for path in sources if path.suffix == ".c"), "-lm"])
+        _run(
+            [
+                *command,
+                "-shared",
+                "-o",
+                str(built),
+                *(str(path) for path in sources if path.suffix == ".c"),
+                "-lm",
+            ]
+        )
         try:
             write_atomically(folder / _name(built.read_bytes()), built.read_bytes())
         except OSError as error:

@@ -32,10 +32,14 @@ class CopyOnWriteStamps(VersionStamps):
     def stamp(self, weight: Tensor) -> Any:
         storage: Any = weight.untyped_storage()
         if not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
-            if not storage.resizable() or storage.is_shared():  # a file, NumPy or another process can write to it
+            if (
+                not storage.resizable() or storage.is_shared()
+            ):  # a file, NumPy or another process can write to it
                 return None
             torch._lazy_clone(weight.detach())
-            storage.ascend_compile_epoch = object()  # on the storage, since other compilations may watch it too
+            storage.ascend_compile_epoch = (
+                object()
+            )  # on the storage, since other compilations may watch it too
         return super().stamp(weight), getattr(storage, "ascend_compile_epoch", None)
 
 
@@ -56,7 +60,9 @@ class HostDevice(Device):
         self.kernels = [
             _kernel(ops.rms_norm, _rms_norm, _dtypes("x")),
             _kernel(ops.add_rms_norm, _add_rms_norm, _add_rms_norm_limits),
-            _kernel(ops.swiglu, lambda x, up: (kernels.gated(*gate_and_up(x, up), "silu"),), _dtypes("x", "up")),
+            _kernel(
+                ops.swiglu, lambda x, up: (kernels.gated(*gate_and_up(x, up), "silu"),), _dtypes("x", "up")
+            ),
             _kernel(ops.geglu, _geglu, _dtypes("x", "up")),
             _kernel(ops.scale_add, lambda x, y, scale: (torch.add(y, x, alpha=scale),), _dtypes("x", "y")),
             _kernel(ops.rope, lambda **args: (kernels.rope(**args),), _dtypes("x", "cos", "sin")),
@@ -113,11 +119,15 @@ def _packed_linear_limits(args: Args, site: Site) -> None:
     require("weight" in site.weights, "the weight is not a parameter whose changes we can follow")
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None) -> Results:
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None
+) -> Results:
     return (kernels.rms_norm(x, weight, eps, offset, dtype or x.dtype),)
 
 
-def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, bias: None) -> Results:
+def _add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, bias: None
+) -> Results:
     return tuple(kernels.add_rms_norm(x, residual, weight, eps, offset))
 
 
@@ -125,5 +135,7 @@ def _geglu(x: Tensor, up: Tensor | None, approximate: str) -> Results:
     return (kernels.gated(*gate_and_up(x, up), approximate),)
 
 
-def _rope_lookup(positions: Tensor, q: Tensor, k: Tensor, table: Tensor, head_size: int, interleaved: bool, sections: None) -> Results:
+def _rope_lookup(
+    positions: Tensor, q: Tensor, k: Tensor, table: Tensor, head_size: int, interleaved: bool, sections: None
+) -> Results:
     return [kernels.rope_lookup(x, positions, table, head_size, interleaved) for x in (q, k)]

@@ -69,7 +69,9 @@ class _Recorder(Watch):
 
     def finish(self) -> None:
         runs = itertools.groupby(self._calls, lambda call: isinstance(call, bytes))
-        self._calls = [call for is_native, run in runs for call in ([native.Batch(list(run))] if is_native else run)]
+        self._calls = [
+            call for is_native, run in runs for call in ([native.Batch(list(run))] if is_native else run)
+        ]
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         with _NoHostReads():
@@ -95,7 +97,9 @@ class _Recorder(Watch):
             return pooled
 
         result = tree_map_only(Tensor, into_pool, result)
-        if not only_allocates(op) and (written or any(t is not None for t in moved) or not op._schema.returns):
+        if not only_allocates(op) and (
+            written or any(t is not None for t in moved) or not op._schema.returns
+        ):
             self._record(op, *tree_map_only(Tensor, self._freeze, (args, kwargs)), moved)
         return result
 
@@ -112,7 +116,9 @@ class _Recorder(Watch):
 
     def _plain(self, tensor: Tensor) -> Tensor:
         if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
-            raise CaptureError(f"a sparse, quantised or lazily conjugated tensor at {model_line()} cannot be captured")
+            raise CaptureError(
+                f"a sparse, quantised or lazily conjugated tensor at {model_line()} cannot be captured"
+            )
         return tensor
 
     def _freeze(self, tensor: Tensor) -> Tensor:
@@ -152,14 +158,21 @@ def _call_and_copy(op: OpOverload, args: Any, kwargs: Any, results: list[Tensor 
     for result, value in zip(results, tensors_in(op(*args, **kwargs)), strict=True):
         if result is not None:
             if result.shape != value.shape:
-                raise CaptureError(f"{op} gave shape {list(value.shape)} at replay and {list(result.shape)} at capture")
+                raise CaptureError(
+                    f"{op} gave shape {list(value.shape)} at replay and {list(result.shape)} at capture"
+                )
             unexpanded(result).copy_(value[tuple(map(slice, unexpanded(result).shape))])
 
 
 @functools.cache
 def _out_variant(op: OpOverload) -> OpOverload | None:
     """Only for ops whose `out=` form is known to compute the same thing."""
-    if torch.Tag.pointwise not in op.tags and op.overloadpacket not in (aten.mm, aten.addmm, aten.bmm, aten.cat):
+    if torch.Tag.pointwise not in op.tags and op.overloadpacket not in (
+        aten.mm,
+        aten.addmm,
+        aten.bmm,
+        aten.cat,
+    ):
         return None
     wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
     for name in op.overloadpacket.overloads():

@@ -29,7 +29,11 @@ def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
 def _like(x: Tensor, *_: Any) -> Tensor:
     """Empty, with x's order of dimensions if that keeps rows contiguous."""
-    return torch.empty_like(x) if x.ndim <= 4 and isinstance(step := x.stride(-1), int) and step == 1 else x.new_empty(x.shape)
+    return (
+        torch.empty_like(x)
+        if x.ndim <= 4 and isinstance(step := x.stride(-1), int) and step == 1
+        else x.new_empty(x.shape)
+    )
 
 
 def _product(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
@@ -50,9 +54,13 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype:
 
 
 @_kernel(lambda x, *_: (_like(x), _like(x)))
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
     y, total = _like(x), _like(x)
-    launch("rms_norm", [_rowwise(y), _rowwise(total)], [*map(_rowwise, (x, residual, weight))], [], [eps, offset])
+    launch(
+        "rms_norm", [_rowwise(y), _rowwise(total)], [*map(_rowwise, (x, residual, weight))], [], [eps, offset]
+    )
     return y, total
 
 
@@ -74,7 +82,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 def rope_lookup(x: Tensor, positions: Tensor, table: Tensor, head_size: int, interleaved: bool) -> Tensor:
     y = x.new_empty(x.shape)
     heads = x.shape[0], x.shape[1:].numel() // head_size, head_size
-    inputs = [x.reshape(heads) if x.stride(-1) == 1 else x.contiguous().view(heads), positions.contiguous(), _rowwise(table)]
+    inputs = [
+        x.reshape(heads) if x.stride(-1) == 1 else x.contiguous().view(heads),
+        positions.contiguous(),
+        _rowwise(table),
+    ]
     launch("rope_lookup", [y.view(heads)], inputs, [interleaved], [])
     return y
 
@@ -83,11 +95,17 @@ def _torch_is_faster(x: Tensor) -> bool:
     """For many rows, oneDNN and MKL win wherever the processor has instructions for the dtype."""
     if x.shape[:-1].numel() <= _MOST_ROWS_TO_BEAT_TORCH:
         return False
-    native = torch.ops.mkldnn._is_mkldnn_bf16_supported if x.dtype == torch.bfloat16 else torch.ops.mkldnn._is_mkldnn_fp16_supported
+    native = (
+        torch.ops.mkldnn._is_mkldnn_bf16_supported
+        if x.dtype == torch.bfloat16
+        else torch.ops.mkldnn._is_mkldnn_fp16_supported
+    )
     return x.dtype == torch.float32 or native()
 
 
-def _multiply(kernel: str, x: Tensor, weight: Tensor, stored: Tensor, bias: Tensor | None, any_rows: bool) -> Tensor:
+def _multiply(
+    kernel: str, x: Tensor, weight: Tensor, stored: Tensor, bias: Tensor | None, any_rows: bool
+) -> Tensor:
     if not is_rowwise(stored) or (not any_rows and _torch_is_faster(x)):
         return F.linear(x, weight, bias).contiguous()
     y = _product(x, weight)
@@ -106,7 +124,9 @@ def packed_linear(x: Tensor, weight: Tensor, packed: Tensor, bias: Tensor | None
     return _multiply("packed_linear", x, weight, packed, bias, any_rows)
 
 
-@_kernel(lambda weight: weight.new_empty(-(-weight.shape[0] // panel_width()), weight.shape[1], panel_width()))
+@_kernel(
+    lambda weight: weight.new_empty(-(-weight.shape[0] // panel_width()), weight.shape[1], panel_width())
+)
 def pack(weight: Tensor) -> Tensor:
     """The layout that csrc/matmul.c's `panel_tile` reads."""
     width, inner = panel_width(), weight.shape[1]

@@ -22,7 +22,11 @@ launch = torch.ops.ascend_compile.launch.default
 
 
 def encode(
-    kernel: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor | None], ints: Sequence[int], floats: Sequence[float]
+    kernel: str,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor | None],
+    ints: Sequence[int],
+    floats: Sequence[float],
 ) -> bytes:
     """A `Launch` struct. It holds addresses, so the caller must keep the tensors alive."""
     fields = []

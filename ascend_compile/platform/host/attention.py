@@ -33,7 +33,9 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # abstract in the base, though it has a body
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> HostMetadata:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> HostMetadata:
         common = common_attn_metadata
         return HostMetadata(common.block_table_tensor, common.seq_lens, common.query_start_loc)
 
@@ -53,18 +55,37 @@ class HostAttention(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         **extras: Any,
     ) -> None:
-        features = {"ALiBi": alibi_slopes, f"{attn_type} attention": attn_type != AttentionType.DECODER or None, **extras}
+        features = {
+            "ALiBi": alibi_slopes,
+            f"{attn_type} attention": attn_type != AttentionType.DECODER or None,
+            **extras,
+        }
         if found := [name for name, value in features.items() if value is not None and name != "layer_idx"]:
             raise ValueError(f"ascend_compile's host attention does not support {' or '.join(found)}")
-        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, float(scale)
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = (
+            num_heads,
+            num_kv_heads,
+            head_size,
+            float(scale),
+        )
         self.kv_cache_dtype = kv_cache_dtype
         self._window, self._cap = sliding_window or 0, float(logits_soft_cap or 0)
 
-    def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
         write_kv(kv_cache.transpose(1, 2), key, value, slot_mapping)
 
     def forward(
-        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, attn_metadata: HostMetadata | None, output: Tensor, **_: Any
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: HostMetadata | None,
+        output: Tensor,
+        **_: Any,
     ) -> Tensor:
         if attn_metadata is None:  # a run that only compiles
             return output.zero_()

@@ -21,7 +21,9 @@ class HostIntegration:
         self.versions: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def capture_full(self, original: Any, check: bool, full_graph: "FullGraph", *args: Any, **kwargs: Any) -> Iterator[Graph]:
+    def capture_full(
+        self, original: Any, check: bool, full_graph: "FullGraph", *args: Any, **kwargs: Any
+    ) -> Iterator[Graph]:
         with self.pool.capture(check) as graph:
             yield graph
         full_graph.replay = graph.replay

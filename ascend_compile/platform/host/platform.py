@@ -32,7 +32,9 @@ class HostPlatform(CpuPlatform):
         return False
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
         return f"{_PACKAGE}.host.attention.HostAttentionBackend"
 
     @classmethod
@@ -55,7 +57,11 @@ class HostPlatform(CpuPlatform):
             config.cudagraph_mode = CUDAGraphMode.NONE
             config.inductor_compile_config.update(combo_kernels=False, benchmark_combo_kernel=False)
         elif config.ir_enable_torch_wrap is None:  # without it, vLLM's norms and RoPE reach us in pieces
-            compiles = vllm_config.optimization_level > 0 if config.mode is None else config.mode == CompilationMode.VLLM_COMPILE
+            compiles = (
+                vllm_config.optimization_level > 0
+                if config.mode is None
+                else config.mode == CompilationMode.VLLM_COMPILE
+            )
             config.ir_enable_torch_wrap = compiles
 
     @classmethod

@@ -41,14 +41,22 @@ def _spans(requests: Tensor, starts: Tensor) -> Iterator[tuple[int, int, int]]:
         yield request, start, stop
 
 
-def _apply_write(out: Tensor, stride: int, rows: Tensor, starts: Tensor, values: Tensor, ends: Tensor, *_: Any, **__: Any) -> None:
+def _apply_write(
+    out: Tensor, stride: int, rows: Tensor, starts: Tensor, values: Tensor, ends: Tensor, *_: Any, **__: Any
+) -> None:
     flat, bounds = out.view(-1), itertools.pairwise([0, *ends.tolist()])
     for row, start, (low, high) in zip(rows.tolist(), starts.tolist(), bounds, strict=True):
         flat[row * stride + start :][: high - low] = values[low:high]
 
 
 def _prepare_prefill_inputs(
-    input_ids: Tensor, lookahead: Tensor, requests: Tensor, starts: Tensor, tokens: Tensor, prompt_lengths: Tensor, computed: Tensor
+    input_ids: Tensor,
+    lookahead: Tensor,
+    requests: Tensor,
+    starts: Tensor,
+    tokens: Tensor,
+    prompt_lengths: Tensor,
+    computed: Tensor,
 ) -> None:
     """`lookahead` is for drafters, which the host platform refuses."""
     done, prompts = computed.numpy(), prompt_lengths.numpy()
@@ -57,7 +65,9 @@ def _prepare_prefill_inputs(
             input_ids[start:stop] = tokens[request, done[request] :][: stop - start]
 
 
-def _prepare_positions(requests: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, seq_lens: Tensor) -> None:
+def _prepare_positions(
+    requests: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, seq_lens: Tensor
+) -> None:
     done, places, lengths = computed.numpy(), positions.numpy(), seq_lens.numpy()
     lengths[:] = 0
     for i, (request, start, stop) in enumerate(_spans(requests, starts)):
@@ -66,7 +76,13 @@ def _prepare_positions(requests: Tensor, starts: Tensor, computed: Tensor, posit
 
 
 def _insert_sampled_tokens(
-    input_ids: Tensor, requests: Tensor, last_sampled: Tensor, starts: Tensor, seq_lens: Tensor, prompt_lengths: Tensor, *_: Any
+    input_ids: Tensor,
+    requests: Tensor,
+    last_sampled: Tensor,
+    starts: Tensor,
+    seq_lens: Tensor,
+    prompt_lengths: Tensor,
+    *_: Any,
 ) -> Tensor:
     batch = requests.numpy()
     last_rows = starts.numpy()[1 : len(batch) + 1].astype(np.int64) - 1
@@ -75,7 +91,9 @@ def _insert_sampled_tokens(
     return torch.from_numpy(last_rows)
 
 
-def _count_sampled(sampled: Tensor, seq_lens: Tensor, _: Tensor, requests: Tensor, prompt_lengths: Tensor) -> tuple[Tensor, Tensor]:
+def _count_sampled(
+    sampled: Tensor, seq_lens: Tensor, _: Tensor, requests: Tensor, prompt_lengths: Tensor
+) -> tuple[Tensor, Tensor]:
     sampled.numpy()[seq_lens.numpy()[: len(requests)] < prompt_lengths.numpy()[requests.numpy()]] = 0
     return sampled, torch.zeros_like(sampled)
 
@@ -95,7 +113,9 @@ def _post_update(
     **__: Any,
 ) -> None:
     done, last, tokens, totals = (t.numpy() for t in (computed, last_sampled, all_tokens, total_lengths))
-    for (request, start, stop), (token,), count in zip(_spans(requests, starts), sampled.tolist(), sampled_counts.tolist(), strict=True):
+    for (request, start, stop), (token,), count in zip(
+        _spans(requests, starts), sampled.tolist(), sampled_counts.tolist(), strict=True
+    ):
         done[request] += stop - start
         if count:
             last[request] = token
@@ -110,14 +130,25 @@ def _apply_temperature(logits: Tensor, requests: Tensor, temperatures: Tensor) -
     logits /= torch.where(chosen > 0, chosen, 1.0)[:, None]
 
 
-def _sample(logits: Tensor, requests: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, *, apply_temperature: bool, **_: Any) -> Tensor:
+def _sample(
+    logits: Tensor,
+    requests: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    *,
+    apply_temperature: bool,
+    **_: Any,
+) -> Tensor:
     """The noise depends on a request's seed and position alone, so not on the batch that it is in."""
     scores = logits.float().numpy()
     tokens = scores.argmax(-1)
     for row, request in enumerate(requests.tolist()):
         if (temperature := temperatures.numpy()[request]) > 0:
             rng = np.random.default_rng([int(seeds[request]) % 2**64, int(positions[row])])
-            tokens[row] = (scores[row] / (temperature if apply_temperature else 1) + rng.gumbel(size=scores.shape[1])).argmax()
+            tokens[row] = (
+                scores[row] / (temperature if apply_temperature else 1) + rng.gumbel(size=scores.shape[1])
+            ).argmax()
     return torch.from_numpy(tokens)
 
 
@@ -146,7 +177,9 @@ def apply_staged_writes(original: Any) -> Callable[..., None]:
 
 
 def gather_block_tables(original: Any) -> Callable[..., Any]:
-    def gather(tables: Any, requests: Tensor, num_reqs_padded: int, num_computed_tokens: Tensor | None = None) -> tuple[Tensor, ...]:
+    def gather(
+        tables: Any, requests: Tensor, num_reqs_padded: int, num_computed_tokens: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         """Blocks that have left a sliding window stay listed: our attention never reads them."""
         for source, batch in zip(tables.block_tables, tables.input_block_tables, strict=True):
             batch.numpy()[: len(requests)] = source.gpu.numpy()[requests.numpy()]
@@ -157,12 +190,18 @@ def gather_block_tables(original: Any) -> Callable[..., Any]:
 
 
 def compute_slot_mappings(original: Any) -> Callable[..., Tensor]:
-    def compute(tables: Any, requests: Tensor, starts: Tensor, positions: Tensor, num_tokens_padded: int) -> Tensor:
+    def compute(
+        tables: Any, requests: Tensor, starts: Tensor, positions: Tensor, num_tokens_padded: int
+    ) -> Tensor:
         places = positions.numpy()
-        for source, size, slots in zip(tables.block_tables, tables.block_sizes, tables.slot_mappings.numpy(), strict=True):
+        for source, size, slots in zip(
+            tables.block_tables, tables.block_sizes, tables.slot_mappings.numpy(), strict=True
+        ):
             slots[:num_tokens_padded], blocks = PAD_SLOT_ID, source.gpu.numpy()
             for request, start, stop in _spans(requests, starts):
-                slots[start:stop] = blocks[request, places[start:stop] // size] * size + places[start:stop] % size
+                slots[start:stop] = (
+                    blocks[request, places[start:stop] // size] * size + places[start:stop] % size
+                )
         return tables.slot_mappings[:, :num_tokens_padded]
 
     return compute

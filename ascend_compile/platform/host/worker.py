@@ -23,9 +23,13 @@ _LEAST_KV_CACHE_BYTES = 1 << 30
 class HostLogitsProcessor(LogitsProcessor):
     """The LM head is outside the compiled graph, so every level and baseline gets the same kernel."""
 
-    def _apply_head(self, lm_head: Any, hidden_states: torch.Tensor, embedding_bias: torch.Tensor | None) -> torch.Tensor:
+    def _apply_head(
+        self, lm_head: Any, hidden_states: torch.Tensor, embedding_bias: torch.Tensor | None
+    ) -> torch.Tensor:
         if library() and self.head_dtype in (None, hidden_states.dtype):
-            return kernels.linear(hidden_states, lm_head.weight, embedding_bias, vllm.envs.VLLM_BATCH_INVARIANT)
+            return kernels.linear(
+                hidden_states, lm_head.weight, embedding_bias, vllm.envs.VLLM_BATCH_INVARIANT
+            )
         return super()._apply_head(lm_head, hidden_states, embedding_bias)
 
 
@@ -36,24 +40,34 @@ class HostWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         patches.apply(patches.HOST)
-        init_worker_distributed_environment(self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         # vLLM has just cut torch to one thread, since on a GPU the host only launches.
-        if "OMP_NUM_THREADS" not in os.environ or os.environ.get(vllm.utils.torch_utils.OMP_NUM_THREADS_SET_BY_VLLM):
+        if "OMP_NUM_THREADS" not in os.environ or os.environ.get(
+            vllm.utils.torch_utils.OMP_NUM_THREADS_SET_BY_VLLM
+        ):
             torch.set_num_threads(len(os.sched_getaffinity(0)))
 
     def determine_available_memory(self) -> int:
         """There is no device memory to profile. The cache holds 1 GiB, or one request of full length."""
         if self.compilation_config.mode:
             # The first forward compiles. Dynamo would take a size of 1 for a constant.
-            self.model_runner._dummy_run(min(16, self.model_runner.max_num_tokens), skip_attn=True, is_profile=True)
+            self.model_runner._dummy_run(
+                min(16, self.model_runner.max_num_tokens), skip_attn=True, is_profile=True
+            )
         model, parallel = self.model_config, self.parallel_config
-        per_token = 2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
-        one_request = per_token * model.dtype.itemsize * (model.max_model_len + 4 * self.cache_config.block_size)
+        per_token = (
+            2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
+        )
+        one_request = (
+            per_token * model.dtype.itemsize * (model.max_model_len + 4 * self.cache_config.block_size)
+        )
         return self.cache_config.kv_cache_memory_bytes or max(_LEAST_KV_CACHE_BYTES, one_request)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -62,4 +76,6 @@ class HostWorker(Worker):
             self.model_runner.capture_model()
         set_random_seed(self.model_config.seed)
         config = self.compilation_config
-        return CompilationTimes(language_model=config.compilation_time, encoder=config.encoder_compilation_time)
+        return CompilationTimes(
+            language_model=config.compilation_time, encoder=config.encoder_compilation_time
+        )

@@ -34,7 +34,9 @@ def use_references(_real_schemas):
 @pytest.fixture
 def chip():
     def chip(name="A2", **how):
-        return AscendDevice(name, torch.device("cpu"), {"tp": (references.COMMUNICATOR, references.RANKS)}, **how)
+        return AscendDevice(
+            name, torch.device("cpu"), {"tp": (references.COMMUNICATOR, references.RANKS)}, **how
+        )
 
     return chip
 

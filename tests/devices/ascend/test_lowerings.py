@@ -19,7 +19,10 @@ NAMES = [lowering.name for lowering in LOWERINGS]
 MATMUL = {"x": Layout((6, 256)), "weight": Layout((32, 256)), "bias": None, "group": "tp"}
 COLLECTIVES = {
     ops.matmul_all_reduce: [MATMUL],
-    ops.matmul_reduce_scatter: [{**MATMUL, "ranks": 2}, {**MATMUL, "x": Layout((5, 256)), "ranks": 2, "padded": True}],
+    ops.matmul_reduce_scatter: [
+        {**MATMUL, "ranks": 2},
+        {**MATMUL, "x": Layout((5, 256)), "ranks": 2, "padded": True},
+    ],
     ops.all_gather_matmul: [{**MATMUL, "ranks": 2}],
 }
 
@@ -28,7 +31,10 @@ def failures(chip, name):
     device = chip(SPECS[name.partition("::")[2]].chips[0])
     (kernel,) = [kernel for kernel in device.kernels if kernel.name == name]
     examples = [kernel.op.bind(**args) for args in COLLECTIVES.get(kernel.op, ())] or usable_examples(kernel)
-    return [try_kernel(device, "rule", kernel, layouts, lambda args: kernel.op(**args)).failure for layouts in examples]
+    return [
+        try_kernel(device, "rule", kernel, layouts, lambda args: kernel.op(**args)).failure
+        for layouts in examples
+    ]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -41,7 +47,9 @@ def test_a_lowering_equals_its_op_when_fresh_memory_holds_nan(use_references, ch
 def test_every_kernel_has_a_basis_and_an_inferred_one_is_unconfirmed(chip):
     kernels = [kernel for kernel in chip().kernels if kernel.name != "aten::add"]
     assert all(REFERENCES[kernel.name].basis for kernel in kernels)
-    assert [kernel.confirmed for kernel in kernels] == [not REFERENCES[kernel.name].inferred for kernel in kernels]
+    assert [kernel.confirmed for kernel in kernels] == [
+        not REFERENCES[kernel.name].inferred for kernel in kernels
+    ]
     assert all(spec.source and set(spec.chips) <= set(CHIPS) for spec in SPECS.values())
 
 
@@ -68,7 +76,10 @@ def test_dropping_activate_left_fails(use_references, chip, name):
         ("npu::npu_rotary_mul", "r1", "r2"),
         ("npu::npu_add_layer_norm", "gamma", "beta"),
         ("_C_ascend::npu_add_rms_norm_bias", "gamma", "beta"),
-        *(("npu::npu_add_rms_norm_quant", *pair) for pair in itertools.combinations(["gamma", "scales1", "zero_points1"], 2)),
+        *(
+            ("npu::npu_add_rms_norm_quant", *pair)
+            for pair in itertools.combinations(["gamma", "scales1", "zero_points1"], 2)
+        ),
         ("npu::npu_swiglu_quant", "smooth_scales", "offsets"),
         ("npu::npu_mrope", "query", "key"),
         ("vllm::qkv_rmsnorm_rope", "q_weight", "k_weight"),
@@ -81,7 +92,10 @@ def test_swapping_two_arguments_fails(use_references, chip, name, a, b):
 
 @pytest.mark.parametrize(
     ("name", "change"),
-    [("npu::npu_add_rms_norm_quant", {"div_mode": False}), ("npu::npu_add_layer_norm", {"additional_output": False})],
+    [
+        ("npu::npu_add_rms_norm_quant", {"div_mode": False}),
+        ("npu::npu_add_layer_norm", {"additional_output": False}),
+    ],
 )
 def test_a_wrong_default_fails(use_references, chip, name, change):
     use_references(altered(name, lambda args: change))
@@ -96,10 +110,15 @@ def test_a_lost_epsilon_fails(use_references, chip, name):
 
 def test_doctor_tells_a_wrong_kernel_from_a_missing_one(use_references, chip, monkeypatch):
     use_references({"npu::npu_swiglu": lambda input: references.swiglu(input.flip(-1))})
-    monkeypatch.setattr("ascend_compile.devices.ascend.device._is_registered", lambda name: "mrope" not in name)
+    monkeypatch.setattr(
+        "ascend_compile.devices.ascend.device._is_registered", lambda name: "mrope" not in name
+    )
     rows = {row.kernel: row for row in survey(chip())}
     assert [name for name, row in rows.items() if row.status == "failed"] == ["npu::npu_swiglu"]
-    assert (rows["npu::npu_mrope"].status, rows["npu::npu_mrope"].reason) == ("skipped", "it is not installed")
+    assert (rows["npu::npu_mrope"].status, rows["npu::npu_mrope"].reason) == (
+        "skipped",
+        "it is not installed",
+    )
     assert rows["npu::npu_rms_norm"].error <= 1 and rows["npu::npu_rms_norm"].speedup > 0
 
 
@@ -111,4 +130,6 @@ def test_a_device_fault_stops_the_start_and_names_the_flag(use_references, chip)
     device = chip()
     device.synchronize = fault
     with pytest.raises(DeviceFault, match=r"ascend_compile\.disable=rms_norm"):
-        try_kernel(device, "rms_norm", device.kernels[0], ops.rms_norm.examples[0], lambda args: ops.rms_norm(**args))
+        try_kernel(
+            device, "rms_norm", device.kernels[0], ops.rms_norm.examples[0], lambda args: ops.rms_norm(**args)
+        )

@@ -31,7 +31,11 @@ def add_norm(x, residual, weight, bias=None):
 
 def quantiser(scheme, width=WIDTH):
     """Quantises and dequantises, so that a step's difference in rounding stays small."""
-    scale, reciprocal, zero = torch.full((width,), 1 / 32).bfloat16(), torch.full((width,), 32.0).bfloat16(), half(width).round()
+    scale, reciprocal, zero = (
+        torch.full((width,), 1 / 32).bfloat16(),
+        torch.full((width,), 32.0).bfloat16(),
+        half(width).round(),
+    )
 
     def quantise(x):
         if scheme == "static":
@@ -68,13 +72,20 @@ def test_norm_quant(ascend, scheme, chip, kernel, bias, tokens):
 
 def test_mx_needs_no_residual(ascend):
     quantise = quantiser("mx")
-    outcome = ascend(lambda x, w: quantise(npu.npu_rms_norm(x, w)[0]), half(3, WIDTH), half(WIDTH), chip="950")
+    outcome = ascend(
+        lambda x, w: quantise(npu.npu_rms_norm(x, w)[0]), half(3, WIDTH), half(WIDTH), chip="950"
+    )
     assert outcome.kernels == ["npu::npu_rms_norm_dynamic_mx_quant"]
 
 
 def test_a_flattening_view_between_the_norm_and_its_quantisation(ascend):
     quantise = quantiser("dynamic")
-    outcome = ascend(lambda x, r, w: quantise(rms(x + r, w).view(-1, WIDTH)), half(2, 3, WIDTH), half(2, 3, WIDTH), half(WIDTH))
+    outcome = ascend(
+        lambda x, r, w: quantise(rms(x + r, w).view(-1, WIDTH)),
+        half(2, 3, WIDTH),
+        half(2, 3, WIDTH),
+        half(WIDTH),
+    )
     assert outcome.fused == {"norm_quant": 1}
 
 
@@ -96,7 +107,9 @@ def test_two_rules_that_want_one_norm(ascend):
         return quantise(y), y.float()
 
     outcome = ascend(layer, *norm_args())
-    assert outcome.kernels == ["npu::npu_add_rms_norm_cast"] and "also read by aten::to" in outcome.why("norm_quant")
+    assert outcome.kernels == ["npu::npu_add_rms_norm_cast"] and "also read by aten::to" in outcome.why(
+        "norm_quant"
+    )
 
 
 def test_gemmas_one_plus_weight_is_folded(ascend):
@@ -154,7 +167,11 @@ def lookup_args(rows=(5,), rotary=128):
         ("npu::npu_rotary_mul", rope(rotate_pairs), lambda: [x[:1] for x in rope_args()]),
         ("npu::npu_mrope", lookup, lookup_args),
         ("npu::npu_mrope", lambda *args: lookup(*args, neox=False), lambda: lookup_args(rotary=64)),
-        ("npu::npu_mrope", lambda *args: npu.npu_mrope(*args, 128, mrope_section=[16, 24, 24]), lambda: lookup_args((3, 5))),
+        (
+            "npu::npu_mrope",
+            lambda *args: npu.npu_mrope(*args, 128, mrope_section=[16, 24, 24]),
+            lambda: lookup_args((3, 5)),
+        ),
     ],
 )
 def test_one_kernel(ascend, kernel, function, make_args):
@@ -185,7 +202,14 @@ def attention_front(heads=4, kv_heads=2, head=128, eps=(1e-6, 1e-6), v_norm=Fals
         rotated = lookup(positions, norm(q, q_weight, eps[0]), norm(k, k_weight, eps[1]), table, head, neox)
         return *rotated, norm(v, q_weight, eps[0]) if v_norm else v.view(-1, kv_heads, head)
 
-    return layer, half(5, (heads + 2 * kv_heads) * head), torch.randint(16, (5,)), angles(16, head), half(head), half(head)
+    return (
+        layer,
+        half(5, (heads + 2 * kv_heads) * head),
+        torch.randint(16, (5,)),
+        angles(16, head),
+        half(head),
+        half(head),
+    )
 
 
 @pytest.mark.parametrize(
@@ -243,12 +267,48 @@ def test_a_matmul_with_its_collective(ascend, function, tokens, kernel):
     ("rule", "function", "shapes", "how", "reason"),
     [
         ("matmul_all_reduce", all_reduce, [(512, 256), (16, 256)], {}, "is 512, and must be at least 513"),
-        ("matmul_all_reduce", all_reduce, [(513, 256), (16, 256)], {"chip": "A3"}, "it is for A2, and this chip is A3"),
-        ("matmul_all_reduce", all_reduce, [(513, 256), (16, 256)], {"batch_invariant": True}, "VLLM_BATCH_INVARIANT"),
-        ("all_gather_matmul", all_gather, [(4, 128), (16, 128)], {}, "inner size is 128, and must be at least 256"),
-        ("rms_norm", rms, [(4, 32), (32,)], {"chip": "310P"}, "the dtype is torch.bfloat16, and must be torch.float16"),
-        ("add_rms_norm", lambda x, w: rms(x + x, w), [(4, 32), (32,)], {"batch_invariant": True}, "VLLM_BATCH_INVARIANT"),
-        ("swiglu", lambda x, y: F.silu(x) * y, [(4, 32), (4, 32)], {}, "two tensors, which would need a copy"),
+        (
+            "matmul_all_reduce",
+            all_reduce,
+            [(513, 256), (16, 256)],
+            {"chip": "A3"},
+            "it is for A2, and this chip is A3",
+        ),
+        (
+            "matmul_all_reduce",
+            all_reduce,
+            [(513, 256), (16, 256)],
+            {"batch_invariant": True},
+            "VLLM_BATCH_INVARIANT",
+        ),
+        (
+            "all_gather_matmul",
+            all_gather,
+            [(4, 128), (16, 128)],
+            {},
+            "inner size is 128, and must be at least 256",
+        ),
+        (
+            "rms_norm",
+            rms,
+            [(4, 32), (32,)],
+            {"chip": "310P"},
+            "the dtype is torch.bfloat16, and must be torch.float16",
+        ),
+        (
+            "add_rms_norm",
+            lambda x, w: rms(x + x, w),
+            [(4, 32), (32,)],
+            {"batch_invariant": True},
+            "VLLM_BATCH_INVARIANT",
+        ),
+        (
+            "swiglu",
+            lambda x, y: F.silu(x) * y,
+            [(4, 32), (4, 32)],
+            {},
+            "two tensors, which would need a copy",
+        ),
         ("geglu", gated(F.gelu), [(4, 2048)], {"self_check": False}, "npu::npu_geglu is unconfirmed"),
     ],
 )

@@ -24,7 +24,11 @@ def layouts(op, tokens, half, outputs, dtype):
     width = 2 * half
     rows, vector = Layout((tokens, width), dtype, (width + 3, 1)), Layout((width,), dtype)
     matrix = {"x": rows, "weight": Layout((outputs, width), dtype), "bias": Layout((outputs,), dtype)}
-    table = {"positions": Layout((tokens,), torch.int64), "table": Layout((9, width), dtype), "head_size": width}
+    table = {
+        "positions": Layout((tokens,), torch.int64),
+        "table": Layout((9, width), dtype),
+        "head_size": width,
+    }
     return {
         ops.rms_norm: {"x": rows, "weight": vector, "eps": 0.1, "offset": 1.0},
         ops.add_rms_norm: {"x": rows, "residual": rows, "weight": vector, "eps": 0.1},
@@ -32,7 +36,12 @@ def layouts(op, tokens, half, outputs, dtype):
         ops.geglu: {"x": rows, "up": rows, "approximate": ["none", "tanh"][outputs % 2]},
         ops.scale_add: {"x": rows, "y": rows, "scale": -1.5},
         ops.rope: {"x": rows, "cos": vector, "sin": vector, "interleaved": bool(outputs % 2)},
-        ops.rope_lookup: {**table, "q": Layout((tokens, 3 * width), dtype), "k": rows, "interleaved": bool(outputs % 2)},
+        ops.rope_lookup: {
+            **table,
+            "q": Layout((tokens, 3 * width), dtype),
+            "k": rows,
+            "interleaved": bool(outputs % 2),
+        },
         ops.linear: matrix,
         ops.packed_linear: matrix,
     }[op]
@@ -85,7 +94,9 @@ def test_slot_minus_one_is_no_slot_and_zero_is_a_real_one(write):
 
 def test_an_index_out_of_range_is_an_error():
     with pytest.raises(IndexError):
-        attention.write_kv(torch.zeros(2, 4, 1, 4), torch.ones(1, 1, 2), torch.ones(1, 1, 2), torch.tensor([8]))
+        attention.write_kv(
+            torch.zeros(2, 4, 1, 4), torch.ones(1, 1, 2), torch.ones(1, 1, 2), torch.tensor([8])
+        )
     with pytest.raises(IndexError):
         kernels.rope_lookup(torch.ones(1, 8), torch.tensor([4]), torch.ones(4, 8), 8, False)
 
@@ -93,12 +104,16 @@ def test_an_index_out_of_range_is_an_error():
 def test_a_wrong_kernel_fails_its_self_check_and_is_not_used(trial, monkeypatch, caplog):
     monkeypatch.setattr(kernels, "gated", lambda gate, up, activation: gate * up)
     outcome = trial(Block(), *torch.randn(2, 3, 64).unbind())
-    assert "host::swiglu failed its self-check" in outcome.why("swiglu") and "Rule swiglu is off" in caplog.text
+    assert (
+        "host::swiglu failed its self-check" in outcome.why("swiglu") and "Rule swiglu is off" in caplog.text
+    )
     assert outcome.fused == {"add_rms_norm": 1, "linear": 2}
 
 
 @pytest.mark.parametrize(
-    ("environment", "fused", "warnings"), [({"CC": "absent-compiler"}, 0, 1), ({"CFLAGS": "-march=x86-64"}, 4, 0)], ids=str
+    ("environment", "fused", "warnings"),
+    [({"CC": "absent-compiler"}, 0, 1), ({"CFLAGS": "-march=x86-64"}, 4, 0)],
+    ids=str,
 )
 def test_without_a_compiler_or_without_vector_extensions(tmp_path, environment, fused, warnings):
     if "CFLAGS" in environment and os.uname().machine != "x86_64":
@@ -108,5 +123,7 @@ import torch
 from tests.compiling import Block, Trial, Path
 print(Trial(Path({str(tmp_path)!r}))(Block().half(), *torch.randn(2, 3, 64).half().unbind(), level=3).fused.total())
 """
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
     assert (done.stdout, done.stderr.count("No C compiler")) == (f"{fused}\n", warnings), done.stderr

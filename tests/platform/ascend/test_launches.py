@@ -8,16 +8,27 @@ from tools.null_npu.engine import run_engine
 
 @pytest.mark.parametrize(
     ("model", "launches"),
-    [("llama", 14), ("qwen3", 12), ("qwen3-w8a8-other-sizes", 13), ("qwen3-w8a8-dynamic", 13), ("gemma3", 15)],
+    [
+        ("llama", 14),
+        ("qwen3", 12),
+        ("qwen3-w8a8-other-sizes", 13),
+        ("qwen3-w8a8-dynamic", 13),
+        ("gemma3", 15),
+    ],
 )
 def test_launches(tmp_path, model, launches):
     assert len(run_engine(tmp_path, model).log.layer()) == launches
 
 
 def test_moe_layers_that_take_their_name_compile_once(tmp_path):
-    shallow, deep = (run_engine(tmp_path / str(n), "qwen3-moe", config={"num_hidden_layers": n}) for n in (2, 8))
+    shallow, deep = (
+        run_engine(tmp_path / str(n), "qwen3-moe", config={"num_hidden_layers": n}) for n in (2, 8)
+    )
     assert len(deep.log.layer()) == 18
-    assert [(run.report["pieces"], run.report["distinct_pieces"]) for run in (shallow, deep)] == [(3, 3), (9, 3)]
+    assert [(run.report["pieces"], run.report["distinct_pieces"]) for run in (shallow, deep)] == [
+        (3, 3),
+        (9, 3),
+    ]
 
 
 def test_with_custom_ops_off_the_same_rules_fire(tmp_path):
@@ -27,5 +38,7 @@ def test_with_custom_ops_off_the_same_rules_fire(tmp_path):
 
 def test_two_ranks_fuse_the_all_reduce_for_prefill_only(tmp_path):
     run = run_engine(tmp_path, "qwen3", tensor_parallel_size=2, max_num_batched_tokens=1024)
-    assert Outcome(run.report).fused["matmul_all_reduce"] == 6 and "aclnnMatmulAllReduce" in " ".join(run.log.lines)
+    assert Outcome(run.report).fused["matmul_all_reduce"] == 6 and "aclnnMatmulAllReduce" in " ".join(
+        run.log.lines
+    )
     assert run.log.layer().count("HcclAllReduce") == 2

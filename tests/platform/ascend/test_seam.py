@@ -62,7 +62,9 @@ def test_a_moved_buffer_under_full_is_an_error_that_names_it(llm):
 def test_a_moved_weight_is_captured_again_and_only_once(llm, folder):
     weight = runner_of(llm).get_model().model.norm.weight
     weight.data = weight.data.clone()
-    captures = [launched_by(folder, lambda: generate(llm, PROMPTS, 3)).count("aclmdlRICaptureBegin") for _ in range(2)]
+    captures = [
+        launched_by(folder, lambda: generate(llm, PROMPTS, 3)).count("aclmdlRICaptureBegin") for _ in range(2)
+    ]
     assert captures == [2 * 4 + 1, 0]
 
 
@@ -76,7 +78,8 @@ def wait_for_the_stream(x):
 
 
 @pytest.mark.parametrize(
-    ("fault", "line", "cause"), [(read_on_the_host, 1, "reads a value on the host"), (wait_for_the_stream, 2, "waits for the device")]
+    ("fault", "line", "cause"),
+    [(read_on_the_host, 1, "reads a value on the host"), (wait_for_the_stream, 2, "waits for the device")],
 )
 def test_a_failed_capture_names_its_line_and_leaves_the_engine_usable(llm, folder, fault, line, cause):
     recapture = worker_of(llm).ascend_compile.recapture
@@ -107,7 +110,11 @@ def start_with_a_waiting_drafter(folder):
 
     plant_op(Qwen3MLP)
     FAULT.during_capture = wait_for_the_stream
-    drafter = {"method": "draft_model", "model": str(write_model("qwen3", folder / "drafter")), "num_speculative_tokens": 1}
+    drafter = {
+        "method": "draft_model",
+        "model": str(write_model("qwen3", folder / "drafter")),
+        "num_speculative_tokens": 1,
+    }
     start(folder, "llama", speculative_config=drafter)
 
 
@@ -121,7 +128,10 @@ def test_switches_reach_our_rules_and_no_graphs_still_compiles(tmp_path):
     run = run_engine(
         tmp_path,
         "qwen3-w8a8",
-        compilation_config={"cudagraph_mode": "NONE", "pass_config": {"fuse_act_quant": False, "fuse_attn_quant": True}},
+        compilation_config={
+            "cudagraph_mode": "NONE",
+            "pass_config": {"fuse_act_quant": False, "fuse_attn_quant": True},
+        },
         additional_config={"ascend_compilation_config": {"fuse_qknorm_rope": False}},
     )
     assert not run.log.graphs()
@@ -143,21 +153,35 @@ def test_torchair_gets_the_graph_and_its_failure_is_named(tmp_path):
 
 
 def test_vllm_serve(tmp_path):
-    flags = ["--load-format=dummy", "--skip-tokenizer-init", "--max-num-seqs=4", "--kv-cache-memory-bytes=64M"]
-    flags += ['--additional-config={"enable_cpu_binding": false}', "-cc.inductor_compile_config.ascend_compile.self_check=false"]
+    flags = [
+        "--load-format=dummy",
+        "--skip-tokenizer-init",
+        "--max-num-seqs=4",
+        "--kv-cache-memory-bytes=64M",
+    ]
+    flags += [
+        '--additional-config={"enable_cpu_binding": false}',
+        "-cc.inductor_compile_config.ascend_compile.self_check=false",
+    ]
     command = ["vllm", "serve", write_model("llama", tmp_path / "model"), "-O3", *flags]
     with serve(command, tmp_path, {"NULL_NPU_LOG": str(tmp_path)}) as server:
         server.complete([1, 2, 3], max_tokens=4, ignore_eos=True)
-        assert [server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("PIECEWISE", "FULL")] == [1, 3]
+        assert [
+            server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("PIECEWISE", "FULL")
+        ] == [1, 3]
         assert server.metric("ascend_compile_padded_tokens_total") == 1
         assert "ascend_compile on Ascend A2: fused 16" in server.output
     log = LaunchLog.read(tmp_path)
-    assert {"AddRmsNorm", "SwiGlu", "RotaryPositionEmbeddingV2"} <= set(log.piecewise_graphs()[1]) & set(log.layer())
+    assert {"AddRmsNorm", "SwiGlu", "RotaryPositionEmbeddingV2"} <= set(log.piecewise_graphs()[1]) & set(
+        log.layer()
+    )
 
 
 def test_doctor_calls_every_kernel_through_torch_npu(tmp_path):
     """Nothing here computes, so each kernel must be found wrong, and none may fail to launch."""
-    done = subprocess.run(["ascend-compile", "doctor", "--json"], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        ["ascend-compile", "doctor", "--json"], cwd=tmp_path, capture_output=True, text=True
+    )
     result = json.loads(done.stdout)
     assert (done.returncode, result["platform"], result["device"]) == (1, "ascend", "Ascend A2")
     tried = [row for row in result["kernels"] if row["status"] != "skipped"]

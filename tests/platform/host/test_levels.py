@@ -43,9 +43,20 @@ def test_o1_is_piecewise(tmp_path, llama):
 
 def test_o2_fuses_the_same_with_custom_ops_on_and_off(tmp_path, qwen3):
     for setting in "all", "none":
-        report = serve(tmp_path / setting, qwen3, optimization_level=2, compilation_config={**SIZES, "custom_ops": [setting]})
+        report = serve(
+            tmp_path / setting,
+            qwen3,
+            optimization_level=2,
+            compilation_config={**SIZES, "custom_ops": [setting]},
+        )
         assert graphs(report) == {"PIECEWISE": 2, "FULL": 1}
-        assert Outcome(report).fused == {"rms_norm": 5, "add_rms_norm": 4, "rope": 2, "swiglu": 2, "linear": 8}
+        assert Outcome(report).fused == {
+            "rms_norm": 5,
+            "add_rms_norm": 4,
+            "rope": 2,
+            "swiglu": 2,
+            "linear": 8,
+        }
 
 
 def test_no_graphs_still_compiles_and_compile_sizes_are_specialised(tmp_path, qwen3):

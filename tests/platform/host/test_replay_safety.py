@@ -21,7 +21,9 @@ def start_with_planted_op(folder, model):
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory, qwen3):
-    with contextlib.closing(Forked(start_with_planted_op, tmp_path_factory.mktemp("engine"), qwen3)) as engine:
+    with contextlib.closing(
+        Forked(start_with_planted_op, tmp_path_factory.mktemp("engine"), qwen3)
+    ) as engine:
         yield engine
 
 
@@ -64,15 +66,26 @@ def test_a_batch_is_padded_before_its_metadata_is_built(llm):
         spying(runner.cudagraph_manager, "run_fullgraph", calls, lambda batch: batch.num_tokens),
     ):
         generate(llm, PROMPTS, 2)
-    assert calls[-3:] == [("prepare_inputs", 4), ("build", (4, [False, False, False, True])), ("run_fullgraph", 4)]
+    assert calls[-3:] == [
+        ("prepare_inputs", 4),
+        ("build", (4, [False, False, False, True])),
+        ("run_fullgraph", 4),
+    ]
 
 
 def test_a_steady_engine_neither_repacks_nor_recaptures(llm, qwen3):
     generate(llm, PROMPTS, 2)
     guarded = worker_of(llm).ascend_compile
-    with spying(runner_of(llm), "capture_model", []) as captures, replaced(guarded, "follow_weights", lambda: None):
+    with (
+        spying(runner_of(llm), "capture_model", []) as captures,
+        replaced(guarded, "follow_weights", lambda: None),
+    ):
         assert_serves(llm, qwen3)
-    assert (guarded.session.compiler.derived.refresh(), guarded.state.changes(thorough=True), captures) == (0, [], [])
+    assert (guarded.session.compiler.derived.refresh(), guarded.state.changes(thorough=True), captures) == (
+        0,
+        [],
+        [],
+    )
 
 
 def test_decoding_to_the_models_maximum(llm, qwen3):
@@ -87,7 +100,9 @@ def test_warm_up_capture_and_dummy_steps_leave_the_kv_cache_alone(llm):
     before = [cache.clone() for cache in caches]
     builder = runner.attn_groups[0][0].get_metadata_builder(0)
     with (
-        spying(builder, "build", [], lambda common_attn_metadata, **_: common_attn_metadata.slot_mapping.clone()) as copies,
+        spying(
+            builder, "build", [], lambda common_attn_metadata, **_: common_attn_metadata.slot_mapping.clone()
+        ) as copies,
         spying(runner.cudagraph_manager, "run_fullgraph", []) as replays,
     ):
         runner._dummy_run(3, uniform_decode=True)
@@ -106,7 +121,9 @@ def test_a_padded_row_does_not_write_to_the_last_slot(llm):
     assert (cache[-1, :, -1] == 1234).all()
 
 
-@pytest.mark.parametrize(("holder", "name"), [("input_buffers", "seq_lens"), ("block_tables", "slot_mappings")])
+@pytest.mark.parametrize(
+    ("holder", "name"), [("input_buffers", "seq_lens"), ("block_tables", "slot_mappings")]
+)
 def test_a_moved_buffer_under_full_is_an_error_that_names_it(llm, qwen3, holder, name):
     owner = getattr(runner_of(llm), holder)
     with (

@@ -20,7 +20,10 @@ def _serve(folder, model, engine_args, prepare):
 
 
 def serve(folder, model, prepare=None, sizes=(64,), **engine_args):
-    engine_args["compilation_config"] = {"cudagraph_capture_sizes": list(sizes), **engine_args.get("compilation_config", {})}
+    engine_args["compilation_config"] = {
+        "cudagraph_capture_sizes": list(sizes),
+        **engine_args.get("compilation_config", {}),
+    }
     finished = run_forked(_serve, folder, model, engine_args, prepare, env={"VLLM_USE_AOT_COMPILE": "1"})
     assert finished.result == expected_tokens(model, PROMPTS, 4)
     return report_in(folder), finished.output
@@ -59,7 +62,9 @@ def test_a_killed_start_a_cold_one_a_warm_one_and_a_changed_option(tmp_path, qwe
 
 def test_a_cache_folder_that_cannot_be_made(tmp_path, qwen3):
     (tmp_path / "file").touch()
-    report, output = serve(tmp_path, qwen3, compilation_config={"cache_dir": str(tmp_path / "file" / "cache")})
+    report, output = serve(
+        tmp_path, qwen3, compilation_config={"cache_dir": str(tmp_path / "file" / "cache")}
+    )
     assert "cannot be written" in output and "cannot be written" in settings_in(report)["cache_dir"][2]
 
 

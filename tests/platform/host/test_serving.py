@@ -22,7 +22,10 @@ STORY = "Once upon a time, in a village by the sea, there lived"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     flags = ["--dtype=float32", "--max-model-len=512", "--max-num-seqs=8", "--max-num-batched-tokens=64"]
-    graphs = ["-cc.cudagraph_capture_sizes=[1,4,8,64]", f"-cc.inductor_compile_config.ascend_compile.dump_dir={folder}"]
+    graphs = [
+        "-cc.cudagraph_capture_sizes=[1,4,8,64]",
+        f"-cc.inductor_compile_config.ascend_compile.dump_dir={folder}",
+    ]
     with serve([Path("tools/serve").absolute(), *flags, *graphs], folder) as server:
         yield server
 
@@ -36,7 +39,9 @@ def text(server, **parameters):
 
 
 def test_concurrent_greedy_tokens_equal_transformers_with_chunked_prefill_and_prefix_caching(server):
-    prompts = AutoTokenizer.from_pretrained(REAL_MODEL)(["The capital of France is", "def add(a, b):", STORY * 6]).input_ids
+    prompts = AutoTokenizer.from_pretrained(REAL_MODEL)(
+        ["The capital of France is", "def add(a, b):", STORY * 6]
+    ).input_ids
     wanted = expected_tokens(REAL_MODEL, prompts, 8)
     for _ in range(2):
         assert [choice["token_ids"] for choice in server.complete(prompts, max_tokens=8)] == wanted
@@ -45,14 +50,28 @@ def test_concurrent_greedy_tokens_equal_transformers_with_chunked_prefill_and_pr
 
 def test_every_layer_is_fused_and_one_line_says_so(server):
     fused = Outcome(report_in(server.folder)).fused
-    assert fused == {"rms_norm": 1, "add_rms_norm": 2 * LAYERS, "rope": 2 * LAYERS, "swiglu": LAYERS, "pack_weights": 4 * LAYERS}
-    assert re.search(r"ascend_compile on host: fused 271 .*missed 0; captured 4 PIECEWISE and 3 FULL sizes; cache miss", server.output)
+    assert fused == {
+        "rms_norm": 1,
+        "add_rms_norm": 2 * LAYERS,
+        "rope": 2 * LAYERS,
+        "swiglu": LAYERS,
+        "pack_weights": 4 * LAYERS,
+    }
+    assert re.search(
+        r"ascend_compile on host: fused 271 .*missed 0; captured 4 PIECEWISE and 3 FULL sizes; cache miss",
+        server.output,
+    )
     assert "Capturing" in server.output
 
 
 def test_the_counters_show_full_replays_and_padding(server):
     def read():
-        return [steps(server, "FULL"), steps(server, "PIECEWISE"), steps(server, "NONE"), server.metric("ascend_compile_padded_tokens_total")]
+        return [
+            steps(server, "FULL"),
+            steps(server, "PIECEWISE"),
+            steps(server, "NONE"),
+            server.metric("ascend_compile_padded_tokens_total"),
+        ]
 
     before = read()
     server.complete([100, 200, 300, 400, 500], max_tokens=6, ignore_eos=True)
@@ -61,30 +80,52 @@ def test_the_counters_show_full_replays_and_padding(server):
 
 def test_plan_reads_the_live_metrics(server):
     server.complete([101, 102, 103], max_tokens=3)
-    plan = json.loads(subprocess.check_output(["ascend-compile", "plan", f"{server.url}/metrics", "--json", "--budget=64"]))
+    plan = json.loads(
+        subprocess.check_output(["ascend-compile", "plan", f"{server.url}/metrics", "--json", "--budget=64"])
+    )
     assert plan["steps"] == sum(steps(server, mode) for mode in ("FULL", "PIECEWISE", "NONE"))
     assert {1, 3} <= set(plan["sizes"]) and plan["after"]["padded_tokens"] == 0
 
 
 def test_chat_streams_what_it_would_return(server):
-    chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0, "max_tokens": 12}
+    chat = {
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "temperature": 0,
+        "max_tokens": 12,
+    }
     whole = json.loads(server.text("/v1/chat/completions", chat))["choices"][0]["message"]["content"]
     events = re.findall(r"data: (\{.*)", server.text("/v1/chat/completions", {**chat, "stream": True}))
-    assert "Paris" in whole and whole == "".join(json.loads(event)["choices"][0]["delta"].get("content", "") for event in events)
+    assert "Paris" in whole and whole == "".join(
+        json.loads(event)["choices"][0]["delta"].get("content", "") for event in events
+    )
 
 
 def test_sampling(server):
-    greedy, sampled = text(server), [text(server, temperature=1.2, top_k=50, top_p=0.95, seed=seed) for seed in (1, 1, 2)]
+    greedy, sampled = (
+        text(server),
+        [text(server, temperature=1.2, top_k=50, top_p=0.95, seed=seed) for seed in (1, 1, 2)],
+    )
     assert greedy != sampled[0] == sampled[1] != sampled[2]
-    assert text(server, temperature=1, top_k=1) == text(server, temperature=1, top_p=1e-6) == text(server, temperature=1, min_p=1) == greedy
+    assert (
+        text(server, temperature=1, top_k=1)
+        == text(server, temperature=1, top_p=1e-6)
+        == text(server, temperature=1, min_p=1)
+        == greedy
+    )
 
 
 def test_penalties_and_stop_strings(server):
-    repeated = [server.complete("a a a a a a a a", max_tokens=6, **penalty)[0]["text"] for penalty in ({}, {"repetition_penalty": 2})]
+    repeated = [
+        server.complete("a a a a a a a a", max_tokens=6, **penalty)[0]["text"]
+        for penalty in ({}, {"repetition_penalty": 2})
+    ]
     assert repeated[0].count(" a") > repeated[1].count(" a")
     greedy = text(server)
     word = greedy.split()[3]
-    assert text(server, stop=[word], frequency_penalty=0.01, presence_penalty=0.01) == greedy[: greedy.index(word)]
+    assert (
+        text(server, stop=[word], frequency_penalty=0.01, presence_penalty=0.01)
+        == greedy[: greedy.index(word)]
+    )
 
 
 def test_logprobs(server):
@@ -112,7 +153,12 @@ def test_rarer_requests(server, parameters):
 
 @pytest.mark.parametrize(
     ("prompt", "parameters", "named"),
-    [([10**6], {}, "vocabulary"), ([5] * 600, {}, "512"), ([5], {"logprobs": 1000}, "logprobs"), ([5], {"logit_bias": {"99999": 1}}, "logit_bias")],
+    [
+        ([10**6], {}, "vocabulary"),
+        ([5] * 600, {}, "512"),
+        ([5], {"logprobs": 1000}, "logprobs"),
+        ([5], {"logit_bias": {"99999": 1}}, "logit_bias"),
+    ],
     ids=["token", "length", "logprobs", "bias"],
 )
 def test_a_bad_request_gets_a_400_and_the_engine_lives(server, prompt, parameters, named):

@@ -44,7 +44,12 @@ def launch_triton(kernel: Any, *args: Any, warmup: bool = False, **kwargs: Any) 
 
 
 def stand_in_for_triton_ascend() -> None:
-    properties = {"num_aicore": 20, "num_vectorcore": 40, "max_shared_mem": 192 * 1024, "multiprocessor_count": 20}
+    properties = {
+        "num_aicore": 20,
+        "num_vectorcore": 40,
+        "max_shared_mem": 192 * 1024,
+        "multiprocessor_count": 20,
+    }
     driver = SimpleNamespace(
         is_active=lambda: True,
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
@@ -63,7 +68,9 @@ def declare_torchvision_ops() -> None:
     import torch
 
     for op in "nms", "qnms":
-        torch.library.define(f"torchvision::{op}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+        torch.library.define(
+            f"torchvision::{op}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
+        )
 
 
 stand_in_for_triton_ascend()
