@@ -25,7 +25,7 @@ _PRELOADED = [
     "transformers.modeling_utils",
     "torch._inductor.compile_fx",
 ]
-_TIME_LIMIT = 900
+_TIME_LIMIT = 300
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,20 @@ def private_vllm_cache(folder: Path) -> str:
     return str(folder)
 
 
+def _inspect_models_in_a_fork() -> None:
+    """vLLM looks at each new model class in a subprocess, which would import everything again."""
+    from vllm.model_executor.models import registry
+
+    def run_in_fork(function: Callable[[], Any]) -> Any:
+        ours, theirs = multiprocessing.Pipe()
+        child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(function()))
+        child.start()
+        theirs.close()
+        return ours.recv()
+
+    registry._run_in_subprocess = run_in_fork
+
+
 def _keep(kept: None, make: Callable[..., Any], args: Any) -> Any:
     return make(*args)
 
@@ -113,6 +127,8 @@ def _serve(pipe: Connection, log: Path, env: dict[str, str]) -> None:
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if "vllm" in sys.modules:
+        _inspect_models_in_a_fork()
     kept = None
     while True:
         try:

@@ -35,15 +35,13 @@ class Program:
         self.compilation = compilation
         self.run: Callable[..., Any] = compilation.module.forward
         self._derived = derived
-        self._folds = [(i, digest(recipe), codec.decode(recipe).forward) for i, recipe in compilation.folds]
+        self._folds = [(i, digest(recipe), _runnable(recipe)) for i, recipe in compilation.folds]
 
     def folded(self, args: Sequence[Any]) -> list[torch.Tensor]:
-        return [
-            self._derived.get(args[i], name, lambda w, f=recipe: f(w)[0]) for i, name, recipe in self._folds
-        ]  # type: ignore[misc]
+        return [self._derived.get(args[i], name, recipe) for i, name, recipe in self._folds]
 
     def fake_folded(self, fakes: Sequence[Any]) -> list[torch.Tensor]:
-        return [recipe(fakes[i])[0] for i, _, recipe in self._folds]
+        return [recipe(fakes[i]) for i, _, recipe in self._folds]
 
     def __call__(self, *args: Any) -> Any:
         return self.run(*args, *self.folded(args))
@@ -60,7 +58,7 @@ class Compiler:
         factors: Mapping[str, Any] | None = None,
         agree: Callable[[str | None], str | None] = lambda failure: failure,
     ) -> None:
-        """`rules` overrides the level's. `agree` turns this rank's self-check failure into that of any rank."""
+        """`rules` overrides the level's. `agree` turns this rank's self-check failure into any rank's."""
         self.options, self.device, self.report, self.cache = options, device, report, cache
         self.derived = DerivedWeights(device.stamps)
         self._rules = enabled_rules(options) if rules is None else rules
@@ -172,6 +170,11 @@ class Compiler:
             report.cache = CacheStatus("off", self._uncached or "it is disabled")
         else:
             report.cache = self.cache.status
+
+
+def _runnable(recipe: list[Any]) -> Callable[[torch.Tensor], torch.Tensor]:
+    forward = codec.decode(recipe).forward
+    return lambda weight: forward(weight)[0]
 
 
 def enabled_rules(options: Options) -> set[str]:

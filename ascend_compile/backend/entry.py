@@ -85,7 +85,7 @@ class _CompiledFunction:
             state = [
                 i for i, node in enumerate(placeholders(graph.graph)) if _is_model_state(node, inputs[i])
             ]
-            # Nothing tells us of a weight update here, so we derive only from weights whose writes we can see.
+            # Nothing announces a weight update here, so we derive only from weights whose writes we see.
             followed = [i for i in state if device.stamps.sees_every_write and _can_follow(device, inputs[i])]
             self._compiler = Compiler(options, device, report, _cache(graph, fakes, options))
             self._program = self._compiler.compile(Job(graph, fakes, followed))
@@ -182,7 +182,8 @@ def _specialise_float_attributes(graph: GraphModule) -> None:
         for node in graph.graph.nodes
         if isinstance(value := node.meta.get("example_value"), torch.SymFloat)
     ]
-    sources = floats[0].node.shape_env.var_to_sources if floats else {}
+    shape_env = floats[0].node.shape_env if floats else None
+    sources = shape_env.var_to_sources if shape_env else {}
     names = [
         symbol.name
         for symbol, origins in sources.items()

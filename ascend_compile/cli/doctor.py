@@ -93,9 +93,9 @@ def _print(result: dict[str, Any]) -> None:
         error = "" if row["error"] is None else f"{row['error']:.2f}"
         speedup = "" if row["speedup"] is None else f"{row['speedup']:.1f}x"
         notes = "; ".join(
-            filter(None, [row["reason"], not row["confirmed"] and "unconfirmed: its meaning is inferred"])
+            filter(
+                None, [row["reason"], None if row["confirmed"] else "unconfirmed: its meaning is inferred"]
+            )
         )
         print(f"{row['kernel']:42}{row['status']:9}{error:>8}{speedup:>10}  {notes}".rstrip())
-    print(
-        "\nThe error is a share of the tolerance, so up to 1 passes. The speed-up is over the unfused torch ops."
-    )
+    print("\nThe error is a share of the tolerance: up to 1 passes. The speed-up is over the unfused ops.")

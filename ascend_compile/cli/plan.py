@@ -72,9 +72,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(result, indent=1))
         return 0
-    print(
-        f"{result['steps']} steps observed\n\n{'':8}{'sizes':>6}{'padded tokens':>15}{'waste':>8}{'uncaptured steps':>18}"
-    )
+    print(f"{result['steps']} steps observed\n")
+    print(f"{'':8}{'sizes':>6}{'padded tokens':>15}{'waste':>8}{'uncaptured steps':>18}")
     for name in "before", "after":
         row = result[name]
         print(

@@ -114,8 +114,8 @@ def _encode_constant(value: Any) -> list[Any]:
 def _target_name(target: Any) -> str:
     if isinstance(target, OpOverload):
         return str(target)
-    if _FUNCTIONS.get(getattr(target, "__name__", "")) is target:
-        return str(target.__name__)
+    if _FUNCTIONS.get(name := getattr(target, "__name__", "")) is target:
+        return name
     raise Unencodable(f"the graph calls {getattr(target, '__name__', target)}, which is not a torch op")
 
 

@@ -32,12 +32,13 @@ def fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str:
     def size(value: Any) -> Any:
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return value
-        expr = value.node.expr
+        node: Any = value.node
+        expr = node.expr
         if expr not in texts:
             # Symbols are numbered as they appear. Their ranges count, since rules may rely on them.
             names = {}
             for symbol in sorted(expr.free_symbols, key=str):
-                bounds = value.node.shape_env.var_to_range.get(symbol)
+                bounds = node.shape_env.var_to_range.get(symbol)
                 names[str(symbol)] = aliases.setdefault(symbol, f"#{len(aliases)} in {bounds}")
             texts[expr] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(expr))
         return texts[expr]

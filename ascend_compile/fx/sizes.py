@@ -38,7 +38,8 @@ def evaluate(size: Size, symbols: int | None = None) -> int:
     """The size with every symbol set to `symbols`, or else to the value that it had while tracing."""
     if isinstance(size, int):
         return size
-    expr, hints = size.node.expr, size.node.shape_env.backed_var_to_val
+    node: Any = size.node
+    expr, hints = node.expr, node.shape_env.backed_var_to_val
     return int(
         expr.xreplace({s: sympy.Integer(symbols or hints.get(s, _GENERIC_SIZE)) for s in expr.free_symbols})
     )

@@ -27,6 +27,7 @@ _MODE_SWITCHES = (
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
 )
+_DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
 class Untraceable(Exception):
@@ -100,7 +101,7 @@ class _Tracer(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in _MODE_SWITCHES:
             return None
-        if target is torch._C._autograd._get_data_attr:  # make_fx would freeze its result as a constant
+        if target is _DATA_ATTRIBUTE:  # make_fx would freeze its result as a constant
             target = torch.ops.aten.detach.default
         elif getattr(target, "_overloadname", None) == "maybe_inplace":
             # vLLM's permission to overwrite dead inputs, which the functional overload simply does not use.

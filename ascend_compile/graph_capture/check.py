@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
@@ -114,7 +113,8 @@ def _first_difference(captured: Sequence[Step], now: Sequence[Step]) -> str:
                 return f"{where}: an input {difference(then, current)}. Likely cause: stale metadata."
         for key, value in old.scalars.items():
             if repr(value) != repr(new.scalars.get(key)):
-                return f"{where}: {key} {difference([value], [new.scalars.get(key)])}. Likely cause: a frozen scalar."
+                change = difference([value], [new.scalars.get(key)])
+                return f"{where}: {key} {change}. Likely cause: a frozen scalar."
     return (
         "Every op has the same arguments. Likely cause: work that torch does not see, which a replay skips."
     )
@@ -150,4 +150,5 @@ class _LeakFinder(Watch):
                 "An eager run shows no op that lets it in. Likely cause: a read of memory that nothing wrote."
             )
         cause = "leaked padding" if self._real < self._padded else "a read of memory that nothing wrote"
-        return f"The first op that differs is {self._culprit.name} ({self._culprit.line}). Likely cause: {cause}."
+        step = self._culprit
+        return f"The first op that differs is {step.name} ({step.line}). Likely cause: {cause}."

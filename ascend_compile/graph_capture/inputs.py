@@ -1,6 +1,6 @@
 """What a graph's inputs were at capture, to compare with what they are at each replay."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,10 +8,13 @@ from torch import Tensor
 _FIELDS = ("address", "shape", "strides", "dtype")
 
 
+address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]
+"""`data_ptr()` would count as a write to a watched weight."""
+
+
 def signature(value: Any) -> Any:
     if isinstance(value, Tensor):
-        # data_ptr() would count as a write to a watched weight.
-        return value.const_data_ptr(), value.shape, value.stride(), value.dtype
+        return address(value), value.shape, value.stride(), value.dtype
     return value
 
 

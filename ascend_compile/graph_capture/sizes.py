@@ -48,7 +48,8 @@ def plan(mixed: Collection[int], decode: Collection[int], limits: Constraints) -
             result.reasons.append(f"{kind} sizes {too_large} are above {above}")
         if uneven := sorted(size for size in sizes if size % step and size <= most):
             result.reasons.append(
-                f"{kind} sizes {uneven} do not divide among {limits.token_multiple} ranks with sequence parallelism"
+                f"{kind} sizes {uneven} do not divide among {limits.token_multiple} ranks "
+                "with sequence parallelism"
             )
         return kept
 
@@ -90,8 +91,8 @@ def _fit_graph_budget(result: Plan, limits: Constraints) -> None:
             )
     if result.mixed and not mixed:
         result.warnings.append(
-            f"one mixed size needs {per_mixed} graphs and max_graphs is {budget}, so prefill runs uncaptured; "
-            "raise max_graphs, or set cudagraph_mode to FULL_DECODE_ONLY"
+            f"one mixed size needs {per_mixed} graphs and max_graphs is {budget}, so prefill runs "
+            "uncaptured; raise max_graphs, or set cudagraph_mode to FULL_DECODE_ONLY"
         )
     result.mixed, result.decode = mixed, decode
 
@@ -138,7 +139,7 @@ def least_padding(traffic: Mapping[int, int], count: int, multiple: int = 1) -> 
 
 
 def _with_one_more_size(best: list[int], tokens: Callable[[int, int], int]) -> tuple[list[int], list[int]]:
-    """`tokens` is a Monge array, so the best split never moves left as the range grows: divide and conquer."""
+    """`tokens` is a Monge array, so the best split never moves left as the range grows."""
     better, split = [0] * len(best), [0] * len(best)
 
     def solve(low: int, high: int, first: int, last: int) -> None:

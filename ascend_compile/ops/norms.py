@@ -7,7 +7,9 @@ from torch import Tensor
 from ascend_compile.ops.base import Layout, Results, op
 
 ROWS, WEIGHT = Layout((16, 1024)), Layout((1024,))
-_NORM = {"x": ROWS, "weight": WEIGHT, "eps": 1e-2}
+EPS = 2.0
+"""In examples. It is large, so that a kernel which loses it is caught."""
+_NORM = {"x": ROWS, "weight": WEIGHT, "eps": EPS}
 _ADD_NORM = {**_NORM, "residual": ROWS}
 
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ascend_compile.ops.activations import gate_and_up
 from ascend_compile.ops.base import Args, Layout, Results, default_error, op, relative_error
-from ascend_compile.ops.norms import ROWS, WEIGHT, normalise
+from ascend_compile.ops.norms import EPS, ROWS, WEIGHT, normalise
 
 MX_BLOCK = 32
 _FP8_MAX, _FP8_TOLERANCE, _EXPONENT_BIAS = 448.0, 0.15, 127
 _STATIC = {"scheme": "static", "scale": WEIGHT, "reciprocal": WEIGHT, "zero": WEIGHT}
 _SCHEMES: list[Args] = [_STATIC, {"scheme": "dynamic"}, {"scheme": "mx"}]
-_NORM = {"x": ROWS, "residual": ROWS, "weight": WEIGHT, "eps": 1e-2}
+_NORM = {"x": ROWS, "residual": ROWS, "weight": WEIGHT, "eps": EPS}
 
 
 def _valid_scales(args: Args) -> None:

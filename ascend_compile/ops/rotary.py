@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.ops.base import Args, Layout, Results, op
-from ascend_compile.ops.norms import normalise
+from ascend_compile.ops.norms import EPS, normalise
 
 _ROPE = {"x": Layout((1, 16, 8, 128)), "cos": Layout((1, 16, 1, 128)), "sin": Layout((1, 16, 1, 128))}
 _HALF_WIDTH = {"x": Layout((16, 8, 128)), "cos": Layout((16, 1, 64)), "sin": Layout((16, 1, 64))}
@@ -19,7 +19,7 @@ _QKV = {
     "q_size": 1024,
     "q_weight": _HEAD,
     "k_weight": _HEAD,
-    "eps": 1e-2,
+    "eps": EPS,
 }
 
 

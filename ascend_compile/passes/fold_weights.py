@@ -21,12 +21,13 @@ class Fold:
 
 
 def fold_weights(graph: Graph, weights: Collection[Node]) -> list[Fold]:
-    inputs, writers = placeholders(graph), aliasing.writers(graph)
+    inputs = placeholders(graph)
+    written = aliasing.owners(node for writer in aliasing.writers(graph) for node in aliasing.written(writer))
     origin = {weight: weight for weight in weights}
     for node in graph.nodes:
-        if len(node.all_input_nodes) == 1 and node.all_input_nodes[0] in origin and _foldable(node):
-            if not any(node in aliasing.owners(aliasing.written(writer)) for writer in writers):
-                origin[node] = origin[node.all_input_nodes[0]]
+        sources = node.all_input_nodes
+        if len(sources) == 1 and sources[0] in origin and _foldable(node) and node not in written:
+            origin[node] = origin[sources[0]]
 
     folds, last_input = [], inputs[-1] if inputs else None
     for node in sorted(origin):
@@ -44,7 +45,7 @@ def fold_weights(graph: Graph, weights: Collection[Node]) -> list[Fold]:
 
 
 def _foldable(node: Node) -> bool:
-    """Only vectors, and the copies that a device's lowering asks for: a matrix is never kept twice by accident."""
+    """Only vectors, and the copies that a lowering asks for, so no matrix is kept twice by accident."""
     if op_name(node) == "ascend_compile_host::pack":
         return True
     if not (casts(node) or reshapes(node) or is_aten(node, "add", "mul")):

@@ -165,7 +165,7 @@ def _head_norm(node: Node) -> dict[str, Any] | None:
         if is_tensor(addend) and val(addend).ndim == 1 and width(addend) == width(node):
             node, bias = normed, addend
     norm = producer(node, ops.rms_norm, through=reshapes)
-    return norm and {**arguments(norm), "bias": bias}
+    return {**arguments(norm), "bias": bias} if norm else None
 
 
 def _only_norm_of(node: Node) -> Node | None:

@@ -60,13 +60,12 @@ def rms_norm_arithmetic(root: Node, context: Context) -> Rewrite | None:
     """`x * rsqrt(mean(x ** 2) + eps)`, then casts and a weight in any order."""
     if is_aten(root, "pow") and root.args[1] != -0.5:
         return None
-    for mean, eps in operands(root.args[0], "add"):
-        if is_aten(mean := behind(mean), "mean") and (x := _squared(first_input(mean))):
-            break
-    else:
+    terms = [(behind(a), b) for a, b in operands(root.args[0], "add") if is_aten(behind(a), "mean")]
+    if not terms or not (x := _squared(first_input(terms[0][0]))):
         return None
+    mean, eps = terms[0]
     named = arguments(mean)
-    dims = named.get("dim") or ()
+    dims = named.get("dim") or []
     require(
         len(dims) == 1 and is_last(dims[0], x) and named["keepdim"], "the mean is not over the last dimension"
     )
@@ -113,17 +112,17 @@ def _squared(node: Node) -> Node | None:
 
 
 def _tail(node: Node, x: Node) -> tuple[Node, Node | None]:
-    """Follow casts and one weight. Stop at the last node that has x's dtype, unless the weight comes later."""
+    """Follow casts and one weight. Stop at the last node of x's dtype, unless the weight comes later."""
     weight = None
     chain: list[tuple[Node, Node | None]] = [(node, None)]
     while user := only_user(node):
         factors = [b for a, b in operands(user, "mul") if a is node and _is_row_of(b, x)]
         if factors and weight is None:
             weight = factors[0]
-        elif not (casts(user) and first_input(user) is node and val(user).dtype.itemsize >= 2):
-            break
-        elif val(user).dtype.itemsize > val(node).dtype.itemsize and weight is not None:
-            break
+        else:
+            widest = val(node).dtype.itemsize if weight else 8
+            if not (casts(user) and first_input(user) is node and 2 <= val(user).dtype.itemsize <= widest):
+                break
         chain.append((node := user, weight))
     ends = [link for link in chain if val(link[0]).dtype == val(x).dtype and link[1] is weight]
     return chain[-1] if val(node).dtype.itemsize < val(x).dtype.itemsize else (ends or chain)[-1]

@@ -4,6 +4,8 @@
 then do we know: fake tensors do not predict an NPU's strides.
 """
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
@@ -102,7 +104,7 @@ def _is_private(node: Node, user: Node) -> bool:
 
 
 def _keeps_dtype(node: Node) -> bool:
-    others = [val(arg) if isinstance(arg, Node) else arg for arg in node.args[1:2]]
+    others: list[Any] = [val(arg) if isinstance(arg, Node) else arg for arg in node.args[1:2]]
     if not all(isinstance(other, torch.Tensor | int | float) for other in others):
         return False
     return is_dense(val(node)) and all(torch.result_type(val(node), x) == val(node).dtype for x in others)

@@ -71,4 +71,4 @@ def producer(node: Any, *ops: Op, through: Through = row_views) -> Node | None:
 
 
 def fake_arguments(args: Args) -> Args:
-    return dict(map_arg(args, val))  # type: ignore[arg-type]
+    return dict(map_arg(args, val))

@@ -113,9 +113,9 @@ def columns(node: Any) -> Columns | None:
     if is_aten(node, "slice"):
         named, source = arguments(node), first_input(node)
         bounds = named["start"], named["end"], named["step"]
-        if is_last(named["dim"], source) and (size := width(source)):
-            if all(bound is None or isinstance(bound, int) for bound in bounds):
-                return Columns(behind(source), *slice(*bounds).indices(size))
+        fixed = all(bound is None or isinstance(bound, int) for bound in bounds)
+        if fixed and is_last(named["dim"], source) and (size := width(source)):
+            return Columns(behind(source), *slice(*bounds).indices(size))
     elif is_item(node) and is_aten(split := first_input(node), "split", "split_with_sizes", "chunk"):
         source = first_input(split)
         sizes: list[Any] = [static(part.shape[-1]) for part in val(split)[: node.args[1] + 1]]

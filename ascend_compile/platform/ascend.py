@@ -62,7 +62,7 @@ def config_update(original: Hook) -> Any:
 
 
 def _give_prefill_its_own_range(vllm_config: Any) -> None:
-    """The fused matmul and all-reduce suits large batches only, and a compile range has one choice of kernel."""
+    """The fused matmul and all-reduce suits large batches only, and a compile range has one kernel."""
     from ascend_compile.devices.ascend.limits import PREFILL_TOKENS
     from ascend_compile.platform.settings import choose_rules
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ascend_compile.graph_capture.inputs import FrozenInputs
+from ascend_compile.graph_capture.inputs import FrozenInputs, address
 from ascend_compile.graph_capture.watch import storage_id
 
 _Place = tuple[str, Any, Any]
@@ -48,7 +48,7 @@ class ModelState:
         self._addresses = self._quick_look()
 
     def changes(self, thorough: bool) -> list[str]:
-        """Unless `thorough`, only a new tensor or a new address prompts a look at shapes, strides and dtypes."""
+        """Unless `thorough`, only a new tensor or address prompts a look at shapes, strides and dtypes."""
         now = self._quick_look()
         if not thorough and now == self._addresses:
             return []
@@ -64,7 +64,7 @@ class ModelState:
 
     def _quick_look(self) -> list[Any]:
         # Identity counts too: what is derived from a weight belongs to that tensor.
-        return [(id(x), x.const_data_ptr()) if isinstance(x, Tensor) else None for x in self._values()]
+        return [(id(x), address(x)) if isinstance(x, Tensor) else None for x in self._values()]
 
 
 class _Item:

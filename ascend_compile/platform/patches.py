@@ -28,7 +28,7 @@ FRONT_END = (
     Patch(
         "vllm.config.compilation:PassConfig.__post_init__",
         "request:keep_pass_switches",
-        "Off CUDA, vLLM resets some switches to false before any hook, which we would read as the user's wish.",
+        "Off CUDA, vLLM resets some switches to false before any hook, as if the user had.",
     ),
     Patch(
         "vllm.v1.metrics.loggers:PrometheusStatLogger.record",

@@ -1,4 +1,4 @@
-"""Keeps a model runner's graphs true to its weights and buffers. `patches.py` says where each function goes."""
+"""Keeps a model runner's graphs true to its weights and buffers. `patches.py` places each function."""
 
 import contextlib
 import functools

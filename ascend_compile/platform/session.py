@@ -33,8 +33,12 @@ logger = logging.getLogger(__name__)
 class Integration(Protocol):
     """What differs between the host platform and vllm-ascend."""
 
-    device: Device
-    pool: GraphPool
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def pool(self) -> GraphPool: ...
+
     token_multiple: int
     versions: dict[str, str]
 
@@ -124,7 +128,7 @@ def session_of(vllm_config: Any) -> Session:
     session = getattr(vllm_config.compilation_config, "ascend_compile_session", None)
     if session is None:
         raise RuntimeError(
-            "ascend_compile's compiler was reached outside its worker; set ASCEND_COMPILE=off to run without it"
+            "ascend_compile's compiler was reached outside its worker; ASCEND_COMPILE=off runs without it"
         )
     return session
 

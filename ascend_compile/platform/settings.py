@@ -29,9 +29,9 @@ _NO_EFFECT = {
     "pass_config.fuse_rope_kvcache": _ACROSS_ATTENTION,
     "pass_config.fuse_qk_norm_rope_kvcache": _ACROSS_ATTENTION,
     "pass_config.fuse_rope_kvcache_cat_mla": _ACROSS_ATTENTION,
-    "pass_config.fuse_allreduce_rms": "no kernel fuses an all-reduce with a norm; -O3 fuses it with the matmul",
+    "pass_config.fuse_allreduce_rms": "no kernel fuses all-reduce and norm; -O3 fuses it with the matmul",
     "ascend_compilation_config.enable_npugraph_ex": "our compiler replaces npugraph_ex",
-    "ascend_compilation_config.enable_static_kernel": "our compiler replaces npugraph_ex, which builds static kernels",
+    "ascend_compilation_config.enable_static_kernel": "we replace npugraph_ex, which builds static kernels",
     "ascend_compilation_config.enable_super_kernel": "it needs static kernels, which npugraph_ex builds",
 }
 

@@ -22,9 +22,8 @@ def main() -> None:
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
 
-    print(
-        "| Model | vllm-ascend's launches | Ours | vllm-ascend's compile CPU time | Ours |\n|---|---|---|---|---|"
-    )
+    print("| Model | vllm-ascend's launches | Ours | vllm-ascend's compile CPU time | Ours |")
+    print("|---|---|---|---|---|")
     for model in args.models or MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             peer, ours = (

@@ -20,12 +20,12 @@ _NO_WAITING = (
 _ADVICE = {
     "207008": _FEWER_GRAPHS,
     "stream resources are insufficient": _FEWER_GRAPHS,
-    "alloc sq cq fail": "This driver holds few graphs. Upgrade the HDK to 25.5.1 or later, or capture fewer sizes",
-    "207001": "The device is out of memory. Lower --gpu-memory-utilization, or set the option max_graph_bytes",
+    "alloc sq cq fail": "Upgrade the HDK to 25.5.1 or later, which holds more graphs, or capture fewer sizes",
+    "207001": "The device is out of memory. Lower --gpu-memory-utilization, or set max_graph_bytes",
     "107027": _NO_WAITING,
     "107028": _NO_WAITING,
     "107030": _NO_WAITING,
-    "cannot run aclop": "A legacy operator cannot be captured. Set torch.npu.config.allow_internal_format = False",
+    "cannot run aclop": "Avoid legacy operators with torch.npu.config.allow_internal_format = False",
     "task_queue_enable": "Graphs need TASK_QUEUE_ENABLE=1 or 0",
 }
 
@@ -48,7 +48,7 @@ class AclGraphPool(GraphPool):
     def __init__(self, handle: Callable[[], Any] | None = None) -> None:
         """`handle` gives vLLM's pool, which it replaces while profiling and after a fault."""
         own = None if handle else torch_npu.npu.graph_pool_handle()
-        self._handle = handle or (lambda: own)
+        self._handle: Callable[[], Any] = handle or (lambda: own)
         self._stream = torch_npu.npu.Stream()
 
     @contextlib.contextmanager

@@ -347,7 +347,7 @@ SPECS = {
         same_dtype=("k", "table"),
     ),
     "qkv_rmsnorm_rope": Spec(
-        "vllm_ascend/ops/triton/linearnorm/split_qkv_rmsnorm_rope.py, device/device_op.py and its fusion pass",
+        "vllm_ascend/ops/triton/linearnorm/split_qkv_rmsnorm_rope.py, device/device_op.py, its fusion pass",
         (A2, A3),
         (torch.bfloat16,),
         _QK_NORM,

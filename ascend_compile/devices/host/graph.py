@@ -48,7 +48,8 @@ class _NoHostReads(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             raise CaptureError(
-                f"{function.__name__} at {model_line()} reads a value on the host, which a captured graph cannot do"
+                f"{function.__name__} at {model_line()} reads a value on the host, "
+                "which a captured graph cannot do"
             )
         return function(*args, **(kwargs or {}))
 
@@ -100,7 +101,8 @@ class _Recorder(Watch):
         if not only_allocates(op) and (
             written or any(t is not None for t in moved) or not op._schema.returns
         ):
-            self._record(op, *tree_map_only(Tensor, self._freeze, (args, kwargs)), moved)
+            args, kwargs = tree_map_only(Tensor, self._freeze, (args, kwargs))
+            self._record(op, args, kwargs, moved)
         return result
 
     def _run_harmlessly(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ascend_compile.graph_capture.inputs import address
+
 _ALIGNMENT, _SEGMENT = 64, 16 << 20
 
 
@@ -50,7 +52,7 @@ class Arena:
     def borrow(self, tensor: Tensor) -> Tensor | None:
         """The same memory, without a hold on its block; None for a tensor from elsewhere."""
         for segment in self._segments:
-            offset = tensor.const_data_ptr() - segment.whole.const_data_ptr()
+            offset = address(tensor) - address(segment.whole)
             if 0 <= offset < len(segment.memory):
                 typed = segment.whole.view(tensor.dtype)
                 return typed.as_strided(tensor.shape, tensor.stride(), offset // tensor.element_size())

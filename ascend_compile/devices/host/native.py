@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.devices.host.build import library
+from ascend_compile.graph_capture.inputs import address
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # These mirror csrc/common.h.
@@ -36,8 +37,8 @@ def encode(
             continue
         assert is_rowwise(tensor), f"{kernel} cannot take shape {tensor.shape} with strides {tensor.stride()}"
         missing, size = 4 - tensor.ndim, tensor.element_size()
-        address = tensor.data_ptr() if i < len(outputs) else tensor.const_data_ptr()
-        fields += [address, _DTYPE_CODES.get(tensor.dtype, len(_DTYPE_CODES)), *[1] * missing, *tensor.shape]
+        data = tensor.data_ptr() if i < len(outputs) else address(tensor)
+        fields += [data, _DTYPE_CODES.get(tensor.dtype, len(_DTYPE_CODES)), *[1] * missing, *tensor.shape]
         fields += [*[0] * missing, *(step * size for step in tensor.stride()[:-1]), size]
     fields += [0] * (_TENSORS * _TENSOR_FIELDS - len(fields))
     function = ctypes.cast(getattr(library(), kernel), ctypes.c_void_p).value

@@ -39,7 +39,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def get_cudagraph_capture_defaults(cls, vllm_config: Any) -> Any:
-        """Beyond this many tokens, a step's time goes to arithmetic, and a graph would only slow the start."""
+        """Beyond this many tokens, a step is all arithmetic, and a graph would only slow the start."""
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
         return CUDAGraphCaptureDefaults(legacy_max_tokens=64)

@@ -1,6 +1,6 @@
 """vLLM's GPU worker, with the CPU as its device."""
 
-import vllm.v1.worker.cpu.shm  # noqa: F401, I001  (first: it stands in for torch's streams and events)
+import vllm.v1.worker.cpu.shm  # noqa: I001  (first: it stands in for torch's streams and events)
 
 import contextlib
 import os

@@ -32,20 +32,20 @@ def use_references(_real_schemas):
 
 
 @pytest.fixture
-def chip():
-    def chip(name="A2", **how):
+def make_device():
+    def make_device(name="A2", **how):
         return AscendDevice(
             name, torch.device("cpu"), {"tp": (references.COMMUNICATOR, references.RANKS)}, **how
         )
 
-    return chip
+    return make_device
 
 
 @dataclass
 class AscendTrial(Trial):
     """Our whole pipeline for an Ascend chip, on tensors of the CPU. Vectors count as weights."""
 
-    chip: object = None
+    make_device: object = None
     cache: object = None
 
     def compile(self, function, chip="A2", tokens=None, batch_invariant=False, **options):
@@ -54,7 +54,7 @@ class AscendTrial(Trial):
         def backend(graph, inputs):
             fakes = [node.meta["example_value"] for node in placeholders(graph.graph)]
             weights = [i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.ndim == 1]
-            device, report = self.chip(chip, batch_invariant=batch_invariant), Report(chip)
+            device, report = self.make_device(chip, batch_invariant=batch_invariant), Report(chip)
             compiler = Compiler(Options(**{"level": 3} | options), device, report, self.cache)
             program = compiler.compile(Job(graph, fakes, weights, tokens))
             report.write(self.dump)
@@ -65,5 +65,5 @@ class AscendTrial(Trial):
 
 
 @pytest.fixture
-def ascend(tmp_path, chip):
-    return AscendTrial(tmp_path, chip)
+def ascend(tmp_path, make_device):
+    return AscendTrial(tmp_path, make_device)

@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-import torch
 
 from ascend_compile import ops
 from ascend_compile.devices.ascend.limits import CHIPS, SPECS
@@ -27,8 +26,8 @@ COLLECTIVES = {
 }
 
 
-def failures(chip, name):
-    device = chip(SPECS[name.partition("::")[2]].chips[0])
+def failures(make_device, name):
+    device = make_device(SPECS[name.partition("::")[2]].chips[0])
     (kernel,) = [kernel for kernel in device.kernels if kernel.name == name]
     examples = [kernel.op.bind(**args) for args in COLLECTIVES.get(kernel.op, ())] or usable_examples(kernel)
     return [
@@ -38,14 +37,14 @@ def failures(chip, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_lowering_equals_its_op_when_fresh_memory_holds_nan(use_references, chip, name):
+def test_a_lowering_equals_its_op_when_fresh_memory_holds_nan(use_references, make_device, name):
     use_references()
     with Watch("cpu", check=True, capturing=False):
-        assert set(failures(chip, name)) == {None}
+        assert set(failures(make_device, name)) == {None}
 
 
-def test_every_kernel_has_a_basis_and_an_inferred_one_is_unconfirmed(chip):
-    kernels = [kernel for kernel in chip().kernels if kernel.name != "aten::add"]
+def test_every_kernel_has_a_basis_and_an_inferred_one_is_unconfirmed(make_device):
+    kernels = [kernel for kernel in make_device().kernels if kernel.name != "aten::add"]
     assert all(REFERENCES[kernel.name].basis for kernel in kernels)
     assert [kernel.confirmed for kernel in kernels] == [
         not REFERENCES[kernel.name].inferred for kernel in kernels
@@ -65,9 +64,9 @@ def altered(name, change):
 
 
 @pytest.mark.parametrize("name", ["npu::npu_swiglu_quant", "npu::npu_dequant_swiglu_quant", "npu::npu_geglu"])
-def test_dropping_activate_left_fails(use_references, chip, name):
+def test_dropping_activate_left_fails(use_references, make_device, name):
     use_references(altered(name, lambda args: {"activate_left": False}))
-    assert all(failures(chip, name))
+    assert all(failures(make_device, name))
 
 
 @pytest.mark.parametrize(
@@ -85,9 +84,9 @@ def test_dropping_activate_left_fails(use_references, chip, name):
         ("vllm::qkv_rmsnorm_rope", "q_weight", "k_weight"),
     ],
 )
-def test_swapping_two_arguments_fails(use_references, chip, name, a, b):
+def test_swapping_two_arguments_fails(use_references, make_device, name, a, b):
     use_references(altered(name, lambda args: {a: args[b], b: args[a]}))
-    assert all(failures(chip, name))
+    assert all(failures(make_device, name))
 
 
 @pytest.mark.parametrize(
@@ -97,23 +96,23 @@ def test_swapping_two_arguments_fails(use_references, chip, name, a, b):
         ("npu::npu_add_layer_norm", {"additional_output": False}),
     ],
 )
-def test_a_wrong_default_fails(use_references, chip, name, change):
+def test_a_wrong_default_fails(use_references, make_device, name, change):
     use_references(altered(name, lambda args: change))
-    assert all(failures(chip, name))
+    assert all(failures(make_device, name))
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "norm" in name])
-def test_a_lost_epsilon_fails(use_references, chip, name):
+def test_a_lost_epsilon_fails(use_references, make_device, name):
     use_references(altered(name, lambda args: {key: 1e-6 for key in ("eps", "epsilon") if key in args}))
-    assert all(failures(chip, name))
+    assert all(failures(make_device, name))
 
 
-def test_doctor_tells_a_wrong_kernel_from_a_missing_one(use_references, chip, monkeypatch):
+def test_doctor_tells_a_wrong_kernel_from_a_missing_one(use_references, make_device, monkeypatch):
     use_references({"npu::npu_swiglu": lambda input: references.swiglu(input.flip(-1))})
     monkeypatch.setattr(
         "ascend_compile.devices.ascend.device._is_registered", lambda name: "mrope" not in name
     )
-    rows = {row.kernel: row for row in survey(chip())}
+    rows = {row.kernel: row for row in survey(make_device())}
     assert [name for name, row in rows.items() if row.status == "failed"] == ["npu::npu_swiglu"]
     assert (rows["npu::npu_mrope"].status, rows["npu::npu_mrope"].reason) == (
         "skipped",
@@ -122,12 +121,12 @@ def test_doctor_tells_a_wrong_kernel_from_a_missing_one(use_references, chip, mo
     assert rows["npu::npu_rms_norm"].error <= 1 and rows["npu::npu_rms_norm"].speedup > 0
 
 
-def test_a_device_fault_stops_the_start_and_names_the_flag(use_references, chip):
+def test_a_device_fault_stops_the_start_and_names_the_flag(use_references, make_device):
     def fault(*args, **kwargs):
         raise RuntimeError("507015 AI Core exception")
 
     use_references()
-    device = chip()
+    device = make_device()
     device.synchronize = fault
     with pytest.raises(DeviceFault, match=r"ascend_compile\.disable=rms_norm"):
         try_kernel(

@@ -104,7 +104,7 @@ def test_two_rules_that_want_one_norm(ascend):
 
     def layer(x, residual, weight, _):
         y, _ = add_norm(x, residual, weight)
-        return quantise(y), y.float()
+        return quantise(y), y.float().tanh().bfloat16()
 
     outcome = ascend(layer, *norm_args())
     assert outcome.kernels == ["npu::npu_add_rms_norm_cast"] and "also read by aten::to" in outcome.why(

@@ -121,7 +121,8 @@ def test_without_a_compiler_or_without_vector_extensions(tmp_path, environment, 
     code = f"""
 import torch
 from tests.compiling import Block, Trial, Path
-print(Trial(Path({str(tmp_path)!r}))(Block().half(), *torch.randn(2, 3, 64).half().unbind(), level=3).fused.total())
+trial = Trial(Path({str(tmp_path)!r}))
+print(trial(Block().half(), *torch.randn(2, 3, 64).half().unbind(), level=3).fused.total())
 """
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True

@@ -49,7 +49,7 @@ def test_o2_fuses_the_same_with_custom_ops_on_and_off(tmp_path, qwen3):
             optimization_level=2,
             compilation_config={**SIZES, "custom_ops": [setting]},
         )
-        assert graphs(report) == {"PIECEWISE": 2, "FULL": 1}
+        assert graphs(report) == {"PIECEWISE": 2, "FULL": 2}
         assert Outcome(report).fused == {
             "rms_norm": 5,
             "add_rms_norm": 4,
@@ -75,7 +75,7 @@ def test_no_compilation_still_captures_within_a_budget(tmp_path, qwen3):
 
 def test_without_a_c_compiler(tmp_path, qwen3):
     report = serve(tmp_path, qwen3, env={"CC": "absent-compiler"}, compilation_config=SIZES)
-    assert graphs(report)["FULL"] == 1 and "no C compiler" in Outcome(report).why("swiglu")
+    assert graphs(report)["FULL"] == 2 and "no C compiler" in Outcome(report).why("swiglu")
 
 
 def test_stock_inductor_is_still_there(tmp_path, qwen3):

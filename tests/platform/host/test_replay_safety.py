@@ -61,7 +61,7 @@ def test_a_batch_is_padded_before_its_metadata_is_built(llm):
         return len(common_attn_metadata.seq_lens), (common_attn_metadata.slot_mapping < 0).tolist()
 
     with (
-        spying(runner, "prepare_inputs", calls, lambda *args: args[-1].num_tokens),
+        spying(runner, "prepare_inputs", calls, lambda output, requests, batch, loras: batch.num_tokens),
         spying(builder, "build", calls, shapes),
         spying(runner.cudagraph_manager, "run_fullgraph", calls, lambda batch: batch.num_tokens),
     ):

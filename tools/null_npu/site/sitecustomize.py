@@ -64,7 +64,7 @@ def stand_in_for_triton_ascend() -> None:
 
 
 def declare_torchvision_ops() -> None:
-    """PyPI's torchvision cannot load its C++ ops beside torch's CPU build, and fails to import without them."""
+    """PyPI's torchvision cannot load its C++ ops beside torch's CPU build, and needs these to import."""
     import torch
 
     for op in "nms", "qnms":
