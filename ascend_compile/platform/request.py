@@ -94,6 +94,9 @@ def use_our_compiler(vllm_config: Any) -> None:
     if config.use_inductor_graph_partition:
         request.reasons["use_inductor_graph_partition"] = "only Inductor partitions graphs itself"
         config.use_inductor_graph_partition = False
+    if config.ir_enable_torch_wrap is None:  # without it, vLLM's norms and RoPE reach us in pieces
+        by_level = vllm_config.optimization_level > 0 and config.mode is None
+        config.ir_enable_torch_wrap = by_level or config.mode == CompilationMode.VLLM_COMPILE
     # That artifact holds only Inductor's pieces, so a second start would find none of ours.
     os.environ["VLLM_USE_MEGA_AOT_ARTIFACT"] = "0"
 

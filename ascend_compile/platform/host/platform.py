@@ -46,7 +46,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
-        from vllm.config import CompilationMode, CUDAGraphMode
+        from vllm.config import CUDAGraphMode
 
         from ascend_compile.platform.request import request_of, use_our_compiler
 
@@ -56,13 +56,6 @@ class HostPlatform(CpuPlatform):
             request.reasons["cudagraph_mode"] = "host graphs cannot record Inductor's C++ kernels"
             config.cudagraph_mode = CUDAGraphMode.NONE
             config.inductor_compile_config.update(combo_kernels=False, benchmark_combo_kernel=False)
-        elif config.ir_enable_torch_wrap is None:  # without it, vLLM's norms and RoPE reach us in pieces
-            compiles = (
-                vllm_config.optimization_level > 0
-                if config.mode is None
-                else config.mode == CompilationMode.VLLM_COMPILE
-            )
-            config.ir_enable_torch_wrap = compiles
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
