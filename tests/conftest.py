@@ -27,8 +27,9 @@ os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = (
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.name.startswith("test_"):
-        return ("ascend" in collection_path.relative_to(config.rootpath).parts) != ON_NULL_NPU or None
+    needs_npu = "ascend" in collection_path.relative_to(config.rootpath).parts
+    if needs_npu or collection_path.name.startswith("test_"):
+        return needs_npu != ON_NULL_NPU or None
     return None
 
 
