@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -28,10 +28,16 @@ class StaleGraphError(RuntimeError):
     """A replay would read memory that is no longer its input."""
 
 
+def _cannot_interrupt(call: Callable[[], Any]) -> Any:
+    raise CaptureError(f"{model_line()} breaks a graph that must stay whole")
+
+
 @dataclass(frozen=True)
 class Graph:
     replay: Callable[[], None]
     watch: "Watch"
+    interrupt: Callable[[Callable[[], Any]], Any] = _cannot_interrupt
+    """During capture: makes a call now, outside the graph, and again at this point of every replay."""
 
 
 class GraphPool(ABC):

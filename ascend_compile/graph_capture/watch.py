@@ -1,14 +1,18 @@
 """Sees each op as it is captured: refuses what no graph can hold, and counts and logs the rest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 from ascend_compile.graph_capture.graph import CaptureError, model_line
 from ascend_compile.graph_capture.inputs import signature
@@ -78,12 +82,27 @@ class Watch(TorchDispatchMode):
             self.launches += 1  # a Triton kernel, which does not pass through torch
         return result
 
+    def launch(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        """A kernel that does not pass through torch, and returns nothing."""
+        inputs = list(tensors_in((args, kwargs)))
+        self.used |= set(map(storage_id, inputs)) - self._made
+        self.launches += 1
+        if self.check:
+            named = {**{f"argument {i}": value for i, value in enumerate(args)}, **kwargs}
+            self._log(f"kernel {name}", named, [signature(t) for t in inputs if not self.made_here(t)])
+        unwatched(lambda: self.run_kernel(kernel, args, kwargs))
+
+    def run_kernel(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        kernel(*args, **kwargs)
+
     def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         return op(*args, **kwargs)
 
     def log(self, op: OpOverload, args: Any, kwargs: Any, outside: list[Any], outputs: list[Tensor]) -> None:
         named = arguments_by_name(op, args, kwargs)
-        name = f"kernel {named.pop('kernel')}" if "kernel" in named else str(op)
+        self._log(f"kernel {named.pop('kernel')}" if "kernel" in named else str(op), named, outside)
+
+    def _log(self, name: str, named: dict[str, Any], outside: list[Any]) -> None:
         scalars = {key: value for key, value in named.items() if not any(True for _ in tensors_in(value))}
         self.steps.append(Step(name, model_line(), scalars, outside))
 
@@ -113,6 +132,15 @@ class Watch(TorchDispatchMode):
             arguments_by_name(op, args, kwargs).get("device") if op._opname in ("to", "_to_copy") else None
         )
         return target is not None and target.type == "cpu"
+
+
+def active_watch() -> Watch | None:
+    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Watch)), None)
+
+
+def unwatched(call: Callable[[], Any]) -> Any:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return call()
 
 
 def _size_depends_on_data(op: OpOverload, args: Any, kwargs: Any) -> bool:

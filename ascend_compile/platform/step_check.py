@@ -1,30 +1,41 @@
-"""`check=true` for a whole step: NaN in the padded rows, stray KV cache writes, and FULL against eager."""
+"""`check=true` for a whole step: NaN in the padded rows, stray cache writes, and the replay against eager."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.v1.kv_cache_interface import MambaSpec
 
-from ascend_compile.graph_capture.check import Snapshot, check_cache_writes, check_padding, compare_with_eager
-from ascend_compile.graph_capture.watch import tensors_in
-from ascend_compile.platform.session import Session
+from ascend_compile.graph_capture import check
+from ascend_compile.graph_capture.graph import Graph
+from ascend_compile.graph_capture.watch import tensors_in, unwatched
+from ascend_compile.platform.breakable import Breaks
+
+if TYPE_CHECKING:
+    from ascend_compile.platform.runner import GuardedRunner
 
 Method = Callable[..., Any]
 
 
 class StepChecker:
-    def __init__(self, session: Session, runner: Any) -> None:
-        self.session, self.runner = session, runner
-        self.is_padding = torch.zeros(runner.max_num_tokens, dtype=torch.bool, device=runner.device)
-        self.batch: Any = None
-        self.metadata: Any = None
+    def __init__(self, guarded: "GuardedRunner") -> None:
+        self.guarded, self.runner = guarded, guarded.runner
         self.model_inputs: dict[int, dict[str, Any]] = {}
         self.is_capturing = False
+        self._is_padding = torch.zeros(
+            self.runner.max_num_tokens, dtype=torch.bool, device=self.runner.device
+        )
+        # Token ids cannot hold NaN, so it goes into their embeddings, inside the graph.
+        for module in self.runner.get_model().modules():
+            if isinstance(getattr(module, "base_layer", module), VocabParallelEmbedding):
+                module.ascend_compile_is_padding = self._is_padding
+                module.register_forward_hook(_poison)
+                break
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
@@ -50,77 +61,104 @@ class StepChecker:
         }
 
     def check_step(
-        self, mode: str, padded: int, replay: Callable[[], Any], eager: Callable[[], Any], graph: Any = None
+        self, mode: str, inputs: dict[str, Any], replay: Method, eager: Method, graph: Graph | None
     ) -> Any:
-        name, real = f"The {mode} graph for {padded} tokens", self.batch.num_tokens
-        layers = self.runner.compilation_config.static_forward_context
-        caches, slots = {}, {}
-        for layer, mapping in self.slots(padded).items():
-            for i, cache in enumerate(tensors_in(layers[layer].kv_cache)):
-                key = f"{layer}[{i}]" if i else layer
-                caches[key], slots[key] = cache, mapping.cpu()
-        before = Snapshot(caches)
-        self.is_padding[real:] = True
-        try:
+        real, padded = self.guarded.batch.num_tokens, inputs["positions"].shape[-1]
+        name = f"The {mode} graph for {padded} tokens"
+        caches, states = self._caches()
+        # A layer may write to its input, and the eager run must start from what the replay had.
+        before = check.Snapshot({**caches, **states})
+        with self._poisoned(inputs, real) as given:
+            given_before = check.Snapshot(given)
             output = replay()
-            sizes = set(self.runner.block_tables.block_sizes)
-            if len(sizes) == 1 and not self.runner.kv_cache_config.has_mamba_layers:
-                check_cache_writes(name, before, slots, sizes.pop(), real)
-            if graph:
-                compare_with_eager(name, graph, output, eager, before, real)
+            self._check_writes(name, before, caches, states, real, padded)
 
-            def from_the_start() -> None:
+            def from_the_start() -> Any:
                 before.restore()
-                eager()
+                given_before.restore()
+                return _plain(eager())
 
-            check_padding(name, output, from_the_start, real, padded)
-        finally:
-            self.is_padding.fill_(False)
+            if graph:
+                check.compare_with_eager(name, graph, _plain(output), from_the_start, before, real)
+            check.check_padding(name, _plain(output), from_the_start, real, padded)
         return output
 
+    @contextlib.contextmanager
+    def _poisoned(self, inputs: dict[str, Any], real: int) -> Iterator[dict[str, Tensor]]:
+        """Yields the activations that reach the model from outside it."""
+        named = {
+            "inputs_embeds": inputs.get("inputs_embeds"),
+            **(_plain(inputs.get("intermediate_tensors")) or {}),
+        }
+        given = {name: x for name, x in named.items() if x is not None and x.is_floating_point()}
+        self._is_padding[real:] = True
+        for x in given.values():
+            x[real:] = torch.nan
+        try:
+            yield given
+        finally:
+            self._is_padding.fill_(False)
+            for x in given.values():
+                x[real:] = 0
 
-def poison_padding(session: Session, runner: Any) -> StepChecker:
-    """Token ids cannot hold NaN, so it goes into their embeddings, inside the graph."""
-    checker = StepChecker(session, runner)
-    model = runner.get_model()
-    for module in [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)][:1]:
-        module.ascend_compile_is_padding = checker.is_padding
-        module.register_forward_hook(_poison)
-    return checker
+    def _caches(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The KV caches, and the recurrent states."""
+        layers = self.runner.compilation_config.static_forward_context
+        caches: dict[str, Tensor] = {}
+        states: dict[str, Tensor] = {}
+        for group in self.runner.kv_cache_config.kv_cache_groups:
+            found = states if isinstance(group.kv_cache_spec, MambaSpec) else caches
+            for layer in group.layer_names:
+                for i, cache in enumerate(tensors_in(layers[layer].kv_cache)):
+                    found[f"{layer}[{i}]" if i else layer] = cache
+        return caches, states
+
+    def _check_writes(
+        self, name: str, before: check.Snapshot, caches: Any, states: Any, real: int, padded: int
+    ) -> None:
+        """Layers of different groups share memory, so each may change wherever any group may write."""
+        tables = self.runner.block_tables
+        if states:
+            requests = self.guarded.batch.num_reqs
+            groups = zip(
+                tables.input_block_tables, tables.block_sizes, tables.kernel_block_sizes, strict=True
+            )
+            owned = [table[:requests].cpu().flatten() // (size // part) for table, size, part in groups]
+            # Block 0 belongs to no request, and padded rows may use it.
+            check.check_state_writes(name, before, states, {0, *torch.cat(owned).tolist()})
+        elif len(set(tables.block_sizes)) == 1:
+            slots = tables.slot_mappings[:, :padded].cpu().T
+            check.check_cache_writes(name, before, caches, slots, tables.block_sizes[0], real)
 
 
 def _poison(module: Any, args: Any, embeddings: Tensor) -> Tensor:
-    return embeddings.masked_fill(module.ascend_compile_is_padding[: embeddings.shape[-2], None], torch.nan)
+    is_padding = module.ascend_compile_is_padding[: embeddings.shape[-2], None]
+    return embeddings.masked_fill(is_padding, torch.nan)
 
 
-def remember_batch(checker: StepChecker, original: Method) -> Method:
-    def prepare_attn(batch: Any, *args: Any, **kwargs: Any) -> Any:
-        checker.batch, checker.metadata = batch, original(batch, *args, **kwargs)
-        return checker.metadata
-
-    return prepare_attn
+def _plain(value: Any) -> Any:
+    """What passes between pipeline stages, as a dict."""
+    return getattr(value, "tensors", value)
 
 
 def check_full_step(checker: StepChecker, original: Method) -> Method:
     def run_fullgraph(batch: Any) -> Any:
         tokens, runner = batch.num_tokens, checker.runner
+        inputs, graph = checker.model_inputs[tokens], runner.cudagraph_manager.graphs[batch].ascend_compile
 
         def eager() -> Any:
+            across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
             with set_forward_context(
-                checker.metadata,
+                checker.guarded.metadata,
                 runner.vllm_config,
                 num_tokens=tokens,
-                num_tokens_across_dp=torch.full((runner.dp_size,), tokens, dtype=torch.int32)
-                if runner.dp_size > 1
-                else None,
+                num_tokens_across_dp=across_dp if runner.dp_size > 1 else None,
                 slot_mapping=checker.slots(tokens),
                 is_padding=runner.input_buffers.is_padding[:tokens],
             ):
-                return runner.model(**checker.model_inputs[tokens])
+                return runner.model(**inputs)
 
-        return checker.check_step(
-            "FULL", tokens, lambda: original(batch), eager, checker.session.full_graphs[batch]
-        )
+        return checker.check_step("FULL", inputs, lambda: original(batch), eager, graph)
 
     return run_fullgraph
 
@@ -129,15 +167,17 @@ def check_piecewise_step(checker: StepChecker, original: Method) -> Method:
     def run_pw_graph(model: Any, inputs: dict[str, Any]) -> Any:
         if checker.is_capturing:
             return original(model, inputs)
-        context = get_forward_context()
+        context, breakable = get_forward_context(), checker.runner.cudagraph_manager.breakable_cg_runner
 
         def eager() -> Any:
             context.cudagraph_runtime_mode = CUDAGraphMode.NONE
-            return model(**inputs)
+            with Breaks(unwatched) if breakable else contextlib.nullcontext():
+                return model(**inputs)
 
-        # Each piece compares itself with an eager run.
+        # Compiled pieces compare themselves with an eager run.
+        entry = breakable and breakable.entry(context, (), inputs)
         return checker.check_step(
-            "PIECEWISE", context.batch_descriptor.num_tokens, lambda: original(model, inputs), eager
+            "PIECEWISE", inputs, lambda: original(model, inputs), eager, entry and entry.graph
         )
 
     return run_pw_graph

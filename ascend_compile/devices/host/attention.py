@@ -1,4 +1,4 @@
-"""Paged causal attention. Both ops read only tensors, so one graph serves every batch of its size.
+"""Paged attention. Both ops read only tensors, so one graph serves every batch of its size.
 
 The cache is [blocks, tokens in a block, KV heads, key and value]. A slot of -1 marks padding.
 """
@@ -9,74 +9,84 @@ import torch
 from torch import Tensor
 
 from ascend_compile.devices.host.build import library
-from ascend_compile.devices.host.native import OPS, launch
+from ascend_compile.devices.host.native import launch, recorded_whole
 
 
 def write_kv(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     if library():
         launch("write_kv", [cache], [key, value, slots], [], [])
     else:
-        torch.ops.ascend_compile.write_kv(cache, key, value, slots)
+        write_kv_in_torch(cache, key, value, slots)
 
 
 def attend(
     out: Tensor,
     query: Tensor,
-    cache: Tensor,
-    table: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor | None,
     lengths: Tensor,
     starts: Tensor,
+    spans: Tensor | None,
     scale: float,
     window: int,
     cap: float,
 ) -> None:
     """Request i has the rows from `starts[i]`, `lengths[i]` tokens in all, and the blocks in `table[i]`.
 
-    A `window` or a `cap` of 0 is none.
+    A token sees itself and those before it. It also sees all of its span, if `spans` gives it one as a first
+    and a last position. With no table, keys and values are one block of the batch's own rows, and a token
+    sees both ways. A `window` or a `cap` of 0 is none.
     """
     if library():
-        launch("attention", [out], [query, cache, table, lengths, starts], [window], [scale, cap])
+        launch(
+            "attention", [out], [query, keys, values, table, lengths, starts, spans], [window], [scale, cap]
+        )
     else:
-        torch.ops.ascend_compile.attend(out, query, cache, table, lengths, starts, scale, window, cap)
+        attend_in_torch(out, query, keys, values, table, lengths, starts, spans, scale, window, cap)
 
 
-def _write_kv_in_torch(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+@recorded_whole(writes="cache")
+def write_kv_in_torch(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     (rows,) = (slots[: len(key)] >= 0).nonzero(as_tuple=True)
     cache[slots[rows] // cache.shape[1], slots[rows] % cache.shape[1]] = torch.cat(
         (key[rows], value[rows]), -1
     )
 
 
-def _attend_in_torch(
+@recorded_whole(writes="out")
+def attend_in_torch(
     out: Tensor,
     query: Tensor,
-    cache: Tensor,
-    table: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor | None,
     lengths: Tensor,
     starts: Tensor,
+    spans: Tensor | None,
     scale: float,
     window: int,
     cap: float,
 ) -> None:
     out.zero_()
-    for blocks, length, (start, stop) in zip(
-        table, lengths.tolist(), itertools.pairwise(starts.tolist()), strict=False
-    ):
+    bounds = itertools.pairwise(starts.tolist())
+    for i, (length, (start, stop)) in enumerate(zip(lengths.tolist(), bounds, strict=False)):
+        if table is None:
+            length, entries = stop - start, [x[0, start:stop] for x in (keys, values)]
+        else:
+            blocks = table[i, : -(-length // keys.shape[1])]
+            entries = [x[blocks].flatten(0, 1)[:length] for x in (keys, values)]
         if not 0 < stop - start <= length:
             continue
-        entries = cache[blocks[: -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
-        key, value = entries.repeat_interleave(query.shape[1] // cache.shape[2], 1).chunk(2, -1)
+        key, value = (x.float().repeat_interleave(query.shape[1] // keys.shape[2], 1) for x in entries)
         scores = torch.einsum("qhd,khd->hqk", query[start:stop].float(), key) * scale
         if cap:
             scores = cap * torch.tanh(scores / cap)
-        age = torch.arange(length - (stop - start), length)[:, None] - torch.arange(length)
-        scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
-        out[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
-
-
-for _name, _function, _written in (
-    ("write_kv", _write_kv_in_torch, "cache"),
-    ("attend", _attend_in_torch, "out"),
-):
-    OPS.define(_name + torch.library.infer_schema(_function, mutates_args=[_written]))
-    OPS.impl(_name, _function, "CPU")
+        positions = torch.arange(length)
+        age = positions[start - stop :, None] - positions
+        seen = (age.abs() < (window or length)) & ((age >= 0) | (table is None))
+        if spans is not None:
+            seen |= (spans[start:stop, :1] <= positions) & (positions <= spans[start:stop, 1:])
+        out[start:stop] = torch.einsum(
+            "hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value
+        )

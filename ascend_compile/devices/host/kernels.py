@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ascend_compile.devices.host.native import is_rowwise, launch, panel_width
+from ascend_compile.devices.host.native import is_rowwise, launch, multiplies_pairs, panel_width
 
 _ACTIVATIONS = ("silu", "none", "tanh")
 """As csrc/rowwise.c numbers them. GELU goes by its `approximate`."""
@@ -91,10 +91,16 @@ def rope_lookup(x: Tensor, positions: Tensor, table: Tensor, head_size: int, int
     return y
 
 
-def _torch_is_faster(x: Tensor) -> bool:
+def _in_pairs(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and x.shape[-1] % 2 == 0 and multiplies_pairs()
+
+
+def _torch_is_faster(x: Tensor, is_packed: bool) -> bool:
     """For many rows, oneDNN and MKL win wherever the processor has instructions for the dtype."""
     if x.shape[:-1].numel() <= _MOST_ROWS_TO_BEAT_TORCH:
         return False
+    if is_packed and _in_pairs(x):  # we then have the same instructions, and they must still pack
+        return bool(torch.cpu._is_amx_tile_supported())
     native = (
         torch.ops.mkldnn._is_mkldnn_bf16_supported
         if x.dtype == torch.bfloat16
@@ -106,7 +112,7 @@ def _torch_is_faster(x: Tensor) -> bool:
 def _multiply(
     kernel: str, x: Tensor, weight: Tensor, stored: Tensor, bias: Tensor | None, any_rows: bool
 ) -> Tensor:
-    if not is_rowwise(stored) or (not any_rows and _torch_is_faster(x)):
+    if not is_rowwise(stored) or (not any_rows and _torch_is_faster(x, stored is not weight)):
         return F.linear(x, weight, bias).contiguous()
     y = _product(x, weight)
     launch(kernel, [y.view(x.shape[:-1].numel(), len(weight))], [_rowwise(x), stored, _rowwise(bias)], [], [])
@@ -132,6 +138,10 @@ def pack(weight: Tensor) -> Tensor:
     width, inner = panel_width(), weight.shape[1]
     if spare := -len(weight) % width:
         weight = F.pad(weight, (0, 0, 0, spare))
-    halves = weight.reshape(-1, 2, width // 2, inner)
-    panels = halves.permute(0, 3, 1, 2) if weight.dtype == torch.float32 else halves.permute(0, 3, 2, 1)
+    if weight.dtype == torch.float32:
+        panels = weight.reshape(-1, width, inner).transpose(1, 2)
+    elif _in_pairs(weight):
+        panels = weight.reshape(-1, width, inner // 2, 2).transpose(1, 2)
+    else:
+        panels = weight.reshape(-1, 2, width // 2, inner).permute(0, 3, 2, 1)
     return panels.clone(memory_format=torch.contiguous_format).view(-1, inner, width)

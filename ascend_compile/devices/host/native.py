@@ -2,7 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +14,24 @@ from ascend_compile.graph_capture.inputs import address
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # These mirror csrc/common.h.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int32, torch.int64))}
-_TENSORS, _TENSOR_FIELDS = 6, 10
+_TENSORS, _TENSOR_FIELDS = 8, 10
 _LAUNCH = struct.Struct(f"4q2d{_TENSORS * _TENSOR_FIELDS}q")
 
 OPS = torch.library.Library("ascend_compile", "DEF")
 """Ops that a capture records whole."""
 OPS.define("launch(str kernel, Tensor(a!)[] outputs, Tensor?[] inputs, int[] ints, float[] floats) -> ()")
 launch = torch.ops.ascend_compile.launch.default
+
+
+def recorded_whole(writes: str) -> Callable[[Callable[..., None]], Any]:
+    """Makes a function one op, as a device's kernel is: a replay runs it again, whatever it reads."""
+
+    def register(function: Callable[..., None]) -> Any:
+        name = OPS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=[writes]))
+        OPS.impl(name, function, "CPU")
+        return getattr(torch.ops.ascend_compile, name).default
+
+    return register
 
 
 def encode(
@@ -66,6 +78,12 @@ def panel_width() -> int:
     """How many of a packed weight's rows are interleaved, for this processor's vectors."""
     loaded = library()
     return ctypes.c_int64.in_dll(loaded, "panel_width").value if loaded else 0
+
+
+def multiplies_pairs() -> bool:
+    """Whether this processor multiplies two bf16 values in each lane."""
+    loaded = library()
+    return bool(loaded and ctypes.c_int64.in_dll(loaded, "multiplies_pairs").value)
 
 
 OPS.impl("launch", lambda *args: Batch([encode(*args)])(), "CPU")

@@ -1,4 +1,4 @@
-"""The host device's paged attention, as a vLLM backend."""
+"""The host device's attention, as vLLM backends."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,33 +11,54 @@ from vllm.v1.attention.backend import (
     AttentionImpl,
     AttentionMetadataBuilder,
     AttentionType,
+    MLAAttentionImpl,
 )
+from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ascend_compile.devices.host.attention import attend, write_kv
 from ascend_compile.devices.host.native import FLOATS
 
+_TYPES = (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
+
 
 @dataclass
 class HostMetadata:
-    """Views of the runner's own buffers, so that a replay sees each step's values."""
+    """Views of buffers that stay in place, so that a replay sees each step's values."""
 
     table: Tensor
     lengths: Tensor
     starts: Tensor
+    spans: Tensor | None
+    # vLLM's latent attention reads these. Every token takes its decode path.
+    num_actual_tokens: int
+    num_decode_tokens: int
+    num_decodes: int
+    num_prefills: int = 0
+    decode: bool = True
 
 
 class HostMetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # abstract in the base, though it has a body
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        self._spans = (
+            torch.empty(tokens, 2, dtype=torch.int32) if vllm_config.model_config.is_mm_prefix_lm else None
+        )
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> HostMetadata:
         common = common_attn_metadata
-        return HostMetadata(common.block_table_tensor, common.seq_lens, common.query_start_loc)
+        if self._spans is not None:
+            spans = self._spans.fill_(-1).numpy()
+            fill_mm_prefix_query_ranges(
+                spans, common.mm_req_doc_ranges, common.query_start_loc, common.seq_lens
+            )
+        batch = common.block_table_tensor, common.seq_lens, common.query_start_loc, self._spans
+        return HostMetadata(*batch, common.num_actual_tokens, common.num_actual_tokens, common.num_reqs)
 
 
 class HostAttention(AttentionImpl):
@@ -57,24 +78,21 @@ class HostAttention(AttentionImpl):
     ) -> None:
         features = {
             "ALiBi": alibi_slopes,
-            f"{attn_type} attention": attn_type != AttentionType.DECODER or None,
+            f"{attn_type} attention": attn_type not in _TYPES or None,
             **extras,
         }
         if found := [name for name, value in features.items() if value is not None and name != "layer_idx"]:
             raise ValueError(f"ascend_compile's host attention does not support {' or '.join(found)}")
-        self.num_heads, self.num_kv_heads, self.head_size, self.scale = (
-            num_heads,
-            num_kv_heads,
-            head_size,
-            float(scale),
-        )
-        self.kv_cache_dtype = kv_cache_dtype
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self._window, self._cap = sliding_window or 0, float(logits_soft_cap or 0)
+        self._is_cached = attn_type == AttentionType.DECODER
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        write_kv(kv_cache.transpose(1, 2), key, value, slot_mapping)
+        if self._is_cached:
+            write_kv(kv_cache.transpose(1, 2), key, value, slot_mapping)
 
     def forward(
         self,
@@ -87,11 +105,63 @@ class HostAttention(AttentionImpl):
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        if attn_metadata is None:  # a run that only compiles
+        if (batch := attn_metadata) is None:  # a run that only compiles
             return output.zero_()
-        batch = attn_metadata.table, attn_metadata.lengths, attn_metadata.starts
-        attend(output, query, kv_cache.transpose(1, 2), *batch, self.scale, self._window, self._cap)
+        if self._is_cached:
+            source = *kv_cache.transpose(1, 2).tensor_split([self.head_size], -1), batch.table
+        else:
+            source = key[None], value[None], None
+        attend(
+            output,
+            query,
+            *source,
+            batch.lengths,
+            batch.starts,
+            batch.spans,
+            self.scale,
+            self._window,
+            self._cap,
+        )
         return output
+
+
+class HostLatentAttention(MLAAttentionImpl):
+    """One cache entry is the key of every head, and its latent part is their value."""
+
+    supports_pcp = False
+
+    def __init__(
+        self, num_heads: int, head_size: int, scale: float, kv_lora_rank: int, kv_cache_dtype: str, **_: Any
+    ) -> None:
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
+        self.kv_lora_rank, self.kv_cache_dtype = kv_lora_rank, kv_cache_dtype
+
+    def do_kv_cache_update(
+        self, latent: Tensor, rotated: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *_: Any, **__: Any
+    ) -> None:
+        if kv_cache.numel():
+            write_kv(self._one_head(kv_cache), latent[:, None], rotated, slot_mapping)
+
+    def forward_mqa(self, q: Any, kv_cache: Tensor, batch: HostMetadata, layer: Any) -> tuple[Tensor, None]:
+        query, keys = torch.cat(q, -1) if isinstance(q, tuple) else q, self._one_head(kv_cache)
+        out, values = query.new_empty(*query.shape[:2], self.kv_lora_rank), keys[..., : self.kv_lora_rank]
+        attend(
+            out,
+            query.contiguous(),
+            keys,
+            values,
+            batch.table,
+            batch.lengths,
+            batch.starts,
+            None,
+            self.scale,
+            0,
+            0,
+        )
+        return out, None
+
+    def _one_head(self, kv_cache: Tensor) -> Tensor:
+        return kv_cache.view(len(kv_cache), -1, 1, self.head_size)
 
 
 class HostAttentionBackend(AttentionBackend):
@@ -103,7 +173,7 @@ class HostAttentionBackend(AttentionBackend):
         return "CUSTOM"
 
     @staticmethod
-    def get_impl_cls() -> type[HostAttention]:
+    def get_impl_cls() -> type:
         return HostAttention
 
     @staticmethod
@@ -113,3 +183,25 @@ class HostAttentionBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBNHC,)
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in _TYPES
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+
+class HostLatentBackend(HostAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type:
+        return HostLatentAttention
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True

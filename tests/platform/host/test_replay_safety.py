@@ -101,7 +101,10 @@ def test_warm_up_capture_and_dummy_steps_leave_the_kv_cache_alone(llm):
     builder = runner.attn_groups[0][0].get_metadata_builder(0)
     with (
         spying(
-            builder, "build", [], lambda prefix, common_attn_metadata, **_: common_attn_metadata.slot_mapping.clone()
+            builder,
+            "build",
+            [],
+            lambda prefix, common_attn_metadata, **_: common_attn_metadata.slot_mapping.clone(),
         ) as copies,
         spying(runner.cudagraph_manager, "run_fullgraph", []) as replays,
     ):

@@ -1,5 +1,8 @@
-/* Causal attention over a paged cache of [blocks, tokens in a block, heads, key and value]. */
+/* Attention over paged keys and values, each [blocks, tokens in a block, heads, size]. */
 #include "common.h"
+
+enum { OUT, QUERY, KEYS, VALUES, TABLE, LENGTHS, STARTS, SPANS };
+#define CHUNK 16 /* positions that are converted to fp32 together, for all the query heads that share them */
 
 void write_kv(Launch *l) {
     const Tensor *cache = &l->t[0], *key = &l->t[1], *value = &l->t[2], *slots = &l->t[3];
@@ -11,62 +14,90 @@ void write_kv(Launch *l) {
         else if (slot >= 0) /* -1 marks padding */
             for (i64 head = 0; head < key->size[2]; head++) {
                 char *to = at(cache, slot / block, slot % block, head);
-                memcpy(to, at(key, 0, token, head), bytes), memcpy(to + bytes, at(value, 0, token, head), bytes);
+                memcpy(to, at(key, 0, token, head), bytes);
+                memcpy(to + bytes, at(value, 0, token, head), width(value) * value->step[3]);
             }
     }
 }
 
-/* One token's query heads that share a KV head, over positions `first` to `last`. */
-INLINE void attend(Launch *l, i64 token, i64 head, i64 request, i64 first, i64 last, const int dtype) {
-    const Tensor *out = &l->t[0], *query = &l->t[1], *cache = &l->t[2];
-    const int32_t *blocks = (const int32_t *)row(&l->t[3], request);
-    const i64 n = width(query), group = query->size[2] / cache->size[2], length = last - first + 1;
-    const uint32_t block = cache->size[1];
-    const float scale = l->floats[0], cap = l->floats[1];
-    float *q = scratch(n + group * (n + length)), *entry = q + group * n, *scores = entry + n;
+INLINE i64 whole_vectors(i64 n) { return (n + LANES - 1) / LANES * LANES; }
 
-    for (i64 g = 0; g < group; g++) load_as(q + g * n, at(query, 0, token, head * group + g), n, dtype);
-    for (uint32_t p = first; p <= last; p++) {
-        load_as(entry, at(cache, blocks[p / block], p % block, head), n, dtype);
-        for (i64 g = 0; g < group; g++) {
-            Floats lanes = {0};
-            i64 i = 0;
-            for (; i + LANES <= n; i += LANES) lanes += *(Floats *)(q + g * n + i) * *(Floats *)(entry + i);
-            float dot = sum_lanes(lanes);
-            for (; i < n; i++) dot += q[g * n + i] * entry[i];
-            scores[g * length + p - first] = cap ? cap * tanhf(dot * scale / cap) : dot * scale;
-        }
+/* CHUNK rows of `to` from position `first` on. Zeros fill each row's last vector, and the rows after `last`. */
+INLINE void load_chunk(float *to, const Tensor *t, const int32_t *blocks, i64 head, i64 first, i64 last, const int dtype) {
+    const i64 n = width(t), stride = whole_vectors(n);
+    i64 block = first / t->size[1], place = first % t->size[1];
+    if (stride != n || last - first + 1 < CHUNK) memset(to, 0, CHUNK * stride * 4);
+    for (i64 p = first; p <= MIN(last, first + CHUNK - 1); p++, to += stride) {
+        load_as(to, at(t, blocks ? blocks[block] : 0, place, head), n, dtype);
+        if (++place == t->size[1]) place = 0, block++;
     }
-    for (i64 g = 0; g < group; g++) {
-        float *s = scores + g * length, largest = -INFINITY, total = 0;
-        for (i64 i = 0; i < length; i++) largest = s[i] > largest ? s[i] : largest;
-#pragma omp simd reduction(+ : total)
-        for (i64 i = 0; i < length; i++) total += s[i] = fast_exp(s[i] - largest);
-        for (i64 i = 0; i < length; i++) s[i] /= total;
-    }
-    float *sums = memset(q, 0, group * n * 4);
-    for (uint32_t p = first; p <= last; p++) {
-        load_as(entry, at(cache, blocks[p / block], p % block, head) + n * cache->step[3], n, dtype);
-        for (i64 g = 0; g < group; g++) {
-            const float weight = scores[g * length + p - first];
-#pragma omp simd
-            for (i64 i = 0; i < n; i++) sums[g * n + i] += weight * entry[i];
-        }
-    }
-    for (i64 g = 0; g < group; g++) store(at(out, 0, token, head * group + g), sums + g * n, n, dtype);
 }
 
+INLINE void softmax(float *scores, i64 length, float scale, float cap) {
+    float largest = -INFINITY, total = 0;
+    if (cap)
+        for (i64 i = 0; i < length; i++) scores[i] = cap / scale * tanhf(scores[i] * scale / cap);
+#pragma omp simd reduction(max : largest)
+    for (i64 i = 0; i < length; i++) largest = scores[i] > largest ? scores[i] : largest;
+#pragma omp simd reduction(+ : total)
+    for (i64 i = 0; i < length; i++) total += scores[i] = fast_exp((scores[i] - largest) * scale);
+    for (i64 i = 0; i < length; i++) scores[i] *= 1 / total;
+}
+
+/* One token's query heads that share a KV head, over positions `first` to `last`. */
+INLINE void attend(Launch *l, i64 token, i64 head, const int32_t *blocks, i64 first, i64 last, const int dtype) {
+    const Tensor *out = &l->t[OUT], *query = &l->t[QUERY], *keys = &l->t[KEYS], *values = &l->t[VALUES];
+    const i64 n = whole_vectors(width(keys)), m = whole_vectors(width(values)), widest = MAX(n, m);
+    const i64 group = query->size[2] / keys->size[2], length = last - first + 1, room = (length + CHUNK - 1) / CHUNK * CHUNK;
+    float *q = scratch((group + CHUNK) * widest + group * room), *chunk = q + group * widest, *scores = chunk + CHUNK * widest;
+
+    memset(q, 0, group * n * 4);
+    for (i64 g = 0; g < group; g++) load_as(q + g * n, at(query, 0, token, head * group + g), width(query), dtype);
+    for (i64 p = 0; p < length; p += CHUNK) {
+        load_chunk(chunk, keys, blocks, head, first + p, last, dtype);
+        for (i64 g = 0; g < group; g++) {
+            Floats dots[CHUNK] = {0};
+            for (i64 i = 0; i < n; i += LANES)
+                for (int j = 0; j < CHUNK; j++) dots[j] += *(Floats *)(q + g * n + i) * *(Floats *)(chunk + j * n + i);
+            for (int j = 0; j < CHUNK; j += 4) sum_lanes_of_four(scores + g * room + p + j, dots + j);
+        }
+    }
+    for (i64 g = 0; g < group; g++) softmax(scores + g * room, length, l->floats[0], l->floats[1]);
+    float *sums = memset(q, 0, group * m * 4);
+    for (i64 p = 0; p < length; p += CHUNK) {
+        load_chunk(chunk, values, blocks, head, first + p, last, dtype);
+        for (i64 g = 0; g < group; g++)
+            for (i64 i = 0; i < m; i += LANES) {
+                Floats parts[4] = {*(Floats *)(sums + g * m + i)};
+                for (int j = 0; j < CHUNK; j++) parts[j % 4] += scores[g * room + p + j] * *(Floats *)(chunk + j * m + i);
+                *(Floats *)(sums + g * m + i) = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+            }
+    }
+    for (i64 g = 0; g < group; g++) store(at(out, 0, token, head * group + g), sums + g * m, width(out), dtype);
+}
+
+/* attention.py says which positions a token sees. */
 void attention(Launch *l) {
-    const Tensor *out = &l->t[0], *cache = &l->t[2], *table = &l->t[3], *lengths = &l->t[4], *starts = &l->t[5];
-    const i64 heads = cache->size[2], group = out->size[2] / heads, window = l->ints[0], requests = width(lengths);
+    const Tensor *out = &l->t[OUT], *keys = &l->t[KEYS], *table = &l->t[TABLE], *starts = &l->t[STARTS], *spans = &l->t[SPANS];
+    const i64 heads = keys->size[2], group = out->size[2] / heads, window = l->ints[0], requests = width(&l->t[LENGTHS]);
     i64 request = 0;
 #pragma omp for schedule(monotonic : dynamic) nowait
     for (i64 item = 0; item < out->size[1] * heads; item++) {
         const i64 token = item / heads, head = item % heads;
         while (request < requests && integer(starts, 0, request + 1) <= token) request++;
-        const i64 last = request == requests ? -1 : integer(lengths, 0, request) - integer(starts, 0, request + 1) + token;
-        if (last >= width(table) * cache->size[1]) l->bad_index = 1;
-        else if (last >= 0) BY_DTYPE(out->dtype, attend, l, token, head, request, window && last >= window ? last - window + 1 : 0, last);
+        i64 first = 0, last = -1;
+        if (request < requests && table->data) {
+            const i64 length = integer(&l->t[LENGTHS], 0, request);
+            last = length - integer(starts, 0, request + 1) + token;
+            if (window) first = MAX(0, last - window + 1);
+            if (spans->data && integer(spans, token, 0) >= 0)
+                first = MIN(first, integer(spans, token, 0)), last = MIN(integer(spans, token, 1), length - 1);
+        } else if (request < requests) {
+            first = integer(starts, 0, request), last = integer(starts, 0, request + 1) - 1;
+            if (window) first = MAX(first, token - window + 1), last = MIN(last, token + window - 1);
+        }
+        if (last >= (table->data ? width(table) : 1) * keys->size[1]) l->bad_index = 1;
+        else if (last >= first) BY_DTYPE(out->dtype, attend, l, token, head, table->data ? (const int32_t *)row(table, request) : NULL, first, last);
         else /* padding */
             for (i64 g = 0; g < group; g++) memset(at(out, 0, token, head * group + g), 0, width(out) * out->step[3]);
     }

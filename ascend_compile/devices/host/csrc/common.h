@@ -15,9 +15,11 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 typedef int64_t i64;
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
@@ -28,7 +30,7 @@ typedef struct Launch {
     void (*kernel)(struct Launch *);
     i64 bad_index, ints[2];
     double floats[2];
-    Tensor t[6];
+    Tensor t[8];
 } Launch;
 
 /* This thread's working memory, valid until its next call. */
@@ -37,7 +39,10 @@ float *scratch(i64 count);
 INLINE i64 rows(const Tensor *t) { return t->size[0] * t->size[1] * t->size[2]; }
 INLINE i64 width(const Tensor *t) { return t->size[3]; }
 INLINE char *at(const Tensor *t, i64 a, i64 b, i64 c) { return t->data + a * t->step[0] + b * t->step[1] + c * t->step[2]; }
-INLINE char *row(const Tensor *t, i64 r) { return at(t, r / t->size[2] / t->size[1], r / t->size[2] % t->size[1], r % t->size[2]); }
+INLINE char *row(const Tensor *t, i64 r) {
+    if (r < t->size[2]) return at(t, 0, 0, r); /* most tensors are matrices, and division is slow */
+    return at(t, r / t->size[2] / t->size[1], r / t->size[2] % t->size[1], r % t->size[2]);
+}
 INLINE i64 integer(const Tensor *t, i64 r, i64 i) { return t->dtype == I32 ? ((int32_t *)row(t, r))[i] : ((i64 *)row(t, r))[i]; }
 
 INLINE float as_float(uint32_t bits) { float f; memcpy(&f, &bits, 4); return f; }
@@ -57,11 +62,17 @@ INLINE float load_one(const char *from, i64 i, const int dtype) {
     if (dtype == F32) return ((const float *)from)[i];
     return widen((Words){(uint32_t)((const uint16_t *)from)[i] << 16}, dtype)[0];
 }
-INLINE float sum_lanes(Floats v) {
-    float total = 0;
-#pragma omp simd reduction(+ : total)
-    for (int i = 0; i < LANES; i++) total += v[i];
-    return total;
+/* Four sums share their shuffles, which are most of a short dot product's cost. */
+INLINE void sum_lanes_of_four(float *totals, const Floats *vectors) {
+    Four v[4];
+    for (int j = 0; j < 4; j++) {
+        union { Floats whole; Four part[LANES / 4]; } u = {vectors[j]};
+        v[j] = u.part[0];
+        for (int i = 1; i < LANES / 4; i++) v[j] += u.part[i];
+    }
+#define PAIR_SUMS(a, b) ((Four){a[0], a[2], b[0], b[2]} + (Four){a[1], a[3], b[1], b[3]})
+    const Four low = PAIR_SUMS(v[0], v[1]), high = PAIR_SUMS(v[2], v[3]);
+    *(Four *)totals = PAIR_SUMS(low, high);
 }
 
 /* Both round to nearest even. */
