@@ -38,6 +38,7 @@ class CapturedGraph:
     launches: int
     bytes_without_reuse: int
     count: int = 1
+    model: Literal["target", "drafter"] = "target"
 
 
 @dataclass(frozen=True)

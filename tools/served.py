@@ -29,17 +29,19 @@ class Server:
     def output(self) -> str:
         return (self.folder / "output").read_text()
 
-    def text(self, path: str, body: Any = None) -> str:
+    def text(self, path: str, body: Any = None, headers: dict[str, str] | None = None) -> str:
         data = None if body is None else json.dumps(body).encode()
         with _HTTP.open(
-            urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+            urllib.request.Request(
+                self.url + path, data, {"Content-Type": "application/json", **(headers or {})}
+            )
         ) as reply:
             return reply.read().decode()
 
-    def complete(self, prompt: Any, **parameters: Any) -> list[Any]:
+    def complete(self, prompt: Any, headers: dict[str, str] | None = None, **parameters: Any) -> list[Any]:
         """Greedy unless told otherwise. A list of prompts runs concurrently."""
         body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, **parameters}
-        return json.loads(self.text("/v1/completions", body))["choices"]
+        return json.loads(self.text("/v1/completions", body, headers))["choices"]
 
     def metric(self, name: str) -> float:
         (value,) = re.findall(rf"^{re.escape(name)} (\S+)$", self.text("/metrics"), re.MULTILINE)

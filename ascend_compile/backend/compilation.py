@@ -18,6 +18,7 @@ class KernelCheck:
     kernel: str
     layouts: Args
     original: list[Any]
+    repeats: dict[str, str]
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -148,7 +148,7 @@ class Compiler:
         # Dynamo may have left its tracing context active, in which ops would not really run.
         with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
             failure = self._agree(
-                try_kernel(self.device, check.rule, kernel, check.layouts, original).failure
+                try_kernel(self.device, check.rule, kernel, check.layouts, original, check.repeats).failure
             )
         if failure:
             logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure)

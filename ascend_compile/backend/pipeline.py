@@ -160,5 +160,5 @@ def _kernel_checks(uses: Sequence[Lowered], symbols: int | None) -> list[KernelC
         layouts = {name: layout(value) for name, value in use.args.items()}
         if (key := (use.kernel.name, repr(layouts))) not in checks:
             original = codec.encode(GraphModule({}, use.original.specialised(symbols)))
-            checks[key] = KernelCheck(use.rule, use.kernel.name, layouts, original)
+            checks[key] = KernelCheck(use.rule, use.kernel.name, layouts, original, use.repeats)
     return list(checks.values())

@@ -1,6 +1,6 @@
 """Runs a kernel against the nodes that it replaces, on generated inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -23,9 +23,16 @@ class Verdict:
 
 @torch.no_grad()
 def try_kernel(
-    device: Device, rule: str, kernel: Kernel, layouts: Args, original: Callable[[Args], Results]
+    device: Device,
+    rule: str,
+    kernel: Kernel,
+    layouts: Args,
+    original: Callable[[Args], Results],
+    repeats: Mapping[str, str] | None = None,
 ) -> Verdict:
+    """`repeats` names each argument for which the model passes the same tensor as for another."""
     args = kernel.op.generate(layouts, device.torch_device)
+    args = {name: args[(repeats or {}).get(name, name)] for name in args}
     want = original(args)
     try:
         results = kernel.run(**args)
@@ -35,7 +42,8 @@ def try_kernel(
         device.synchronize()
     except Exception as error:
         _require_working(device, rule, kernel)
-        return Verdict(None, f"{kernel.name} failed its self-check: {str(error).strip().splitlines()[0]}")
+        cause = str(error).strip().partition("\n")[0] or repr(error)
+        return Verdict(None, f"{kernel.name} failed its self-check: {cause}")
     share = kernel.op.error(args, got, want)
     if share <= 1:
         return Verdict(share, None)

@@ -1,6 +1,6 @@
 """The slow checks of `check=true`. Each raises a CheckFailure with the graph, the op and the likely cause."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,11 @@ class Snapshot:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
         self.copies = {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def changes(self, name: str) -> Tensor:
+        """The indices of the elements that were written since."""
+        old, new = self.copies[name].cpu(), self.tensors[name].cpu()
+        return ((old != new) & ~(old.isnan() & new.isnan())).nonzero()
 
     def restore(self) -> None:
         for name, tensor in self.tensors.items():
@@ -61,12 +66,11 @@ def check_padding(name: str, output: Any, eager: Callable[[], Any], real: int, p
 
 
 def check_cache_writes(
-    name: str, before: Snapshot, slots: Mapping[str, Tensor], block_size: int, real: int
+    name: str, before: Snapshot, caches: Iterable[str], slots: Tensor, block_size: int, real: int
 ) -> None:
-    """Each KV cache in `slots` may have changed only at the slots of its first `real` tokens."""
-    for key, mapping in slots.items():
-        old, new = before.copies[key].cpu(), before.tensors[key].cpu()
-        changed = ((old != new) & ~(old.isnan() & new.isnan())).nonzero()
+    """A KV cache may have changed only at the slots of the first `real` tokens, which are `slots`' rows."""
+    for key in caches:
+        old, changed = before.copies[key], before.changes(key)
         # Layouts differ between backends: any dimension of the block's size may be the one for tokens.
         readings = [
             changed[:, blocks] * block_size + changed[:, tokens]
@@ -74,10 +78,12 @@ def check_cache_writes(
             for blocks in range(min(tokens, 2))
             if old.shape[tokens] == block_size
         ]
-        strays = [sorted(set(written.tolist()) - set(mapping[:real].tolist())) for written in readings]
+        strays = [
+            sorted(set(written.tolist()) - set(slots[:real].flatten().tolist())) for written in readings
+        ]
         if strays and all(strays):
-            padding = set(mapping[real:].tolist())
-            stray = min(strays, key=lambda slots: not padding.issuperset(slots))
+            padding = set(slots[real:].flatten().tolist())
+            stray = min(strays, key=lambda written: not padding.issuperset(written))
             cause = (
                 "padded rows still have slots, as when metadata is built before padding"
                 if padding.issuperset(stray)
@@ -86,6 +92,16 @@ def check_cache_writes(
             raise CheckFailure(
                 f"{name}: the KV cache update of {key} wrote slots {stray[:8]}, which are not this batch's. "
                 f"Likely cause: stale metadata; {cause}."
+            )
+
+
+def check_state_writes(name: str, before: Snapshot, states: Iterable[str], blocks: Collection[int]) -> None:
+    """A recurrent state has one row for each block, and may have changed only in `blocks`."""
+    for key in states:
+        if stray := sorted(set(before.changes(key)[:, 0].tolist()) - set(blocks)):
+            raise CheckFailure(
+                f"{name}: the state update of {key} wrote slots {stray[:8]}, which are not this batch's. "
+                "Likely cause: stale metadata; a padded row still has a state slot."
             )
 
 

@@ -25,6 +25,7 @@ class Lowered:
     kernel: Kernel
     args: Args
     original: Fragment
+    repeats: dict[str, str]
 
 
 def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
@@ -44,12 +45,19 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
             except Declined as refusal:
                 remarks.append(Remark(rule, "missed", str(refusal), source))
             else:
-                uses.append(Lowered(rule, kernel, args, original))
+                uses.append(Lowered(rule, kernel, args, original, _repeats(call.kwargs)))
                 remarks.append(Remark(rule, "fused", None, source, kernel.name))
                 for node in replacement.graph.nodes:
                     node.meta["source"] = source
         _replace(call, replacement)
     return uses, remarks
+
+
+def _repeats(arguments: Args) -> dict[str, str]:
+    """Each argument that is the same node as an earlier one, and that one."""
+    first: dict[Node, str] = {}
+    names = {name: first.setdefault(x, name) for name, x in arguments.items() if isinstance(x, Node)}
+    return {name: earlier for name, earlier in names.items() if name != earlier}
 
 
 def _trace(kernel: Kernel, args: Args, wanted: Sequence[Tensor | None]) -> Fragment:

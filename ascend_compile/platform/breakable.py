@@ -1,7 +1,6 @@
-"""Breakable graphs: the whole model is captured with no Dynamo graph, and attention interrupts the capture."""
+"""Breakable graphs: the whole model is captured without Dynamo, and attention interrupts the capture."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,8 +14,6 @@ from ascend_compile.graph_capture.graph import Graph
 from ascend_compile.platform import patches
 from ascend_compile.platform.piecewise import PiecewiseGraphs
 from ascend_compile.platform.session import Session
-
-logger = logging.getLogger(__name__)
 
 
 class Breaks(BreakableCUDAGraphCapture):
@@ -63,13 +60,9 @@ class BreakableGraphs(PiecewiseGraphs):
 
     def _inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[str], list[Any]]:
         plain = tree_map_only(IntermediateTensors, lambda x: x.tensors, {**dict(enumerate(args)), **kwargs})
-        leaves = sorted(
-            (keystr(path).translate(_BARE), value) for path, value in tree_flatten_with_path(plain)[0]
-        )
-        return [name for name, _ in leaves], [value for _, value in leaves]
+        leaves = {f"input {keystr(path)}": value for path, value in tree_flatten_with_path(plain)[0]}
+        names = sorted(name for name, value in leaves.items() if value is not None)
+        return names, [leaves[name] for name in names]
 
     def _recording(self, graph: Graph) -> contextlib.AbstractContextManager[None]:
         return breaking(self._session, graph.interrupt)
-
-
-_BARE = str.maketrans("]", " ", "['")

@@ -1,5 +1,6 @@
 """The inputs of a FULL graph. Its replay takes no arguments, so we look for them where vLLM keeps them."""
 
+import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -10,22 +11,30 @@ from ascend_compile.graph_capture.watch import storage_id
 
 _Place = tuple[str, Any, Any]
 """A name, a dict or list, and a key into it."""
+_OWNERS = (
+    "model_state",
+    "model_state.rope_state",
+    "model_state.encoder_runner",
+    "speculator",
+    "speculator.input_buffers",
+)
 
 
 class Buffers:
-    """The runner's per-step buffers: tokens, positions, block tables and slots."""
+    """The runner's per-step buffers: tokens, positions, block tables, slots, and the like."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, used: Collection[int]) -> None:
         self._runner = runner
         self._names = [name for name, _ in self._find()]
-        self._frozen = FrozenInputs(self._names, self._values())
+        self._others = [place for name, owner in _owners(runner) for place in _places(name, owner, used)]
+        self._frozen = FrozenInputs([*self._names, *(name for name, _, _ in self._others)], self._values())
 
     def changes(self) -> list[str]:
         return self._frozen.changes(self._values())
 
     def _values(self) -> list[Any]:
         now = dict(self._find())
-        return [now.get(name) for name in self._names]
+        return [*map(now.get, self._names), *(holder.get(key) for _, holder, key in self._others)]
 
     def _find(self) -> Iterator[tuple[str, Tensor]]:
         runner = self._runner
@@ -36,13 +45,28 @@ class Buffers:
             yield f"block_tables.input_block_tables[{i}]", table
         yield "block_tables.slot_mappings", runner.block_tables.slot_mappings
         yield "cudagraph_manager.hidden_states", runner.cudagraph_manager.hidden_states
+        for name, value in getattr(runner.intermediate_tensors, "tensors", {}).items():
+            yield f"intermediate_tensors[{name!r}]", value
+
+
+def _owners(runner: Any) -> Iterator[tuple[str, Any]]:
+    """What else holds buffers, in the engines that have it."""
+    for path in _OWNERS:
+        if owner := functools.reduce(lambda x, name: getattr(x, name, None), path.split("."), runner):
+            yield path, owner
 
 
 class ModelState:
     """Weights, buffers, KV caches, and any other tensor of a module that the graphs were seen to use."""
 
-    def __init__(self, model: nn.Module, layers: dict[str, Any], used: Collection[int]) -> None:
-        modules = {id(module): (name, module) for name, module in (*layers.items(), *model.named_modules())}
+    def __init__(self, runner: Any, used: Collection[int]) -> None:
+        drafter = getattr(runner.speculator, "model", None)
+        named = (
+            *runner.compilation_config.static_forward_context.items(),
+            *(drafter.named_modules(prefix="drafter") if isinstance(drafter, nn.Module) else ()),
+            *runner.get_model().named_modules(),
+        )
+        modules = {id(module): (name, module) for name, module in named}
         self._places = [place for name, module in modules.values() for place in _places(name, module, used)]
         self._frozen = FrozenInputs([name for name, _, _ in self._places], self._values())
         self._addresses = self._quick_look()

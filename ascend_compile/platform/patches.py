@@ -49,6 +49,23 @@ HOST = (
     Patch("torch.cuda:current_stream", "host.graphs:watched_stream", _NO_WAITING),
     Patch("torch.accelerator:current_stream", "host.graphs:watched_stream", _NO_WAITING),
     Patch(
+        "triton.runtime.interpreter:InterpretedFunction.run",
+        "host.graphs:recorded_triton_launch",
+        "The interpreter bypasses torch, so a capture would not see the launch.",
+    ),
+    Patch(
+        "vllm.distributed.parallel_state:GroupCoordinator.graph_capture",
+        "host.collectives:plain_graph_capture",
+        "It asserts that the communicator is CUDA's or XPU's.",
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes",
+        "host.runner_kernels:apply_staged_writes",
+        _RAW_POINTERS,
+    ),
+)
+HOST_PLAIN_STEPS = (
+    Patch(
         "vllm.v1.worker.gpu.block_table:BlockTables.gather_block_tables",
         "host.runner_kernels:gather_block_tables",
         _RAW_POINTERS,
@@ -58,17 +75,12 @@ HOST = (
         "host.runner_kernels:compute_slot_mappings",
         _RAW_POINTERS,
     ),
-    Patch(
-        "vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes",
-        "host.runner_kernels:apply_staged_writes",
-        _RAW_POINTERS,
-    ),
 )
 DURING_CAPTURE = (
     Patch(
         "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture",
-        "runner:watch_full_captures",
-        "vllm-ascend rebinds `torch.cuda.graph` on its way here, so the next patch must come after that.",
+        "runner:watch_manager",
+        "Only here is every graph manager seen, and after vllm-ascend has rebound `torch.cuda.graph`.",
     ),
 )
 DURING_FULL_CAPTURE = (
@@ -78,12 +90,19 @@ DURING_FULL_CAPTURE = (
         "FULL capture names this function, and bypasses the platform.",
     ),
 )
+DURING_BREAKABLE_CAPTURE = (
+    Patch(
+        "vllm.compilation.breakable_cudagraph:weak_ref_tensor",
+        "breakable:borrow",
+        "It calls a CUDA extension, and only a graph's own pool can lend its memory.",
+    ),
+)
 
 # These have no module: they apply to one object, not to its class.
 RUNNER = (
     Patch(
         ":initialize_kv_cache",
-        "runner:plan_and_wrap_manager",
+        "runner:plan_sizes",
         "It builds the graph manager, and fixes the sizes.",
     ),
     Patch(
@@ -101,15 +120,13 @@ MODEL = (
     ),
 )
 GRAPH_MANAGER = (Patch(":run_fullgraph", "runner:checked_full_replay", "FULL replay has no hook."),)
+MODEL_STATE = (
+    Patch(":prepare_attn", "runner:remember_batch", "A replay is not told of its batch or metadata."),
+)
 WITH_CHECK = (
+    Patch(":run_fullgraph", "step_check:check_full_step", "FULL replay has no hook."),
     Patch(
-        ":model_state.prepare_attn",
-        "step_check:remember_batch",
-        "A replay is not told of its batch or metadata.",
-    ),
-    Patch(":cudagraph_manager.run_fullgraph", "step_check:check_full_step", "FULL replay has no hook."),
-    Patch(
-        ":cudagraph_manager.run_pw_graph",
+        ":run_pw_graph",
         "step_check:check_piecewise_step",
         "No hook sees a whole PIECEWISE step.",
     ),

@@ -1,5 +1,6 @@
 """PIECEWISE graphs: one for each piece of the model and each capture size."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from vllm.compilation.counter import compilation_counter
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.logger import init_logger
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.platforms import current_platform
 
@@ -18,12 +20,16 @@ from ascend_compile.fx.nodes import placeholders
 from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
 from ascend_compile.graph_capture.graph import Graph, StaleGraphError
 from ascend_compile.graph_capture.inputs import FrozenInputs
-from ascend_compile.platform.session import session_of
+from ascend_compile.platform.session import GraphSize, session_of
+
+logger = init_logger(__name__)
 
 
 @dataclass(frozen=True)
 class _Entry:
+    size: GraphSize
     graph: Graph
+    names: list[str]
     inputs: FrozenInputs
     output: Any
 
@@ -35,7 +41,9 @@ class PiecewiseGraphs:
         self.runnable, self.runtime_mode = runnable, runtime_mode
         self._session = session_of(vllm_config)
         self._name = f"{runtime_mode} graph of piece {len(self._session.wrappers)}"
+        self._names: list[str] = []
         self._is_last = bool(cudagraph_options and cudagraph_options.weak_ref_output)
+        self._compares = self._session.options.check
         # vLLM's memory profiler, and vllm-ascend's sleep and fault recovery, reach for these two by name.
         self.graph_pool = current_platform.get_global_graph_pool()
         self.concrete_aclgraph_entries: dict[Any, _Entry] = {}
@@ -52,42 +60,54 @@ class PiecewiseGraphs:
     def clear_graphs(self) -> None:
         self.concrete_aclgraph_entries.clear()
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         context = get_forward_context() if is_forward_context_available() else None
         if context is None or context.cudagraph_runtime_mode != self.runtime_mode:
-            return self.runnable(*args)
-        entry = self.concrete_aclgraph_entries.get(context.batch_descriptor)
+            return self.runnable(*args, **kwargs)
+        entry = self.entry(context, args, kwargs)
         if entry is None:
-            return self._capture(context, args)
+            return self._capture(context, args, kwargs)
+        names, values = self._inputs(args, kwargs)
+        if names != entry.names:
+            differing = ", ".join(sorted({*names} ^ {*entry.names}))
+            logger.warning_once(
+                "A step runs without its %s, which has other inputs: %s", self._name, differing
+            )
+            return self.runnable(*args, **kwargs)
         # Capturing again in mid-step is not safe: the pool counts the earlier pieces' results as free.
-        if changes := entry.inputs.changes(args):
+        if changes := entry.inputs.changes(values):
             raise StaleGraphError(f"{self._describe(context)} cannot replay: {'; '.join(changes)}")
-        if self._session.options.check:
+        if self._compares:
             self._replay_and_compare(entry, context, args)
         else:
             entry.graph.replay()
         return entry.output
 
-    def _capture(self, context: Any, args: tuple[Any, ...]) -> Any:
+    def entry(self, context: Any, args: Any, kwargs: dict[str, Any]) -> _Entry | None:
+        return self.concrete_aclgraph_entries.get(self._key(context, args, kwargs))
+
+    def _capture(self, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         pool = self._session.integration.pool
         get_offloader().sync_prev_onload()
         context.capturing = True  # vllm-ascend's layers read this
         with (
             capture_pool(self.graph_pool, self._session.vllm_config),
             pool.capture(self._session.options.check) as graph,
+            self._recording(graph),
         ):
-            output = self.runnable(*args)
+            output = self.runnable(*args, **kwargs)
             get_offloader().join_after_forward()
         borrowed = tree_map_only(Tensor, pool.borrow, output)
-        self.concrete_aclgraph_entries[context.batch_descriptor] = _Entry(
-            graph, FrozenInputs(self._input_names(args), args), borrowed
-        )
+        names, values = self._inputs(args, kwargs)
+        size = GraphSize("PIECEWISE", context.batch_descriptor, self._session.capturing_for)
+        entry = _Entry(size, graph, names, FrozenInputs(names, values), borrowed)
+        self.concrete_aclgraph_entries[self._key(context, args, kwargs)] = entry
         compilation_counter.num_cudagraph_captured += 1
         # The later pieces of this size must not reuse these results' memory. The next size may.
         return borrowed if self._is_last else output
 
     def _replay_and_compare(self, entry: _Entry, context: Any, args: tuple[Any, ...]) -> None:
-        named = zip(self._input_names(args), args, strict=True)
+        named = zip(entry.names, args, strict=True)
         tokens = context.batch_descriptor.num_tokens
         before = Snapshot(
             {
@@ -103,6 +123,16 @@ class PiecewiseGraphs:
 
     def _describe(self, context: Any) -> str:
         return f"The {self._name} for {context.batch_descriptor.num_tokens} tokens"
+
+    def _key(self, context: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return context.batch_descriptor
+
+    def _recording(self, graph: Graph) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[str], list[Any]]:
+        self._names = self._names or self._input_names(args)
+        return self._names, args
 
     def _input_names(self, args: tuple[Any, ...]) -> list[str]:
         """Dynamo's `l_self_modules_norm_parameters_weight_` as `norm.weight`."""

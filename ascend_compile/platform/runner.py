@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.platforms import current_platform
-from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
 from ascend_compile.graph_capture.graph import StaleGraphError
 from ascend_compile.platform import patches
+from ascend_compile.platform.breakable import BreakableGraphs
 from ascend_compile.platform.capture_sizes import fit_capture_sizes
+from ascend_compile.platform.connectors import layer_hooks
 from ascend_compile.platform.graph_inputs import Buffers, ModelState
 from ascend_compile.platform.session import Session, first_of_any_rank
 from ascend_compile.platform.step_check import StepChecker
@@ -29,16 +31,14 @@ class GuardedRunner:
         self.buffers: Buffers | None = None
         self.state: ModelState | None = None
         self.sizes_are_planned = False
+        self.batch: Any = None
+        self.metadata: Any = None
+        """This step's, which a replay is not told of."""
 
     def note_graph_inputs(self) -> None:
-        session, runner = self.session, self.runner
-        full = runner.cudagraph_manager.graphs
-        session.full_graphs = {batch: graph.ascend_compile for batch, graph in full.items()}
-        used = {
-            storage for watches in session.watches().values() for watch in watches for storage in watch.used
-        }
-        self.state = ModelState(runner.get_model(), runner.compilation_config.static_forward_context, used)
-        self.buffers = Buffers(runner)
+        watches = [watch for watches in self.session.watches().values() for watch in watches]
+        used = {storage for watch in watches for storage in watch.used}
+        self.state, self.buffers = ModelState(self.runner, used), Buffers(self.runner, used)
 
     def follow_weights(self) -> None:
         """Runs between steps, which is the one time when capturing again is safe."""
@@ -67,16 +67,14 @@ class GuardedRunner:
             wrapper.clear_graphs()
         # A pool whose graphs have all gone may not be used again.
         type(current_platform)._global_graph_pool = None
-        for manager in runner.cudagraph_manager, *getattr(runner.speculator, "__dict__", {}).values():
-            if isinstance(manager, CudaGraphManager):
-                manager.release_graphs()
-                manager.pool = current_platform.get_global_graph_pool()
-        self.session.full_graphs = {}
+        for manager in self.session.managers:
+            manager.release_graphs()
+            manager.pool = current_platform.get_global_graph_pool()
         runner.capture_model()
         self.session.write_report()
 
 
-def plan_and_wrap_manager(guarded: GuardedRunner, original: Method) -> Method:
+def plan_sizes(guarded: GuardedRunner, original: Method) -> Method:
     def initialize_kv_cache(*args: Any, **kwargs: Any) -> Any:
         session, runner = guarded.session, guarded.runner
         if not guarded.sizes_are_planned:
@@ -91,11 +89,8 @@ def plan_and_wrap_manager(guarded: GuardedRunner, original: Method) -> Method:
             )
             guarded.sizes_are_planned = True
         guarded.state = None
-        result = original(*args, **kwargs)
-        patches.apply(patches.GRAPH_MANAGER, guarded, to=runner.cudagraph_manager)
-        if guarded.checker:
-            patches.apply(patches.WITH_CHECK, guarded.checker, to=runner)
-        return result
+        session.managers.clear()
+        return original(*args, **kwargs)
 
     return initialize_kv_cache
 
@@ -104,7 +99,7 @@ def capture_model(guarded: GuardedRunner, original: Method) -> Method:
     def capture(*args: Any, **kwargs: Any) -> Any:
         guarded.state = None
         with (
-            patches.applied(patches.DURING_CAPTURE, guarded.session),
+            patches.applied(patches.DURING_CAPTURE, guarded),
             guarded.checker.capturing() if guarded.checker else contextlib.nullcontext(),
         ):
             result = original(*args, **kwargs)
@@ -115,10 +110,20 @@ def capture_model(guarded: GuardedRunner, original: Method) -> Method:
     return capture
 
 
-def watch_full_captures(session: Session, original: Method) -> Method:
-    def capture(*args: Any, **kwargs: Any) -> Any:
+def watch_manager(guarded: GuardedRunner, original: Method) -> Method:
+    def capture(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        session = guarded.session
+        is_target = isinstance(manager, ModelCudaGraphManager)
+        session.capturing_for = "target" if is_target else "drafter"
+        if manager not in session.managers:
+            session.managers[manager] = session.capturing_for
+            if is_target and guarded.checker:
+                patches.apply(patches.WITH_CHECK, guarded.checker, to=manager)
+            patches.apply(patches.GRAPH_MANAGER, guarded, is_target, to=manager)
+            if manager.breakable_cg_runner:
+                manager.breakable_cg_runner = BreakableGraphs(manager.breakable_cg_runner)
         with patches.applied(patches.DURING_FULL_CAPTURE, session):
-            return original(*args, **kwargs)
+            return original(manager, *args, **kwargs)
 
     return capture
 
@@ -153,13 +158,23 @@ def note_new_weights(guarded: GuardedRunner, original: Method) -> Method:
     return load_weights
 
 
-def checked_full_replay(guarded: GuardedRunner, original: Method) -> Method:
-    def run_fullgraph(batch: Any) -> Any:
+def remember_batch(guarded: GuardedRunner, original: Method) -> Method:
+    @functools.wraps(original)
+    def prepare_attn(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        guarded.batch, guarded.metadata = batch, original(batch, *args, **kwargs)
+        return guarded.metadata
+
+    return prepare_attn
+
+
+def checked_full_replay(guarded: GuardedRunner, is_target: bool, original: Method) -> Method:
+    def run_fullgraph(batch: Any, *args: Any, **kwargs: Any) -> Any:
         # This step's values are already in the new buffer, and we cannot tell who else holds the old one.
         if guarded.buffers and guarded.state and (changes := guarded.buffers.changes()):
             raise StaleGraphError(
                 f"The FULL graph for {batch.num_tokens} tokens cannot replay: {'; '.join(changes)}"
             )
-        return original(batch)
+        with layer_hooks(guarded.session.vllm_config, guarded.metadata if is_target else None):
+            return original(batch, *args, **kwargs)
 
     return run_fullgraph

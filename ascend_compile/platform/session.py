@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import torch.distributed
 import vllm
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from ascend_compile.platform.piecewise import PiecewiseGraphs
 
 logger = logging.getLogger(__name__)
+
+Model = Literal["target", "drafter"]
 
 
 class Integration(Protocol):
@@ -51,6 +53,12 @@ class Integration(Protocol):
         """Let whoever clears PIECEWISE graphs know of these."""
 
 
+class GraphSize(NamedTuple):
+    mode: str
+    batch: Any
+    model: Model
+
+
 class Session:
     def __init__(self, vllm_config: Any, integration: Integration) -> None:
         self.vllm_config, self.integration = vllm_config, integration
@@ -70,7 +78,9 @@ class Session:
             first_of_any_rank,
         )
         self.wrappers: list[PiecewiseGraphs] = []
-        self.full_graphs: dict[Any, Graph] = {}
+        self.managers: dict[Any, Model] = {}
+        """vLLM's graph managers, which hold the FULL graphs."""
+        self.capturing_for: Model = "target"
         vllm_config.compilation_config.ascend_compile_session = self
 
     def __deepcopy__(self, memo: Any) -> "Session":
@@ -80,14 +90,15 @@ class Session:
         """A config that leaves this process leaves the session behind."""
         return type(None), ()
 
-    def watches(self) -> dict[tuple[str, Any], list[Watch]]:
+    def watches(self) -> dict[GraphSize, list[Watch]]:
         """What was seen of each capture size's graphs."""
         found = defaultdict(list)
         for wrapper in self.wrappers:
-            for batch, entry in wrapper.concrete_aclgraph_entries.items():
-                found["PIECEWISE", batch].append(entry.graph.watch)
-        for batch, graph in self.full_graphs.items():
-            found["FULL", batch].append(graph.watch)
+            for entry in wrapper.concrete_aclgraph_entries.values():
+                found[entry.size].append(entry.graph.watch)
+        for manager, model in self.managers.items():
+            for batch, graph in manager.graphs.items():
+                found[GraphSize("FULL", batch, model)].append(graph.ascend_compile.watch)
         return found
 
     def write_report(self) -> None:
@@ -102,8 +113,9 @@ class Session:
                 sum(w.launches for w in seen),
                 sum(w.bytes_allocated for w in seen),
                 len(seen),
+                model,
             )
-            for (mode, batch), seen in self.watches().items()
+            for (mode, batch, model), seen in self.watches().items()
         ]
         report.memory.pool = self.integration.pool.size() if report.graphs else 0
         if self.options.dump_dir:

@@ -11,7 +11,7 @@ from ascend_compile.platform import ascend, patches
 from ascend_compile.platform.plugin import active_platform
 from ascend_compile.platform.runner import GuardedRunner
 from ascend_compile.platform.session import Integration, Session
-from ascend_compile.platform.step_check import poison_padding
+from ascend_compile.platform.step_check import StepChecker
 
 
 def __getattr__(name: str) -> type:
@@ -33,8 +33,9 @@ def __getattr__(name: str) -> type:
             super().load_model(*args, **kwargs)
             guarded = self.ascend_compile
             patches.apply(patches.MODEL, guarded, to=self.model_runner.get_model())
+            patches.apply(patches.MODEL_STATE, guarded, to=self.model_runner.model_state)
             if guarded.session.options.check:
-                guarded.checker = poison_padding(guarded.session, self.model_runner)
+                guarded.checker = StepChecker(guarded)
 
         def compile_or_warm_up_model(self) -> Any:
             times = super().compile_or_warm_up_model()

@@ -25,6 +25,7 @@ LOGGED = re.compile(
 GRAPH_ENGINE = {
     "_ZN2ge12GEInitialize": 'null_npu_log("GEInitialize"); return (void *)-1;',
     "_ZN2ge12AscendStringC": "out[0] = out[1] = 0; return out;",
+    "_ZN2ge17GEGetWarningMsgV2": "out[0] = out[1] = 0; return out;",
     "_ZN2ge13GEGetErrorMsg": "out[0] = out + 2; out[1] = out[2] = 0; return out;",
     "_ZNK2ge12AscendString9GetString": 'return "";',
 }

@@ -87,17 +87,30 @@ int aclrtMemcpy(void *to, size_t most, void *from, size_t n) { memmove(to, from,
 int aclrtMemcpyAsync(void *to, size_t most, void *from, size_t n) { null_npu_log(__func__); return aclrtMemcpy(to, most, from, n); }
 int aclrtMemcpyAsyncWithCondition(void *to, size_t most, void *from, size_t n) { return aclrtMemcpyAsync(to, most, from, n); }
 
-/* A weight in the NZ format is stored in tiles of 16 rows and 32 bytes, so its storage has another shape. */
-typedef struct { int64_t sizes[8]; uint64_t dimensions; int dtype; } Tensor;
-void *aclCreateTensor(const int64_t *sizes, uint64_t dimensions, int dtype) {
+enum { FLOAT32 = 0, INT8 = 2, INT32 = 3, INT64 = 9 };
+typedef struct { int64_t sizes[8], offset; uint64_t dimensions; int dtype; void *data; } Tensor;
+void *aclCreateTensor(const int64_t *sizes, uint64_t dimensions, int dtype, const int64_t *strides, int64_t offset,
+                      int format, const int64_t *stored_sizes, uint64_t stored_dimensions, void *data) {
     Tensor *tensor = calloc(1, sizeof *tensor);
-    *tensor = (Tensor){.dimensions = dimensions < 8 ? dimensions : 8, .dtype = dtype};
+    *tensor = (Tensor){.offset = offset, .dimensions = dimensions < 8 ? dimensions : 8, .dtype = dtype, .data = data};
     memcpy(tensor->sizes, sizes, 8 * tensor->dimensions);
     return tensor;
 }
 int aclDestroyTensor(Tensor *tensor) { free(tensor); return 0; }
+
+/* The sampler's last kernels choose token 0. Whatever their memory held before could stop the scheduler. */
+static int choose_zero(Tensor *out) {
+    int64_t count = 1;
+    for (uint64_t i = 0; i < out->dimensions; i++) count *= out->sizes[i];
+    if (out->dtype == INT64) memset((int64_t *)out->data + out->offset, 0, 8 * count);
+    return 0;
+}
+int aclnnGatherGetWorkspaceSize(Tensor *x, int64_t dim, Tensor *index, Tensor *out) { return choose_zero(out); }
+int aclnnArgMaxGetWorkspaceSize(Tensor *x, int64_t dim, int keep, Tensor *out) { return choose_zero(out); }
+
+/* A weight in the NZ format is stored in tiles of 16 rows and 32 bytes, so its storage has another shape. */
 int aclnnNpuFormatCastCalculateSizeAndFormat(Tensor *tensor, int format, int dtype, int64_t **out, uint64_t *count, int *actual) {
-    enum { FLOAT32 = 0, INT8 = 2, INT32 = 3, FRACTAL_NZ = 29 };
+    enum { FRACTAL_NZ = 29 };
     int64_t *sizes = *out = memcpy(calloc(10, 8), tensor->sizes, sizeof tensor->sizes);
     *count = tensor->dimensions, *actual = format;
     if (format == FRACTAL_NZ) {

@@ -8,7 +8,7 @@ import torch
 import torch_npu
 
 from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
-from ascend_compile.graph_capture.watch import Watch
+from ascend_compile.graph_capture.watch import Watch, unwatched
 
 _FEWER_GRAPHS = (
     "The device has no streams left for another graph. Capture fewer sizes (see `ascend-compile plan`), "
@@ -44,6 +44,37 @@ def advice() -> Iterator[None]:
         raise
 
 
+class _Segments:
+    """One aclgraph, or several with the calls that interrupted the capture between them."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self._calls: list[Callable[[], Any]] = []
+        self._open: Any = None
+
+    def begin(self) -> None:
+        graph = torch_npu.npu.NPUGraph()
+        graph.capture_begin(self._pool)
+        self._open = graph
+
+    def end(self) -> None:
+        graph, self._open = self._open, None
+        if graph is not None:
+            graph.capture_end()
+            self._calls.append(graph.replay)
+
+    def interrupt(self, call: Callable[[], Any]) -> Any:
+        unwatched(self.end)
+        self._calls.append(call)
+        result = unwatched(call)
+        unwatched(self.begin)
+        return result
+
+    def replay(self) -> None:
+        for call in self._calls:
+            call()
+
+
 class AclGraphPool(GraphPool):
     def __init__(self, handle: Callable[[], Any] | None = None) -> None:
         """`handle` gives vLLM's pool, which it replaces while profiling and after a fault."""
@@ -54,15 +85,15 @@ class AclGraphPool(GraphPool):
     @contextlib.contextmanager
     def capture(self, check: bool = False) -> Iterator[Graph]:
         # Not torch.npu.graph: that empties both caches for every piece, and a failure leaves its stream set.
-        npu_graph, watch = torch_npu.npu.NPUGraph(), Watch("npu", check)
+        segments, watch = _Segments(self._handle()), Watch("npu", check)
         torch_npu.npu.synchronize()
         with advice(), torch_npu.npu.stream(self._stream):
-            npu_graph.capture_begin(self._handle())
+            segments.begin()
             try:
                 with watch:
-                    yield Graph(npu_graph.replay, watch)
+                    yield Graph(segments.replay, watch, segments.interrupt)
             finally:
-                npu_graph.capture_end()
+                segments.end()
 
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.is_cpu else torch_npu._C._weak_ref_tensor(tensor)

@@ -17,7 +17,7 @@ from ascend_compile.devices.host.build import library
 from ascend_compile.devices.host.memory import Arena
 from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
 from ascend_compile.graph_capture.inputs import unexpanded
-from ascend_compile.graph_capture.watch import Watch, storage_id, tensors_in
+from ascend_compile.graph_capture.watch import Watch, storage_id, tensors_in, unwatched
 from ascend_compile.ops.effects import only_allocates
 
 aten = torch.ops.aten
@@ -32,7 +32,7 @@ class HostPool(GraphPool):
     def capture(self, check: bool = False) -> Iterator[Graph]:
         recorder = _Recorder(self._arena, check)
         with _NoHostReads(), recorder:
-            yield Graph(recorder.replay, recorder)
+            yield Graph(recorder.replay, recorder, recorder.interrupt)
         recorder.finish()
 
     def borrow(self, tensor: Tensor) -> Tensor:
@@ -74,6 +74,14 @@ class _Recorder(Watch):
             call for is_native, run in runs for call in ([native.Batch(list(run))] if is_native else run)
         ]
 
+    def interrupt(self, call: Callable[[], Any]) -> Any:
+        self._calls.append(call)
+        return unwatched(call)
+
+    def run_kernel(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        args, kwargs = tree_map_only(Tensor, self._freeze, (args, kwargs))
+        self._calls.append(functools.partial(kernel, *args, **kwargs))
+
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         with _NoHostReads():
             return super().expand(op, args, kwargs)
@@ -95,6 +103,8 @@ class _Recorder(Watch):
             moved.append(self._freeze(pooled))
             if not only_allocates(op):
                 unexpanded(pooled).copy_(unexpanded(tensor))
+            elif not pooled.is_floating_point():  # its writer may not run now, and its reader may index by it
+                pooled.zero_()
             return pooled
 
         result = tree_map_only(Tensor, into_pool, result)

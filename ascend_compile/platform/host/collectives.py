@@ -1,4 +1,4 @@
-"""Collectives over gloo that a host graph can hold. Each is built on one all-reduce, which a replay repeats."""
+"""Collectives that a host graph can hold. Each is built on one all-reduce, which a replay repeats."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,15 +1,15 @@
 """The host device's graphs, in the form that vLLM expects of `torch.cuda`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from vllm import envs
 
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.graph_capture.graph import CaptureError, Graph, model_line
-from ascend_compile.graph_capture.watch import Watch
+from ascend_compile.graph_capture.watch import active_watch
 
 
 class HostIntegration:
@@ -42,10 +42,21 @@ def full_graph_class(original: type) -> type:
 
 def refuse_in_capture(original: Callable[..., None]) -> Callable[..., None]:
     def synchronize(*args: Any, **kwargs: Any) -> None:
-        if any(isinstance(mode, Watch) and mode.capturing for mode in _get_current_dispatch_mode_stack()):
+        if (watch := active_watch()) and watch.capturing:
             raise CaptureError(f"{model_line()} waits for the device, which a captured graph cannot do")
 
     return synchronize
+
+
+def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]:
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        launch = functools.partial(original, kernel, grid=grid, warmup=warmup)
+        if (watch := active_watch()) and not warmup:
+            watch.launch(kernel.__name__, launch, args, kwargs)
+        else:
+            launch(*args, **kwargs)
+
+    return run
 
 
 def watched_stream(original: Callable[..., Any]) -> Callable[..., Any]:

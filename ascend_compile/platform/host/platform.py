@@ -23,9 +23,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from ascend_compile.platform.host.runner_kernels import register
-
-        register()
+        """Ours depend on the engine's settings, so the worker registers them."""
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -35,7 +33,24 @@ class HostPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        return f"{_PACKAGE}.host.attention.HostAttentionBackend"
+        if attn_selector_config.use_sparse:
+            raise ValueError("ascend_compile's host attention does not support sparse attention")
+        return f"{_PACKAGE}.host.attention.Host{'Latent' if attn_selector_config.use_mla else 'Attention'}Backend"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{_PACKAGE}.host.lora.HostPunica"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{_PACKAGE}.host.collectives.HostCommunicator"
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        return True
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def get_cudagraph_capture_defaults(cls, vllm_config: Any) -> Any:
@@ -68,8 +83,6 @@ class HostPlatform(CpuPlatform):
             parallel.worker_cls = f"{_PACKAGE}.host.worker.HostWorker"
         use_our_worker(vllm_config)
         parallel.disable_custom_all_reduce = True
-        # A host step is over when it returns, so there is nothing for the scheduler to overlap with.
-        vllm_config.scheduler_config.async_scheduling = False
         os.environ.setdefault("TORCHINDUCTOR_CPP_DYNAMIC_THREADS", "1")
 
     @classmethod

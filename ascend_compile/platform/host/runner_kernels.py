@@ -13,14 +13,26 @@ from torch import Tensor
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
+from ascend_compile.platform import patches
 
-def register() -> None:
-    import vllm.v1.worker.cpu.shm  # noqa: F401  (before the runner's modules take torch's streams)
 
+def register(vllm_config: Any) -> None:
     gpu = "vllm.v1.worker.gpu"
     register_kernels(
         {
             f"{gpu}.buffer_utils._apply_write_kernel": _apply_write,
+            f"{gpu}.sample.logprob.compute_token_logprobs": _token_logprobs,
+            f"{gpu}.sample.logprob._ranks_kernel": _ranks,
+            "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
+        }
+    )
+    # The rest know nothing of draft tokens, pipeline stages or recurrent states.
+    model, stages = vllm_config.model_config, vllm_config.parallel_config.pipeline_parallel_size
+    if vllm_config.speculative_config or stages > 1 or model.is_hybrid or model.is_attention_free:
+        return
+    patches.apply(patches.HOST_PLAIN_STEPS)
+    register_kernels(
+        {
             f"{gpu}.input_batch.prepare_prefill_inputs": _prepare_prefill_inputs,
             f"{gpu}.input_batch.prepare_pos_seq_lens": _prepare_positions,
             f"{gpu}.input_batch.combine_sampled_and_draft_tokens": _insert_sampled_tokens,
@@ -28,9 +40,6 @@ def register() -> None:
             f"{gpu}.input_batch.post_update": _post_update,
             f"{gpu}.sample.gumbel.apply_temperature": _apply_temperature,
             f"{gpu}.sample.gumbel.gumbel_sample": _sample,
-            f"{gpu}.sample.logprob.compute_token_logprobs": _token_logprobs,
-            f"{gpu}.sample.logprob._ranks_kernel": _ranks,
-            "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
         }
     )
 
@@ -58,7 +67,7 @@ def _prepare_prefill_inputs(
     prompt_lengths: Tensor,
     computed: Tensor,
 ) -> None:
-    """`lookahead` is for drafters, which the host platform refuses."""
+    """`lookahead` is for drafters."""
     done, prompts = computed.numpy(), prompt_lengths.numpy()
     for request, start, stop in _spans(requests, starts):
         if done[request] < prompts[request]:

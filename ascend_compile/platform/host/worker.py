@@ -14,7 +14,9 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from ascend_compile.devices.host import kernels
 from ascend_compile.devices.host.build import library
+from ascend_compile.graph_capture.watch import tensors_in
 from ascend_compile.platform import patches
+from ascend_compile.platform.host import experts, runner_kernels
 
 _LEAST_KV_CACHE_BYTES = 1 << 30
 
@@ -26,7 +28,7 @@ class HostLogitsProcessor(LogitsProcessor):
     def _apply_head(
         self, lm_head: Any, hidden_states: torch.Tensor, embedding_bias: torch.Tensor | None
     ) -> torch.Tensor:
-        if library() and self.head_dtype in (None, hidden_states.dtype):
+        if library() and self.head_dtype in (None, hidden_states.dtype) and hasattr(lm_head, "weight"):
             return kernels.linear(
                 hidden_states, lm_head.weight, embedding_bias, vllm.envs.VLLM_BATCH_INVARIANT
             )
@@ -40,6 +42,8 @@ class HostWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         patches.apply(patches.HOST)
+        runner_kernels.register(self.vllm_config)
+        experts.register()
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -52,7 +56,22 @@ class HostWorker(Worker):
         if "OMP_NUM_THREADS" not in os.environ or os.environ.get(
             vllm.utils.torch_utils.OMP_NUM_THREADS_SET_BY_VLLM
         ):
-            torch.set_num_threads(len(os.sched_getaffinity(0)))
+            ranks = self.parallel_config.world_size_across_dp
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+
+    @torch.inference_mode()
+    def sleep(self, level: int = 1) -> None:
+        """Frees nothing, but loses what a device would: the KV cache, and at level 2 the weights."""
+        model = self.model_runner.model
+        discarded = self._discardable_parameters(model) if level == 2 else set()
+        for weight in self._get_sleep_parameters(model).values():
+            if weight.untyped_storage().data_ptr() in discarded:
+                weight.data.fill_(torch.nan if weight.is_floating_point() else 0)
+        for cache in tensors_in(self.model_runner.kv_caches):
+            cache.zero_()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """The memory never left."""
 
     def determine_available_memory(self) -> int:
         """There is no device memory to profile. The cache holds 1 GiB, or one request of full length."""

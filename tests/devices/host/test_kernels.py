@@ -79,13 +79,15 @@ def test_paged_attention_equals_plain_attention(requests, window, cap, dtype):
     query = torch.cat([*queries, torch.full((2, 4, 12), torch.nan, dtype=dtype)])
     lengths = torch.tensor([sum(request) for request in requests]).int()
     starts = torch.tensor([0, *map(len, queries)]).cumsum(0).int()
-    for attend in attention.attend, torch.ops.ascend_compile.attend:
+    for attend in attention.attend, attention.attend_in_torch:
         out = torch.empty_like(query)
-        attend(out, query, cache, table[: len(requests)], lengths, starts, 0.3, window, cap)
+        attend(
+            out, query, *cache.chunk(2, -1), table[: len(requests)], lengths, starts, None, 0.3, window, cap
+        )
         assert_same(out[:-2], torch.cat(wanted))
 
 
-@pytest.mark.parametrize("write", [attention.write_kv, torch.ops.ascend_compile.write_kv], ids=["c", "torch"])
+@pytest.mark.parametrize("write", [attention.write_kv, attention.write_kv_in_torch], ids=["c", "torch"])
 def test_slot_minus_one_is_no_slot_and_zero_is_a_real_one(write):
     cache = torch.zeros(2, 4, 1, 4)
     write(cache, torch.ones(2, 1, 2), torch.ones(2, 1, 2), torch.tensor([0, -1]))

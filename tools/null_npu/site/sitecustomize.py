@@ -4,6 +4,7 @@ Stock Triton is made to look like triton-ascend, with kernels that are logged an
 allocate the results, so shapes are real.
 """
 
+import contextlib
 import ctypes
 import sys
 from types import ModuleType, SimpleNamespace
@@ -70,7 +71,8 @@ def stand_in_for_triton_ascend() -> None:
 
 def declare_torchvision_ops() -> None:
     """PyPI's torchvision cannot load its C++ ops beside torch's CPU build, and needs these to import."""
-    import torch
+    with contextlib.redirect_stdout(sys.stderr):  # torch_npu prints that CANN's folder is not set
+        import torch
 
     for op in "nms", "qnms":
         torch.library.define(

@@ -1,0 +1,35 @@
+"""Breakable graphs get the same capture, checks, report and metrics, with no Dynamo graph."""
+
+from ascend_compile.graph_capture.check import CheckFailure
+from ascend_compile.graph_capture.graph import StaleGraphError
+from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of
+from tests.workloads import greedy, serve
+from tools.host import expected_tokens, generate
+
+
+def healthy_and_then_faulty(llm):
+    tokens = greedy(llm)
+    with replaced(FAULT, "scale", 2.0), failing(llm, CheckFailure, "PIECEWISE graph for 48.*a frozen scalar"):
+        generate(llm, [[3] * 9], 1)
+    buffers = runner_of(llm).input_buffers
+    with (
+        replaced(buffers, "positions", buffers.positions.clone()),
+        failing(llm, StaleGraphError, "breakable graph for 48 tokens.*positions.* changed its address"),
+    ):
+        generate(llm, [[3] * 9], 1)
+    return tokens
+
+
+def plant():
+    from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+    plant_op(Qwen3MLP)
+
+
+def test_breakable_graphs(tmp_path, qwen3):
+    env = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+    served = serve(tmp_path, qwen3, 3, healthy_and_then_faulty, prepare=plant, env=env)
+    assert served.result == expected_tokens(qwen3, PROMPTS, 6) and served.replayed(3)
+    assert served.report["pieces"] == 0
+    graphs = [graph for graph in served.report["graphs"] if graph["mode"] == "PIECEWISE"]
+    assert sorted(graph["tokens"] for graph in graphs) == [4, 48] and all(g["launches"] for g in graphs)

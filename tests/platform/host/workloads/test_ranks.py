@@ -1,0 +1,61 @@
+"""Two ranks over gloo, on vLLM's own executors."""
+
+import concurrent.futures
+import json
+import time
+
+import pytest
+
+from tests.engines import PROMPTS, report_in
+from tests.workloads import LEVELS, QWEN3_MOE, serve, slow
+from tools import served
+from tools.host import expected_tokens, write_tiny_model
+
+pytestmark = slow
+
+
+@LEVELS
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_two_ranks(tmp_path, level, qwen3, split):
+    result = serve(tmp_path, qwen3, level, **{f"{split}_parallel_size": 2})
+    assert result.result == expected_tokens(qwen3, PROMPTS, 6) and result.replayed(level)
+
+
+def test_two_ranks_on_ray(tmp_path, qwen3):
+    env = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }  # the latter: loopback only
+    result = serve(tmp_path, qwen3, 3, tensor_parallel_size=2, distributed_executor_backend="ray", env=env)
+    assert result.result == expected_tokens(qwen3, PROMPTS, 6) and result.replayed(3)
+
+
+@LEVELS
+def test_data_and_expert_parallelism(tmp_path, level):
+    model = write_tiny_model("qwen3_moe", tmp_path / "model", **QWEN3_MOE)
+    ours = {"ascend_compile": {"check": True, "dump_dir": str(tmp_path)}}
+    config = {"cudagraph_capture_sizes": [4, 48], "inductor_compile_config": ours}
+    flags = ["-dp=2", "--enable-expert-parallel", "--dtype=float32", "--skip-tokenizer-init", f"-O{level}"]
+    flags += [
+        "--max-num-seqs=4",
+        "--kv-cache-memory-bytes=256K",
+        f"--compilation-config={json.dumps(config)}",
+    ]
+    with served.serve(["vllm", "serve", model, *flags], tmp_path) as server:
+
+        def on_rank(rank, prompt, count):
+            headers = {"X-data-parallel-rank": str(rank)}
+            return server.complete(prompt, headers, max_tokens=count, ignore_eos=True)[0]["token_ids"]
+
+        assert on_rank(1, PROMPTS[0], 4) == expected_tokens(model, PROMPTS[:1], 4)[0]  # rank 0 is idle
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            decoding = pool.submit(on_rank, 0, PROMPTS[0], 100)
+            time.sleep(0.05)
+            prefills = [on_rank(1, prompt, 2) for prompt in PROMPTS[1:]]
+            assert not decoding.done()
+        assert prefills == expected_tokens(model, PROMPTS[1:], 2)
+        assert [decoding.result()] == expected_tokens(model, PROMPTS[:1], 100)
+        steps = [
+            server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("FULL", "PIECEWISE")
+        ]
+    assert all(steps) == any(steps) == bool(level) == bool(report_in(tmp_path)["graphs"])
