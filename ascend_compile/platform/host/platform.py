@@ -35,7 +35,8 @@ class HostPlatform(CpuPlatform):
     ) -> str:
         if attn_selector_config.use_sparse:
             raise ValueError("ascend_compile's host attention does not support sparse attention")
-        return f"{_PACKAGE}.host.attention.Host{'Latent' if attn_selector_config.use_mla else 'Attention'}Backend"
+        kind = "Latent" if attn_selector_config.use_mla else "Attention"
+        return f"{_PACKAGE}.host.attention.Host{kind}Backend"
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

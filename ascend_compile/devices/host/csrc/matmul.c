@@ -23,7 +23,8 @@ const i64 multiplies_pairs = 0;
 #define PAIR_PRODUCTS(sums, a, b) (sums)
 #endif
 INLINE Floats add_products(Floats sums, Floats a, Floats b, const int dtype) {
-    return dtype == PAIRS ? (Floats)PAIR_PRODUCTS(sums, a, b) : sums + a * b;
+    if (dtype == PAIRS) return (Floats)PAIR_PRODUCTS(sums, a, b);
+    return sums + a * b;
 }
 INLINE int lane_bytes(const int dtype) { return dtype == F32 || dtype == PAIRS ? 4 : 2; }
 
