@@ -30,13 +30,15 @@ class Run:
         return json.loads((self.folder / "rank_0_dp_0" / "report.json").read_text())
 
 
-def run_engine(folder: Path, model: str, env: dict[str, str] | None = None, **engine_args: Any) -> Run:
+def run_engine(folder: Path, model: str | Path, env: dict[str, str] | None = None, **engine_args: Any) -> Run:
     output = run_forked(_start_and_time, folder, model, engine_args, env=env).output
     return Run(folder, output)
 
 
-def start(folder: Path, model: str, config: Any = None, options: Any = None, **engine_args: Any) -> Any:
-    """`config` changes the model's config, and `options` are ours."""
+def start(
+    folder: Path, model: str | Path, config: Any = None, options: Any = None, **engine_args: Any
+) -> Any:
+    """`model` is a folder or a name in `models.py`, whose config `config` changes. `options` are ours."""
     os.environ |= {"NULL_NPU_LOG": str(folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ["VLLM_CACHE_ROOT"] = private_vllm_cache(folder / "cache")
     folder.mkdir(parents=True, exist_ok=True)
@@ -54,11 +56,11 @@ def start(folder: Path, model: str, config: Any = None, options: Any = None, **e
         "max_model_len": 256,
         "max_num_seqs": 4,
         "max_num_batched_tokens": 256,
+        "skip_tokenizer_init": True,
     }
     return LLM(
-        str(write_model(model, folder / "model", **(config or {}))),
+        str(model if isinstance(model, Path) else write_model(model, folder / "model", **(config or {}))),
         load_format="dummy",
-        skip_tokenizer_init=True,
         kv_cache_memory_bytes=64 << 20,
         compilation_config=compilation,
         additional_config=additional,
@@ -83,7 +85,7 @@ def _time_the_compiler(seconds: list[float]) -> None:
     VllmBackend.configure_post_pass = timed(VllmBackend.configure_post_pass)
 
 
-def _start_and_time(folder: Path, model: str, engine_args: dict[str, Any]) -> None:
+def _start_and_time(folder: Path, model: str | Path, engine_args: dict[str, Any]) -> None:
     seconds: list[float] = []
     _time_the_compiler(seconds)
     start(folder, model, **engine_args)

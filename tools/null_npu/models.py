@@ -74,6 +74,31 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen3-32b": {**_QWEN3, **_32B},
     "qwen3-32b-w8a8": {**_QWEN3, **_32B, "scheme": "W8A8"},
 }
+OTHER_MODELS: dict[str, dict[str, Any]] = {
+    "bert": {
+        "architectures": ["BertModel"],
+        "model_type": "bert",
+        "hidden_act": "gelu",
+        "num_key_value_heads": 4,
+    },
+    "mamba2": {
+        "architectures": ["Mamba2ForCausalLM"],
+        "model_type": "mamba2",
+        "num_heads": 8,
+        "n_groups": 1,
+    },
+    "qwen3-next": {
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        **_EXPERTS,
+        "num_experts": 8,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "shared_expert_intermediate_size": 256,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+}
+"""For workloads, and not for the table of launches: their layers are not all alike, or have no FULL graph."""
 _LINEARS = [
     *(f"self_attn.{name}_proj" for name in "qkvo"),
     *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
@@ -81,7 +106,7 @@ _LINEARS = [
 
 
 def write_model(name: str, folder: Path, **changes: Any) -> Path:
-    config = {**_BASE, **MODELS[name], **changes}
+    config = {**_BASE, **(MODELS | OTHER_MODELS)[name], **changes}
     folder.mkdir(parents=True, exist_ok=True)
     if scheme := config.pop("scheme", None):
         layers = range(config["num_hidden_layers"])

@@ -106,16 +106,13 @@ def test_vllm_ascend_can_clear_our_graphs(llm):
 
 
 def start_with_a_waiting_drafter(folder):
-    from vllm.model_executor.models.qwen3 import Qwen3MLP
+    from vllm.model_executor.models.llama import LlamaMLP  # the target runs transformers' own
 
-    plant_op(Qwen3MLP)
+    plant_op(LlamaMLP)
     FAULT.during_capture = wait_for_the_stream
-    drafter = {
-        "method": "draft_model",
-        "model": str(write_model("qwen3", folder / "drafter")),
-        "num_speculative_tokens": 1,
-    }
-    start(folder, "llama", speculative_config=drafter)
+    drafter = write_model("llama", folder / "drafter", num_hidden_layers=1)
+    config = {"method": "eagle", "model": str(drafter), "num_speculative_tokens": 1}
+    start(folder, "llama", speculative_config=config)
 
 
 def test_a_wait_in_a_draft_model_is_an_error_at_its_line(tmp_path):

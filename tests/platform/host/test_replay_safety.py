@@ -57,7 +57,7 @@ def test_a_batch_is_padded_before_its_metadata_is_built(llm):
     runner, calls = runner_of(llm), []
     builder = runner.attn_groups[0][0].get_metadata_builder(0)
 
-    def shapes(prefix, common_attn_metadata, **_):
+    def shapes(common_prefix_len, common_attn_metadata, **_):
         return len(common_attn_metadata.seq_lens), (common_attn_metadata.slot_mapping < 0).tolist()
 
     with (
@@ -104,7 +104,7 @@ def test_warm_up_capture_and_dummy_steps_leave_the_kv_cache_alone(llm):
             builder,
             "build",
             [],
-            lambda prefix, common_attn_metadata, **_: common_attn_metadata.slot_mapping.clone(),
+            lambda common_prefix_len, common_attn_metadata, **_: common_attn_metadata.slot_mapping.clone(),
         ) as copies,
         spying(runner.cudagraph_manager, "run_fullgraph", []) as replays,
     ):

@@ -115,11 +115,12 @@ def test_sampling(server):
 
 
 def test_penalties_and_stop_strings(server):
-    repeated = [
-        server.complete("a a a a a a a a", max_tokens=6, **penalty)[0]["text"]
-        for penalty in ({}, {"repetition_penalty": 2})
-    ]
-    assert repeated[0].count(" a") > repeated[1].count(" a")
+    plain, penalised = (
+        server.complete("red green blue " * 6 + "red", max_tokens=6, **penalty)[0]
+        for penalty in ({}, {"repetition_penalty": 50})
+    )
+    assert set(plain["token_ids"]) <= set(plain["prompt_token_ids"])
+    assert set(penalised["token_ids"]).isdisjoint(plain["prompt_token_ids"])
     greedy = text(server)
     word = greedy.split()[3]
     assert (
