@@ -107,8 +107,8 @@ class StepChecker:
         caches: dict[str, Tensor] = {}
         states: dict[str, Tensor] = {}
         for group in self.runner.kv_cache_config.kv_cache_groups:
-            found = states if isinstance(group.kv_cache_spec, MambaSpec) else caches
-            for layer in group.layer_names:
+            for layer, spec in group.kv_cache_specs.items():
+                found = states if isinstance(spec, MambaSpec) else caches
                 for i, cache in enumerate(tensors_in(layers[layer].kv_cache)):
                     found[f"{layer}[{i}]" if i else layer] = cache
         return caches, states
