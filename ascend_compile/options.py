@@ -7,10 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ascend_compile.files import InputError
+
 EXECUTORS = ("aclgraph", "torchair")
 
 
-class OptionError(ValueError):
+class OptionError(InputError):
     """A setting that we cannot understand."""
 
 

@@ -1,14 +1,18 @@
 """What a compilation did and why, as `report.json`."""
 
+import contextlib
 import json
+import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from ascend_compile.files import write_atomically
+from ascend_compile.files import InputError, read_versioned, write_atomically
 
 FORMAT = 1
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,10 @@ class Remark:
     source: str | None
     kernel: str | None = None
     piece: int | None = None
+    includes: Sequence[str] = ()
+    """The rules whose results this fusion took in."""
+    cost: int | None = None
+    """The launches that a miss costs, where the whole pattern was found."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +44,11 @@ class CapturedGraph:
     mode: str
     tokens: int | None
     launches: int
-    bytes_without_reuse: int
+    bytes_without_reuse: int = 0
     count: int = 1
     model: Literal["target", "drafter"] = "target"
+    estimated: bool = False
+    """Nothing was captured: the figures are those of the compiled pieces, without attention."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +67,17 @@ class Memory:
 
 
 @dataclass
+class Launches:
+    """One pass through the compiled pieces, before and after our work. Only a dump counts them."""
+
+    before: int = 0
+    after: int = 0
+
+
+@dataclass
 class Report:
     device: str
+    model: str | None = None
     settings: list[Setting] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     graphs: list[CapturedGraph] = field(default_factory=list)
@@ -67,6 +86,17 @@ class Report:
     pieces: int = 0
     distinct_pieces: int = 0
     compile_cpu_seconds: float = 0.0
+    launches: Launches = field(default_factory=Launches)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Wall time, by what it went on."""
+
+    @contextlib.contextmanager
+    def timed(self, what: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[what] = self.seconds.get(what, 0) + time.perf_counter() - start
 
     def set(self, setting: Setting) -> None:
         self.settings = [old for old in self.settings if old.name != setting.name] + [setting]
@@ -88,3 +118,24 @@ class Report:
     def write(self, folder: Path) -> None:
         text = json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
         write_atomically(folder / "report.json", text + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Report":
+        data = read_versioned(path, "report", FORMAT)
+        try:
+            nested = {
+                "settings": [_known(Setting, item) for item in data["settings"]],
+                "remarks": [_known(Remark, item) for item in data["remarks"]],
+                "graphs": [_known(CapturedGraph, item) for item in data["graphs"]],
+                "cache": _known(CacheStatus, data["cache"]),
+                "memory": _known(Memory, data.get("memory", {})),
+                "launches": _known(Launches, data.get("launches", {})),
+            }
+            return _known(cls, {"device": "an unknown device", **data, **nested})
+        except (LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is not a whole report: {error!r}") from error
+
+
+def _known(kind: type[T], data: dict[str, Any]) -> T:
+    """A later release may add fields within one format."""
+    return kind(**{name: value for name, value in data.items() if name in kind.__annotations__})

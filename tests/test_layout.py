@@ -12,10 +12,11 @@ LAYERS = [
     {"cli"},
     {"platform"},
     {"backend"},
-    {"passes", "devices", "cache"},
+    {"passes", "devices", "cache", "viewer"},
     {"fx", "graph_capture"},
     {"options", "report", "ops"},
     {"files", "__init__"},
+    {"upstream"},
 ]
 
 

@@ -2,6 +2,7 @@
 
 import tokenizers
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tools.host import VOCABULARY, tiny_config, write_random
 
@@ -67,7 +68,12 @@ def gemma3(folder):
         mm_tokens_per_image=4,
         **ids,
     )
-    write_random(transformers.Gemma3ForConditionalGeneration, config, folder)
+    weights = write_random(transformers.Gemma3ForConditionalGeneration, config, folder) / "model.safetensors"
+    # vLLM expects the names that the published checkpoints have.
+    renamed = {
+        k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in load_file(weights).items()
+    }
+    save_file(renamed, weights, {"format": "pt"})
     tokenizer = words_tokenizer([*breaks, *special.values()], extra_special_tokens=special)
     images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
     transformers.Gemma3Processor(images, tokenizer, image_seq_length=4).save_pretrained(folder)

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from ascend_compile.fx import codec
 from ascend_compile.ops import Args
 from ascend_compile.report import Remark
+from ascend_compile.viewer.history import History
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Compilation:
     """Before and after memory planning."""
     unchanged: bool = False
     """Whether `module` is Dynamo's own graph."""
+    history: History | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -59,6 +61,7 @@ class Compilation:
             "module": codec.encode(self.module),
             "remarks": [asdict(remark) for remark in self.remarks],
             "checks": [check.to_json() for check in self.checks],
+            "history": self.history and self.history.to_json(),
         }
 
     @classmethod
@@ -67,5 +70,6 @@ class Compilation:
             "module": codec.decode(data["module"]),
             "remarks": [Remark(**remark) for remark in data["remarks"]],
             "checks": [KernelCheck.from_json(check) for check in data["checks"]],
+            "history": data["history"] and History.from_json(data["history"]),
         }
         return cls(**{**data, **decoded})

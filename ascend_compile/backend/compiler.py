@@ -11,8 +11,10 @@ import torch
 from torch.fx import Graph
 
 from ascend_compile.backend.compilation import Compilation, KernelCheck
-from ascend_compile.backend.dump import write_stage
-from ascend_compile.backend.pipeline import Job, Pipeline
+from ascend_compile.backend.crash import PassCrash, save_crash
+from ascend_compile.backend.dump import Dump
+from ascend_compile.backend.job import Job
+from ascend_compile.backend.pipeline import Pipeline
 from ascend_compile.cache import Cache, code_digest, digest
 from ascend_compile.devices.base import Device
 from ascend_compile.devices.self_check import try_kernel
@@ -22,6 +24,7 @@ from ascend_compile.fx.trace import Untraceable, refuse_special_semantics
 from ascend_compile.graph_capture.derived import DerivedWeights
 from ascend_compile.ops import Args, Results
 from ascend_compile.options import Options
+from ascend_compile.passes.rule import Gate
 from ascend_compile.passes.rules import LEVELS
 from ascend_compile.report import CacheStatus, Remark, Report
 
@@ -31,10 +34,13 @@ logger = logging.getLogger(__name__)
 class Program:
     """A compilation, ready to run."""
 
-    def __init__(self, compilation: Compilation, derived: DerivedWeights) -> None:
+    def __init__(self, job: Job, compilation: Compilation, derived: DerivedWeights) -> None:
+        self.job, self._derived = job, derived
+        self.use(compilation)
+
+    def use(self, compilation: Compilation) -> None:
         self.compilation = compilation
         self.run: Callable[..., Any] = compilation.module.forward
-        self._derived = derived
         self._folds = [(i, digest(recipe), _runnable(recipe)) for i, recipe in compilation.folds]
 
     def folded(self, args: Sequence[Any]) -> list[torch.Tensor]:
@@ -57,10 +63,11 @@ class Compiler:
         rules: Collection[str] | None = None,
         factors: Mapping[str, Any] | None = None,
         agree: Callable[[str | None], str | None] = lambda failure: failure,
+        dump: Dump | None = None,
     ) -> None:
         """`rules` overrides the level's. `agree` turns this rank's self-check failure into any rank's."""
         self.options, self.device, self.report, self.cache = options, device, report, cache
-        self.derived = DerivedWeights(device.stamps)
+        self.dump, self.derived = dump, DerivedWeights(device.stamps)
         self._rules = enabled_rules(options) if rules is None else rules
         self._factors, self._agree = factors or {}, agree
         self._programs: dict[str, Program] = {}
@@ -78,13 +85,26 @@ class Compiler:
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
         if key not in self._programs:
-            program = Program(self._checked(job, key, extra_pass), self.derived)
+            program = Program(job, self._checked(job, key, extra_pass), self.derived)
             self._programs[key or f"piece {piece}"] = program
         else:
             program = self._programs[key]
         self._record(program.compilation, piece)
+        if self.dump and program.compilation.history:
+            with self.report.timed("this dump"):
+                self.dump.add(piece, program.compilation.history, job.tokens)
         self.report.compile_cpu_seconds += time.process_time() - start
         return program
+
+    def recompile(self, gate: Gate) -> list[Job]:
+        """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
+        pipeline = Pipeline(
+            self.device, self._rules, self.options.self_check, self.report, self._rejected, gate=gate
+        )
+        programs = [program for program in self._programs.values() if not program.compilation.unchanged]
+        for program in programs:
+            program.use(pipeline.run(program.job))
+        return [program.job for program in programs]
 
     def _checked(self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None) -> Compilation:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
@@ -92,7 +112,8 @@ class Compiler:
             rejected = len(self._rejected)
             compilation = self._load_or_build(job, key, extra_pass)
             for check in compilation.checks if self.options.self_check else ():
-                self._self_check(check)
+                with self.report.timed("the self-check"):
+                    self._self_check(check)
             if len(self._rejected) == rejected:
                 return compilation
 
@@ -101,16 +122,26 @@ class Compiler:
     ) -> Compilation:
         if extra_pass:
             key, self._uncached = None, "a custom pass is set, and its code may change"
-        factors = self._cache_factors()
+        factors = self._cache_factors() if self.cache else {}
         pipeline = Pipeline(
-            self.device, self._rules, self.options.self_check, self._rejected, extra_pass, self._dump
+            self.device,
+            self._rules,
+            self.options.self_check,
+            self.report,
+            self._rejected,
+            extra_pass,
+            bool(self.dump),
         )
         try:
             refuse_special_semantics(job.dynamo)  # these modes are not part of the key
-            if self.cache and key and (stored := self.cache.load(key, factors, Compilation.from_json)):
-                self._dump("lowered", stored.module.graph)
+            with self.report.timed("the cache"):
+                stored = self.cache.load(key, factors, Compilation.from_json) if self.cache and key else None
+            if stored and (stored.history or not self.dump):
                 return stored
             compilation = pipeline.run(job)
+        except PassCrash as crash:
+            context = {"device": self.device.name, "rules": sorted(self._rules), **self._factors}
+            raise save_crash(crash, job, self.options, context) from crash.__cause__
         except Untraceable as obstacle:
             logger.warning("A graph runs unchanged, because %s", obstacle)
             self._uncached = "a graph runs unchanged"
@@ -155,10 +186,6 @@ class Compiler:
             self._rejected[check.kernel] = failure
         else:
             self._passed.add(identity)
-
-    def _dump(self, stage: str, graph: Graph) -> None:
-        if self.options.dump_dir:
-            write_stage(self.options.dump_dir, self.report.pieces, stage, graph)
 
     def _record(self, compilation: Compilation, piece: int) -> None:
         report = self.report

@@ -1,14 +1,71 @@
-"""Writes each stage's graph as Python that an editor can open."""
+"""The dump folder: the report, each stage as Python, Dynamo's decompiled code, and the page."""
 
+import functools
+import logging
+import traceback
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
-from torch.fx import Graph
+from ascend_compile.report import Report
+from ascend_compile.viewer.folder import Folder
+from ascend_compile.viewer.history import STAGES, History, Piece
+from ascend_compile.viewer.listing import as_python
 
-from ascend_compile.files import write_atomically
-
-STAGES = ("aten", "lifted", "fused", "lowered")
+logger = logging.getLogger(__name__)
 
 
-def write_stage(folder: Path, piece: int, stage: str, graph: Graph) -> None:
-    source = graph.python_code("self", verbose=True).src.strip()
-    write_atomically(folder / f"piece_{piece}_{STAGES.index(stage)}_{stage}.py", source + "\n")
+class Dump:
+    def __init__(self, path: Path, report: Report) -> None:
+        self.report, self.pieces = report, list[Piece]()
+        self._folder = Folder(path)
+        self._folder.clear()
+        self._codes: set[CodeType] = set()
+        self._layers: tuple[int, Any] = 0, []
+        self._has_tools = all(map(find_spec, ("depyf", "pygraphviz")))
+        if not self._has_tools:
+            logger.warning("The dump has no page and no Dynamo code: install ascend-compile[tools] for them")
+
+    def add(self, number: int, history: History, tokens: tuple[int, int] | None) -> None:
+        if not any(piece.history is history for piece in self.pieces):
+            for i, stage in enumerate(STAGES):
+                self._folder.write_python(f"piece_{number}_{i}_{stage}.py", as_python(history, stage))
+        self.pieces.append(Piece(number, history, tokens))
+        if tokens == self.pieces[0].tokens:  # a step runs the pieces of one range
+            self.report.launches.before += history.snapshots[0].launches
+            self.report.launches.after += history.snapshots[-1].launches
+
+    def noting_its_caller(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Dynamo's bytecode does not exist while a backend runs, but it is what calls the result."""
+        note = functools.cache(self._write_dynamo_code)
+
+        def call(*args: Any) -> Any:
+            note()
+            return compiled(*args)
+
+        return call if self._has_tools else compiled
+
+    def write(self) -> None:
+        self.report.write(self._folder.path)
+        if self._has_tools:
+            from ascend_compile.viewer.page import draw_layers, render
+
+            if self._layers[0] != len(self.pieces):
+                self._layers = len(self.pieces), draw_layers(self.pieces)
+            self._folder.write_page(render(self.report, self.pieces, self._layers[1]))
+
+    def _write_dynamo_code(self) -> None:
+        import depyf
+
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        code = next((c for c in callers if any(n.startswith("__compiled_fn") for n in c.co_names)), None)
+        if code is None or code in self._codes:
+            return
+        name = f"dynamo_code_{len(self._codes)}.py"
+        self._codes.add(code)
+        try:
+            self._folder.write_python(name, depyf.decompile(code))
+        except depyf.decompiler.DecompilationError as error:
+            logger.warning("The dump has no %s, because depyf cannot decompile it: %s", name, error)

@@ -15,7 +15,8 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ascend_compile import devices
 from ascend_compile.backend.compiler import Compiler, Program
-from ascend_compile.backend.pipeline import Job
+from ascend_compile.backend.dump import Dump
+from ascend_compile.backend.job import Job
 from ascend_compile.backend.torchair import run_with_torchair
 from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
@@ -39,7 +40,7 @@ class Backend:
     __name__ = "ascend"
 
     def __init__(self) -> None:
-        self._reports: weakref.WeakValueDictionary[Path, Report] = weakref.WeakValueDictionary()
+        self._dumps: weakref.WeakValueDictionary[Path, Dump] = weakref.WeakValueDictionary()
 
     def __call__(
         self,
@@ -55,12 +56,14 @@ class Backend:
             _specialise_float_attributes(graph)
         where = _main_device(graph)
         device = devices.for_tensors(where)
-        report = Report(device.name if device else str(where))
-        if settings.dump_dir:
-            report = self._reports.setdefault(settings.dump_dir, report)
+        report, dump = Report(device.name if device else str(where)), None
+        if folder := settings.dump_dir:
+            dump = self._dumps[folder] = self._dumps.get(folder) or Dump(folder, report)
+            report = dump.report
         for name, value in settings.as_json().items():
             report.set(Setting(name, value if name in (options or {}) else None, value))
-        return _CompiledFunction(graph, inputs, settings, device, report)
+        compiled = _CompiledFunction(graph, inputs, settings, device, report, dump)
+        return dump.noting_its_caller(compiled) if dump else compiled
 
 
 class _CompiledFunction:
@@ -71,8 +74,9 @@ class _CompiledFunction:
         options: Options,
         device: Device | None,
         report: Report,
+        dump: Dump | None,
     ):
-        self._options, self._report, self._piece = options, report, report.pieces
+        self._options, self._report, self._dump, self._piece = options, report, dump, report.pieces
         self._compiler: Compiler | None = None
         self._run: Callable[..., Any] = graph.forward
         if options.level and not device:
@@ -87,7 +91,7 @@ class _CompiledFunction:
             ]
             # Nothing announces a weight update here, so we derive only from weights whose writes we see.
             followed = [i for i in state if device.stamps.sees_every_write and _can_follow(device, inputs[i])]
-            self._compiler = Compiler(options, device, report, _cache(graph, fakes, options))
+            self._compiler = Compiler(options, device, report, _cache(graph, fakes, options), dump=dump)
             self._program = self._compiler.compile(Job(graph, fakes, followed))
             self._run = self._executor(self._program, device, state, fakes)
         self._write_report()
@@ -138,8 +142,8 @@ class _CompiledFunction:
         self._write_report()
 
     def _write_report(self) -> None:
-        if self._options.dump_dir:
-            self._report.write(self._options.dump_dir)
+        if self._dump:
+            self._dump.write()
 
 
 def _main_device(graph: GraphModule) -> torch.device:

@@ -1,6 +1,10 @@
 """Takes one graph through every stage."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +14,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.types import py_sym_types
 
 from ascend_compile.backend.compilation import Compilation, KernelCheck
+from ascend_compile.backend.crash import PassCrash
+from ascend_compile.backend.history import Historian
+from ascend_compile.backend.job import Job
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import aliasing, codec, sizes
 from ascend_compile.fx.liveness import peak_bytes
-from ascend_compile.fx.nodes import describe, is_aten, placeholders, val
+from ascend_compile.fx.nodes import describe, is_aten, launches, placeholders, val
 from ascend_compile.fx.trace import fake_inputs, trace
 from ascend_compile.ops import Args, Layout, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
@@ -23,25 +30,13 @@ from ascend_compile.passes.fold_weights import fold_weights
 from ascend_compile.passes.lower import Lowered, lower
 from ascend_compile.passes.noops import remove_noops
 from ascend_compile.passes.plan_memory import plan_memory
-from ascend_compile.passes.rule import Context
+from ascend_compile.passes.rule import Context, Gate, Rule, open_gate
 from ascend_compile.passes.rules import RULES
-from ascend_compile.report import Remark
+from ascend_compile.report import Report
 
 # Enough rows to fill a kernel's tiles and to divide among ranks, and few enough to be quick.
 _CHECK_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Job:
-    dynamo: GraphModule
-    inputs: Sequence[Any]
-    """Dynamo's fake inputs."""
-    weights: Collection[int] = ()
-    """The inputs from which values may be derived ahead of time."""
-    tokens: tuple[int, int] | None = None
-    """The range of every symbolic size, where the caller knows it."""
-    attributes: Collection[int] = ()
-    """Other tensors that modules hold. They count as weights only where they are quantisation scales."""
+_ACTIVITIES = {"lifted": "lifting", "fused": "fusing", "lowered": "lowering"}
 
 
 @dataclass
@@ -49,44 +44,58 @@ class Pipeline:
     device: Device
     rules: Collection[str]
     self_check: bool
+    report: Report
+    """It is told where the time goes."""
     rejected: Mapping[str, str] = field(default_factory=dict)
     """The kernels that failed their self-check, and how."""
     extra_pass: Callable[[Graph], None] | None = None
-    on_stage: Callable[[str, Graph], None] = lambda name, graph: None
+    keeps_history: bool = False
+    gate: Gate = open_gate
 
     def run(self, job: Job) -> Compilation:
         with fake_inputs(job.inputs) as inputs:
-            module = trace(job.dynamo, inputs)
-            graph = module.graph
-            self.on_stage("aten", graph)
+            with self.report.timed("tracing to ATen"):
+                module = trace(job.dynamo, inputs)
+            graph, most = module.graph, job.tokens and job.tokens[1]
+            history = Historian(job, graph) if self.keeps_history else None
+            step = functools.partial(self._step, graph, history)
+            context = Context(self, launches=history.launches if history else launches, gate=self.gate)
             nodes = placeholders(graph)
             written = aliasing.owners(
                 node for writer in aliasing.writers(graph) for node in aliasing.written(writer)
             )
-            if "noops" in self.rules:
-                remove_noops(graph)
-            remarks = self._apply("lift", graph, Context(self))
-            self.on_stage("lifted", graph)
-            weights = _weights(graph, job) - written if "fold_weights" in self.rules else set()
-            context = Context(self, weights, job.tokens)
-            remarks += self._apply("fuse", graph, context)
-            self.on_stage("fused", graph)
-            uses, lowering_remarks = lower(graph, context)
-            if "noops" in self.rules:
-                remove_noops(graph)
-            folds = fold_weights(graph, weights)
+            remarks = []
 
-            most = job.tokens and job.tokens[1]
+            if self._runs("noops"):
+                with step("noops", "lifted"):
+                    remove_noops(graph)
+            for name, spellings in self._rules("lift"):
+                with step(name, "lifted"):
+                    remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]
+
+            weights = _weights(graph, job) - written if self._runs("fold_weights") else set()
+            context = dataclasses.replace(context, weights=weights, tokens=job.tokens)
+            for name, (rule,) in self._rules("fuse"):
+                with step(name, "fused"):
+                    remarks += driver.apply(rule, graph, context)
+
+            with step("lower", "lowered"):
+                uses, lowering_remarks = lower(graph, context)
+                if self._runs("noops"):
+                    remove_noops(graph)
+            with step("fold_weights", "lowered"):
+                folds = fold_weights(graph, weights)
             before = peak_bytes(graph, most)
-            if "plan_memory" in self.rules:
-                plan_memory(graph)
+            if self._runs("plan_memory"):
+                with step("plan_memory", "lowered"):
+                    plan_memory(graph)
             peaks = before, peak_bytes(graph, most)
             uncapturable = self._why_uncapturable(graph)
             sizes.bind(graph)
             if self.extra_pass:
-                self.extra_pass(graph)
+                with step("custom pass", "lowered"):
+                    self.extra_pass(graph)
             graph.lint()
-            self.on_stage("lowered", graph)
             module.recompile()
             return Compilation(
                 module,
@@ -96,11 +105,26 @@ class Pipeline:
                 [i for i, node in enumerate(nodes) if node in written],
                 uncapturable,
                 peaks,
+                history=history.finish() if history else None,
             )
 
-    def _apply(self, kind: str, graph: Graph, context: Context) -> list[Remark]:
-        rules = [rule for rule in RULES if rule.kind == kind and rule.name in self.rules]
-        return [miss for rule in rules for miss in driver.apply(rule, graph, context)]
+    def _runs(self, whole_graph_pass: str) -> bool:
+        return whole_graph_pass in self.rules and self.gate(whole_graph_pass, None, None)
+
+    def _rules(self, kind: str) -> Iterator[tuple[str, list[Rule]]]:
+        chosen = (rule for rule in RULES if rule.kind == kind and rule.name in self.rules)
+        return ((name, list(group)) for name, group in itertools.groupby(chosen, lambda rule: rule.name))
+
+    @contextlib.contextmanager
+    def _step(self, graph: Graph, history: Historian | None, name: str, stage: str) -> Iterator[None]:
+        try:
+            with self.report.timed(_ACTIVITIES[stage]):
+                yield
+        except Exception as error:
+            raise PassCrash(name, graph) from error
+        if history:
+            with self.report.timed("this dump"):
+                history.record(name, stage)
 
     # The device as the rules see it: without the kernels that this compilation may not use.
 

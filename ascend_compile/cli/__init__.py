@@ -4,21 +4,41 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ascend_compile.cli import doctor, plan
+from ascend_compile.cli import diff, doctor, dump, plan, verify
+from ascend_compile.files import InputError
+
+_EXTRAS = {
+    "vllm": "vLLM: install vllm-ascend by its own guide, or ascend-compile[host]",
+    **dict.fromkeys(
+        ("depyf", "griffe", "packaging", "prometheus_client", "psutil", "pygraphviz", "rich"),
+        "ascend-compile[tools]",
+    ),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ascend-compile", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in doctor, plan:
+    for command in dump, diff, verify, plan, doctor:
         name = command.__name__.rpartition(".")[2]
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser = commands.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
         subparser.add_argument("--json", action="store_true", help="print JSON")
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    args = parser.parse_args(arguments)
+    args, args.engine_flags = parser.parse_known_args(arguments)
+    if args.engine_flags and "model" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(args.engine_flags)}")
     try:
         return int(args.run(args))
-    except (plan.TrafficError, doctor.OptionError) as error:
-        print(f"ascend-compile: {error}", file=sys.stderr)
-        return 2
+    except InputError as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        message = f"{error.name} is not installed. This command needs {_EXTRAS[error.name]}"
+    except KeyboardInterrupt:
+        return 130
+    print(f"ascend-compile: {message}", file=sys.stderr)
+    return 2

@@ -54,8 +54,6 @@ def run(args: argparse.Namespace) -> int:
         traffic = parse_traffic(_read(args.traffic))
     except (OSError, ValueError, csv.Error, http.client.HTTPException) as error:
         raise TrafficError(f"cannot use {args.traffic}: {error}") from error
-    except ModuleNotFoundError as error:
-        raise TrafficError(f"reading metrics needs {error.name}: install the extra `tools`") from error
     largest = args.max_size // args.multiple_of * args.multiple_of
     captured = {size: steps for size, steps in traffic.steps.items() if size <= largest}
     if not captured:

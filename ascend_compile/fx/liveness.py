@@ -16,14 +16,18 @@ def allocates(node: Node) -> bool:
     return node.op == "call_function" and not node.meta.get("is_view") and not is_item(node)
 
 
+def allocated_bytes(node: Node, symbols: int | None) -> int:
+    tensors = [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, Tensor) and allocates(node)]
+    return sum(math.prod(evaluate(n, symbols) for n in t.shape) * t.dtype.itemsize for t in tensors)
+
+
 def peak_bytes(graph: Graph, symbols: int | None) -> int:
     """The peak, if each buffer lives from its making to its last reader. Inputs do not count."""
     released: Counter[Node] = Counter()
     live = peak = 0
     for node in graph.nodes:
         if allocates(node):
-            tensors = [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, Tensor)]
-            size = sum(math.prod(evaluate(n, symbols) for n in t.shape) * t.dtype.itemsize for t in tensors)
+            size = allocated_bytes(node, symbols)
             released[max(readers(node), default=node)] += size
             live += size
             peak = max(peak, live)

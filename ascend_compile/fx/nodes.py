@@ -13,6 +13,7 @@ from ascend_compile.ops import Op
 from ascend_compile.ops.effects import arguments_by_name, only_allocates
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LIST_ITEM = re.compile(r"(\w*?)(?:'\])?(?:\._modules)?(?:\.|\['?)(\d+)\b")
 _PLUMBING = ("/torch/", "/vllm/ir/", "/vllm/model_executor/custom_op.py")
 
 
@@ -70,11 +71,34 @@ def describe(node: Node) -> str:
     return f"{name} at {source}" if source else name
 
 
-def source_line(stack_trace: str | None) -> str | None:
-    """The innermost frame of model code in a Dynamo stack trace, as `file.py:line`."""
+def source_frame(stack_trace: str | None) -> tuple[str, int] | None:
+    """The path and line of the innermost frame of model code in a Dynamo stack trace."""
     frames = _FRAME.findall(stack_trace or "")
     in_model = [frame for frame in frames if not any(part in frame[0] for part in _PLUMBING)] or frames
-    return f"{PurePath(in_model[-1][0]).name}:{in_model[-1][1]}" if in_model else None
+    return (in_model[-1][0], int(in_model[-1][1])) if in_model else None
+
+
+def source_line(stack_trace: str | None) -> str | None:
+    frame = source_frame(stack_trace)
+    return frame and f"{PurePath(frame[0]).name}:{frame[1]}"
+
+
+def layer_of(dynamo_node: Node) -> str | None:
+    """The outermost item of a module list that the node is in, such as `layers.3`."""
+    paths = (path for path, _ in dynamo_node.meta.get("nn_module_stack", {}).values())
+    found = next(filter(None, map(_LIST_ITEM.search, paths)), None)
+    return found and f"{found[1]}.{found[2]}"
+
+
+def origin(node: Node) -> dict[str, Any]:
+    """Where in the model a node comes from, which whatever replaces it inherits."""
+    return {key: node.meta.get(key) for key in ("source", "layer")}
+
+
+def input_name(dynamo_node: Node) -> str:
+    """Dynamo's `l_self_modules_norm_parameters_weight_` as `norm.weight`."""
+    dotted = re.sub(r"_+(modules|parameters|buffers)_", ".", dynamo_node.name)
+    return re.sub(r"^l_(self\.|args_0\.)?|_$", "", dotted)
 
 
 def placeholders(graph: Graph) -> list[Node]:

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from ascend_compile.fx import sizes
-from ascend_compile.fx.nodes import first_input, is_aten, source_line, val
+from ascend_compile.fx.nodes import first_input, is_aten, layer_of, source_line, val
 
 _MODE_SWITCHES = (
     torch._C._set_grad_enabled,
@@ -91,11 +91,11 @@ class _Tracer(Interpreter):
         mode: Any = get_proxy_mode()
         last = next(iter(reversed(mode.tracer.graph.nodes)), None)
         result = super().run_node(node)
-        source = source_line(node.meta.get("stack_trace"))
+        origin = {"source": source_line(node.meta.get("stack_trace")), "layer": layer_of(node)}
         for made in reversed(mode.tracer.graph.nodes):
             if made is last:
                 break
-            made.meta["source"] = source
+            made.meta.update(origin)
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

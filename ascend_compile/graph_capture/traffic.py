@@ -7,6 +7,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from ascend_compile.files import InputError
+
 HISTOGRAM = "ascend_compile_batch_tokens"
 BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))
 """Exact where padding costs most. A batch counts as its bucket's upper bound."""
@@ -16,7 +18,7 @@ _NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]\d{3})+")
 
 
-class TrafficError(ValueError):
+class TrafficError(InputError):
     pass
 
 

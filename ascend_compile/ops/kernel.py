@@ -39,6 +39,8 @@ class Kernel:
     """Which variants of the op this kernel is for."""
     confirmed: bool = True
     """False where the kernel's meaning is inferred, so that only a passed self-check allows its use."""
+    installed: bool = True
+    """False in a preview of another machine, where our op stays in the graph to stand for the kernel."""
 
 
 class Target(Protocol):

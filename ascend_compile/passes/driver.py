@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from torch.fx import Graph, Node
 
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.fragment import Fragment, between, tensor_arguments
-from ascend_compile.fx.nodes import describe, erase_unused, is_item, launches, op_name, val
+from ascend_compile.fx.nodes import describe, erase_unused, is_item, launches, op_name, origin, val
 from ascend_compile.ops import Op
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.passes.rule import Context, Rewrite, Rule, fake_arguments
@@ -22,6 +23,7 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
     for root in list(graph.nodes):
         if root._erased or (root.target if isinstance(root.target, Op) else op_name(root)) not in rule.roots:
             continue
+        proposal, source = None, root.meta.get("source")
         try:
             if proposal := rule.match(root, context):
                 region, anchor = _check(proposal, writers)
@@ -29,9 +31,13 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
                     context.target.select(
                         proposal.op, fake_arguments(proposal.args), context.site(proposal.args)
                     )
-                _commit(proposal, region, anchor, rule, root.meta.get("source"))
+                original = Fragment.cut(tensor_arguments(proposal.args), proposal.results)
+                if context.gate(rule.name, source, original):
+                    _commit(proposal, region, anchor, origin(root), rule=rule.name, original=original)
         except Declined as refusal:
-            misses.append(Remark(rule.name, "missed", str(refusal), root.meta.get("source")))
+            found = proposal and between(tensor_arguments(proposal.args), filter(None, proposal.results))
+            cost = context.cost(found) if found else None
+            misses.append(Remark(rule.name, "missed", str(refusal), source, cost=cost))
     return misses
 
 
@@ -80,16 +86,18 @@ def _consumer(node: Node) -> str:
     return describe(node) + (f", which rule {rule} made" if rule else "")
 
 
-def _commit(proposal: Rewrite, region: list[Node], anchor: Node, rule: Rule, source: str | None) -> None:
+def _commit(proposal: Rewrite, region: list[Node], anchor: Node, place: dict[str, Any], **meta: Any) -> None:
     graph = anchor.graph
-    original = Fragment.cut(tensor_arguments(proposal.args), proposal.results)
+    inner = [node.meta for node in region if isinstance(node.target, Op)]
+    meta["includes"] = [rule for made in inner for rule in (made["rule"], *made["includes"])]
+    meta["covers"] = [name for node in region for name in node.meta.get("covers", [node.name])]
     with graph.inserting_before(anchor):
         call = graph.call_function(proposal.op, kwargs=proposal.args)
         values = tuple(node and val(node) for node in proposal.results)
-        call.meta.update(val=values, source=source, rule=rule.name, original=original)
+        call.meta.update(place, val=values, **meta)
         for i, node in enumerate(proposal.results):
             if node:
                 item = graph.call_function(operator.getitem, (call, i))
-                item.meta.update(val=values[i], source=source, is_view=True)
+                item.meta.update(place, val=values[i], is_view=True)
                 node.replace_all_uses_with(item)
     erase_unused(region)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ascend_compile.fx.fragment import Fragment, tensor_arguments
-from ascend_compile.fx.nodes import op_name, val
+from ascend_compile.fx.nodes import op_name, origin, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Declined, Kernel, require
@@ -33,22 +33,27 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
     for call in [node for node in graph.nodes if isinstance(node.target, Op)]:
         op: Any = call.target
         rule, source, original = call.meta["rule"], call.meta["source"], call.meta["original"]
-        replacement, steps = original, original.launching()
+        replacement, steps, includes = original, original.launching(), call.meta["includes"]
+        fusion = {"fusion": {"rule": rule, "id": call.name, "covers": call.meta["covers"]}}
         if len(steps) == 1 and context.target.is_best_kernel(steps[0].target):
             if context.target.offers(op):
-                remarks.append(Remark(rule, "fused", None, source, op_name(steps[0])))
+                remarks.append(Remark(rule, "fused", None, source, op_name(steps[0]), includes=includes))
+                steps[0].meta.update(fusion)
         elif len(steps) > 1 or context.target.offers(op):
             try:
                 args = fake_arguments(dict(call.kwargs))
                 kernel = context.target.select(op, args, context.site(dict(call.kwargs)))
-                replacement = _trace(kernel, args, val(call))
+                replacement = _trace(kernel, args, val(call)) if kernel.installed else None
             except Declined as refusal:
-                remarks.append(Remark(rule, "missed", str(refusal), source))
+                remarks.append(Remark(rule, "missed", str(refusal), source, cost=context.cost(steps)))
             else:
+                remarks.append(Remark(rule, "fused", None, source, kernel.name, includes=includes))
+                if replacement is None:
+                    call.meta.update(fusion, kernel=kernel.name)
+                    continue
                 uses.append(Lowered(rule, kernel, args, original, _repeats(call.kwargs)))
-                remarks.append(Remark(rule, "fused", None, source, kernel.name))
                 for node in replacement.graph.nodes:
-                    node.meta["source"] = source
+                    node.meta.update(origin(call) | fusion)
         _replace(call, replacement)
     return uses, remarks
 

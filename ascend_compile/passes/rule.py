@@ -3,17 +3,25 @@
 It returns None where the graph is simply something else, and raises Declined where it nearly matched.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ascend_compile.fx.nodes import first_input, is_item, val
+from ascend_compile.fx.fragment import Fragment
+from ascend_compile.fx.nodes import first_input, is_item, launches, val
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Site, Target
 from ascend_compile.passes.spelling import Through, behind, row_views
+
+Gate = Callable[[str, str | None, Fragment | None], bool]
+"""Asked before each rewrite, with its rule, source line and nodes. `verify` bisects by refusing some."""
+
+
+def open_gate(rule: str, source: str | None, original: Fragment | None) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,12 @@ class Context:
     weights: Collection[Node] = ()
     """Inputs whose changes we can follow, so that values may be derived from them ahead of time."""
     tokens: tuple[int, int] | None = None
+    launches: Callable[[Node], int] = launches
+    gate: Gate = open_gate
+
+    def cost(self, nodes: Iterable[Node]) -> int:
+        """The launches that one kernel in place of these nodes would save."""
+        return max(sum(map(self.launches, nodes)) - 1, 0)
 
     def is_weight(self, node: Any) -> bool:
         return isinstance(node, Node) and behind(node) in self.weights

@@ -10,6 +10,7 @@ from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.platforms import current_platform
 
+from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import Graph
 from ascend_compile.graph_capture.watch import Watch
 from ascend_compile.platform import request
@@ -55,13 +56,13 @@ def config_update(original: Hook) -> Any:
         # vllm-ascend turns compilation off with the graphs. Ours is worth having without them.
         if mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager:
             config.mode = mode
-        _give_prefill_its_own_range(vllm_config)
+        give_prefill_its_own_range(vllm_config)
         request.use_our_worker(vllm_config)
 
     return classmethod(check_and_update_config)
 
 
-def _give_prefill_its_own_range(vllm_config: Any) -> None:
+def give_prefill_its_own_range(vllm_config: Any) -> None:
     """The fused matmul and all-reduce suits large batches only, and a compile range has one kernel."""
     from ascend_compile.devices.ascend.limits import PREFILL_TOKENS
     from ascend_compile.platform.settings import choose_rules
@@ -96,7 +97,7 @@ class AscendIntegration:
         if group.world_size > 1:
             backend = group.device_group._get_backend(torch.device("npu"))
             groups[group.unique_name] = backend.get_hccl_comm_name(group.rank_in_group), group.world_size
-        self.device = AscendDevice.detect(
+        self.device: Device = AscendDevice.detect(
             torch_device, groups=groups, batch_invariant=envs.VLLM_BATCH_INVARIANT
         )
         self.pool = AclGraphPool(current_platform.get_global_graph_pool)

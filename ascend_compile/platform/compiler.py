@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 from vllm.compilation.compiler_interface import CompilerInterface
+from vllm.ir.op import IrOp
 from vllm.platforms import current_platform
 
-from ascend_compile.backend.pipeline import Job
+from ascend_compile.backend.job import Job
 from ascend_compile.backend.torchair import run_with_torchair
 from ascend_compile.cache import code_digest
 from ascend_compile.fx.nodes import placeholders
@@ -55,9 +56,16 @@ class AscendCompiler(CompilerInterface):
         names = {i: node.name for i, (node, value) in enumerate(inputs) if isinstance(value, torch.Tensor)}
         weights = [i for i, name in names.items() if "_parameters_" in name]
         attributes = [i for i, name in names.items() if "_modules_" in name and i not in weights]
-        job = Job(graph, example_inputs, weights, (compile_range.start, compile_range.end), attributes)
+        job = Job(
+            graph, example_inputs, weights, (compile_range.start, compile_range.end), attributes, _native_body
+        )
         program = session.compiler.compile(job, manager if manager.passes else None)
         if session.options.executor == "torchair" and session.integration.device.torch_device.type == "npu":
             program = copy.copy(program)
             program.run = run_with_torchair(program, example_inputs)
-        return program, None
+        return session.dump.noting_its_caller(program) if session.dump else program, None
+
+
+def _native_body(target: Any) -> Callable[..., Any] | None:
+    is_ir = getattr(target, "namespace", None) == "vllm_ir"
+    return IrOp.registry[target._opname].impls["native"].impl_fn if is_ir else None

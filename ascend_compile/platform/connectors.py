@@ -28,3 +28,16 @@ def layer_hooks(vllm_config: Any, metadata: dict[str, Any] | None) -> Iterator[N
     with set_forward_context(metadata, vllm_config):
         for name, layer in layers.items():
             connector.save_kv_layer(name, layer.kv_cache, metadata[name])
+
+
+@contextlib.contextmanager
+def without_layer_hooks() -> Iterator[None]:
+    """For running a step a second time. A connector may count on one call of each hook."""
+    if not (has_kv_transfer_group() and (connector := get_kv_transfer_group()).has_connector_metadata()):
+        yield
+        return
+    metadata, connector._connector_metadata = connector._connector_metadata, None
+    try:
+        yield
+    finally:
+        connector._connector_metadata = metadata

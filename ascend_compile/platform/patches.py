@@ -59,6 +59,11 @@ HOST = (
         "It asserts that the communicator is CUDA's or XPU's.",
     ),
     Patch(
+        "vllm.forward_context:_compute_sp_num_tokens",
+        "host.graphs:outside_the_graph",
+        "It reads a tensor that is on the host even beside a device, and we cannot tell such tensors apart.",
+    ),
+    Patch(
         "vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes",
         "host.runner_kernels:apply_staged_writes",
         _RAW_POINTERS,
@@ -113,6 +118,7 @@ RUNNER = (
         "runner:before_each_step",
         "A replay runs no code of ours that could notice new weights.",
     ),
+    Patch(":pool", "runner:keep_step_statistics", "vLLM drops a pooling step's graph mode and padding."),
 )
 MODEL = (
     Patch(
@@ -123,6 +129,10 @@ GRAPH_MANAGER = (Patch(":run_fullgraph", "runner:checked_full_replay", "FULL rep
 MODEL_STATE = (
     Patch(":prepare_attn", "runner:remember_batch", "A replay is not told of its batch or metadata."),
 )
+WHILE_VERIFYING = (
+    Patch(":dispatch", "switches:switched_dispatch", "No setting leaves out one graph of a running engine."),
+)
+
 WITH_CHECK = (
     Patch(":run_fullgraph", "step_check:check_full_step", "FULL replay has no hook."),
     Patch(

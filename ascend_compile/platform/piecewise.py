@@ -1,7 +1,6 @@
 """PIECEWISE graphs: one for each piece of the model and each capture size."""
 
 import contextlib
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.platforms import current_platform
 
-from ascend_compile.fx.nodes import placeholders
+from ascend_compile.fx.nodes import input_name, placeholders
 from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
 from ascend_compile.graph_capture.graph import Graph, StaleGraphError
 from ascend_compile.graph_capture.inputs import FrozenInputs
@@ -135,11 +134,7 @@ class PiecewiseGraphs:
         return self._names, args
 
     def _input_names(self, args: tuple[Any, ...]) -> list[str]:
-        """Dynamo's `l_self_modules_norm_parameters_weight_` as `norm.weight`."""
         module = getattr(self.runnable, "graph", None)
         if module is None:
             return [f"input {i}" for i in range(len(args))]
-        dotted = (
-            re.sub(r"_+(modules|parameters|buffers)_", ".", node.name) for node in placeholders(module.graph)
-        )
-        return [re.sub(r"^l_(self\.|args_0\.)?|_$", "", name) for name in dotted]
+        return [input_name(node) for node in placeholders(module.graph)]

@@ -99,6 +99,7 @@ def capture_model(guarded: GuardedRunner, original: Method) -> Method:
     def capture(*args: Any, **kwargs: Any) -> Any:
         guarded.state = None
         with (
+            guarded.session.report.timed("capture"),
             patches.applied(patches.DURING_CAPTURE, guarded),
             guarded.checker.capturing() if guarded.checker else contextlib.nullcontext(),
         ):
@@ -147,6 +148,16 @@ def before_each_step(guarded: GuardedRunner, original: Method) -> Method:
         return original(*args, **kwargs)
 
     return execute_model
+
+
+def keep_step_statistics(guarded: GuardedRunner, original: Method) -> Method:
+    def pool() -> Any:
+        step, output = guarded.runner.execute_model_state, original()
+        if hasattr(output, "model_runner_output"):
+            output.model_runner_output.cudagraph_stats = step.cudagraph_stats
+        return output
+
+    return pool
 
 
 def note_new_weights(guarded: GuardedRunner, original: Method) -> Method:

@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -16,27 +16,28 @@ from vllm import envs
 from vllm.distributed import get_tp_group
 
 from ascend_compile.backend.compiler import Compiler
+from ascend_compile.backend.dump import Dump
 from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import Graph, GraphPool
 from ascend_compile.graph_capture.watch import Watch
 from ascend_compile.platform.request import request_of
 from ascend_compile.platform.settings import choose_rules, describe_settings
-from ascend_compile.report import CapturedGraph, Report
+from ascend_compile.report import CapturedGraph, Report, Setting
 
 if TYPE_CHECKING:
     from ascend_compile.platform.piecewise import PiecewiseGraphs
 
 logger = logging.getLogger(__name__)
 
+_THEIRS = "Dynamo and vLLM"
 Model = Literal["target", "drafter"]
 
 
 class Integration(Protocol):
     """What differs between the host platform and vllm-ascend."""
 
-    @property
-    def device(self) -> Device: ...
+    device: Device
 
     @property
     def pool(self) -> GraphPool: ...
@@ -66,7 +67,8 @@ class Session:
         _fall_back_from_unwritable_cache(vllm_config)
         self.options = dataclasses.replace(request.options, dump_dir=_dump_dir(vllm_config))
         self.rules = choose_rules(request)
-        self.report = Report(integration.device.name)
+        self.report = Report(integration.device.name, vllm_config.model_config.model)
+        self.dump = self.options.dump_dir and Dump(self.options.dump_dir, self.report)
         versions = {"vllm": vllm.__version__, **integration.versions}
         self.compiler = Compiler(
             self.options,
@@ -76,6 +78,7 @@ class Session:
             self.rules,
             versions,
             first_of_any_rank,
+            self.dump,
         )
         self.wrappers: list[PiecewiseGraphs] = []
         self.managers: dict[Any, Model] = {}
@@ -101,8 +104,11 @@ class Session:
                 found[GraphSize("FULL", batch, model)].append(graph.ascend_compile.watch)
         return found
 
-    def write_report(self) -> None:
+    def write_report(self, planned: Sequence[CapturedGraph] = (), ignored: Sequence[Setting] = ()) -> None:
+        """The arguments are a dry run's."""
         report = self.report
+        ours = sum(seconds for what, seconds in report.seconds.items() if what not in (_THEIRS, "capture"))
+        report.seconds[_THEIRS] = max(self.vllm_config.compilation_config.compilation_time - ours, 0)
         report.settings = describe_settings(
             self.vllm_config, self.integration.device, self.rules, report.pieces > 0
         )
@@ -118,8 +124,10 @@ class Session:
             for (mode, batch, model), seen in self.watches().items()
         ]
         report.memory.pool = self.integration.pool.size() if report.graphs else 0
-        if self.options.dump_dir:
-            report.write(self.options.dump_dir)
+        report.graphs += planned
+        report.settings += ignored
+        if self.dump:
+            self.dump.write()
 
     def announce(self) -> None:
         self.write_report()

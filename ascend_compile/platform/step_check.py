@@ -14,7 +14,8 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from ascend_compile.graph_capture import check
 from ascend_compile.graph_capture.graph import Graph
 from ascend_compile.graph_capture.watch import tensors_in, unwatched
-from ascend_compile.platform.breakable import Breaks
+from ascend_compile.platform.breakable import breaking
+from ascend_compile.platform.connectors import without_layer_hooks
 
 if TYPE_CHECKING:
     from ascend_compile.platform.runner import GuardedRunner
@@ -76,7 +77,8 @@ class StepChecker:
             def from_the_start() -> Any:
                 before.restore()
                 given_before.restore()
-                return _plain(eager())
+                with without_layer_hooks():
+                    return _plain(eager())
 
             if graph:
                 check.compare_with_eager(name, graph, _plain(output), from_the_start, before, real)
@@ -171,7 +173,7 @@ def check_piecewise_step(checker: StepChecker, original: Method) -> Method:
 
         def eager() -> Any:
             context.cudagraph_runtime_mode = CUDAGraphMode.NONE
-            with Breaks(unwatched) if breakable else contextlib.nullcontext():
+            with breaking(checker.guarded.session, unwatched) if breakable else contextlib.nullcontext():
                 return model(**inputs)
 
         # Compiled pieces compare themselves with an eager run.

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ascend_compile.devices.ascend.graph import AclGraphPool
 from ascend_compile.devices.ascend.limits import A2, A3, A950, P310, SPECS
 from ascend_compile.devices.ascend.lowerings import LOWERINGS, Group, Lowering
 from ascend_compile.devices.base import Device
@@ -35,12 +34,16 @@ class AscendDevice(Device):
         torch_device: torch.device,
         groups: Mapping[str, tuple[str, int]] | None = None,
         batch_invariant: bool = False,
+        is_preview: bool = False,
     ) -> None:
-        """`groups` has the communicator's name and the size of each process group that may be fused with."""
+        """`groups` has the communicator's name and the size of each process group that may be fused with.
+
+        A preview has the chip's limits and none of its code. What it compiles can be read, but not run.
+        """
         self.chip, self.name, self.torch_device = chip, f"Ascend {chip}", torch_device
         self.graph_limit = _GRAPH_LIMITS.get(chip)
         self.stamps = VersionStamps()
-        self._batch_invariant = batch_invariant
+        self._batch_invariant, self._is_preview = batch_invariant, is_preview
         self._groups = {
             name: Group(*group, self._collective_mode()) for name, group in (groups or {}).items()
         }
@@ -64,6 +67,8 @@ class AscendDevice(Device):
         }
 
     def new_pool(self) -> GraphPool:
+        from ascend_compile.devices.ascend.graph import AclGraphPool
+
         return AclGraphPool()
 
     def synchronize(self) -> None:
@@ -88,7 +93,7 @@ class AscendDevice(Device):
 
         def limits(args: Args, site: Site) -> None:
             spec.check(self.chip, args, site)
-            require(_is_registered(lowering.name), "it is not installed")
+            require(self._is_preview or _is_registered(lowering.name), "it is not installed")
             require(spec.batch_invariant or not self._batch_invariant, "VLLM_BATCH_INVARIANT rules it out")
             if "group" in args:
                 # On A2, all of a model's fused collectives must share one communicator.
@@ -105,7 +110,9 @@ class AscendDevice(Device):
                 args["group"] = self._groups[args["group"]]
             return lowering.run(**args)
 
-        return Kernel(lowering.name, lowering.op, run, limits, lowering.covers, spec.confirmed)
+        return Kernel(
+            lowering.name, lowering.op, run, limits, lowering.covers, spec.confirmed, not self._is_preview
+        )
 
 
 def _short(name: str) -> str:

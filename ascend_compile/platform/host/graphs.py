@@ -7,16 +7,17 @@ from typing import Any
 
 from vllm import envs
 
+from ascend_compile.devices.base import Device
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.graph_capture.graph import CaptureError, Graph, model_line
-from ascend_compile.graph_capture.watch import active_watch
+from ascend_compile.graph_capture.watch import active_watch, unwatched
 
 
 class HostIntegration:
     token_multiple = 1
 
     def __init__(self) -> None:
-        self.device = HostDevice(envs.VLLM_BATCH_INVARIANT)
+        self.device: Device = HostDevice(envs.VLLM_BATCH_INVARIANT)
         self.pool = self.device.new_pool()
         self.versions: dict[str, str] = {}
 
@@ -46,6 +47,10 @@ def refuse_in_capture(original: Callable[..., None]) -> Callable[..., None]:
             raise CaptureError(f"{model_line()} waits for the device, which a captured graph cannot do")
 
     return synchronize
+
+
+def outside_the_graph(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: unwatched(lambda: original(*args, **kwargs))
 
 
 def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]:

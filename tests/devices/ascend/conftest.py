@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from ascend_compile.backend.compiler import Compiler
-from ascend_compile.backend.pipeline import Job
+from ascend_compile.backend.dump import Dump
+from ascend_compile.backend.job import Job
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.options import Options
@@ -55,7 +56,8 @@ class AscendTrial(Trial):
             fakes = [node.meta["example_value"] for node in placeholders(graph.graph)]
             weights = [i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.ndim == 1]
             device, report = self.make_device(chip, batch_invariant=batch_invariant), Report(chip)
-            compiler = Compiler(Options(**{"level": 3} | options), device, report, self.cache)
+            dump = Dump(options["dump_dir"], report) if "dump_dir" in options else None
+            compiler = Compiler(Options(**{"level": 3} | options), device, report, self.cache, dump=dump)
             program = compiler.compile(Job(graph, fakes, weights, tokens))
             report.write(self.dump)
             return lambda *args: (compiler.derived.refresh(), program(*args))[1]

@@ -1,7 +1,10 @@
 from collections import Counter
 
+import pytest
+
 from tests.engines import PROMPTS
 from tests.workloads import LEVELS, greedy, serve, slow
+from tools.forked import ForkedError
 from tools.host import expected_tokens
 
 pytestmark = slow
@@ -28,13 +31,6 @@ def test_every_layers_hooks_run_at_every_step(tmp_path, level, qwen3):
     }
 
 
-def twice_with_the_device_cache_cleared(llm):
-    first = greedy(llm)
-    assert llm.reset_prefix_cache()
-    return first, greedy(llm), {m.name: m for m in llm.get_metrics()}["vllm:external_prefix_cache_hits"].value
-
-
-@LEVELS
-def test_cpu_offload(tmp_path, level, qwen3):
-    served = serve(tmp_path, qwen3, level, twice_with_the_device_cache_cleared, kv_offloading_size=0.01)
-    assert served.result == (*[expected_tokens(qwen3, PROMPTS, 6)] * 2, 16) and served.replayed(level)
+def test_cpu_offload_is_refused_by_vllm_even_at_level_0(tmp_path, qwen3):
+    with pytest.raises(ForkedError, match="CPU Offloading is currently only supported on CUDA-alike"):
+        serve(tmp_path, qwen3, 0, kv_offloading_size=0.01)

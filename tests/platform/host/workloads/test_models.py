@@ -18,7 +18,14 @@ GEMMA3 = {
     "query_pre_attn_scalar": 16,
 }
 LONG = [*PROMPTS[:2], list(range(100, 220))]
-MAMBA2 = {"num_heads": 8, "state_size": 16, "n_groups": 1, "chunk_size": 16, "num_key_value_heads": ...}
+MAMBA2 = {
+    "num_heads": 8,
+    "state_size": 16,
+    "n_groups": 1,
+    "chunk_size": 16,
+    "num_key_value_heads": ...,
+    "intermediate_size": ...,
+}
 QWEN3_NEXT = {
     **QWEN3_MOE,
     "layer_types": ["linear_attention", "full_attention"],

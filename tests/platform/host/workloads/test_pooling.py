@@ -4,7 +4,9 @@ import torch
 import transformers
 
 from tests.engines import PROMPTS, settings_in
+from tests.vision_models import words_tokenizer
 from tests.workloads import LEVELS, serve, slow
+from tools.host import write_tiny_model
 
 pytestmark = slow
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -61,7 +63,9 @@ def test_reranking(tmp_path, level):
 
 @LEVELS
 @torch.no_grad()
-def test_a_causal_model_with_chunked_prefill(tmp_path, level, qwen3):
+def test_a_causal_model_with_chunked_prefill(tmp_path, level):
+    qwen3 = write_tiny_model("qwen3", tmp_path / "model")
+    words_tokenizer([]).save_pretrained(qwen3)
     sizes = {"cudagraph_capture_sizes": [16]}
     served = serve(
         tmp_path,
@@ -69,6 +73,7 @@ def test_a_causal_model_with_chunked_prefill(tmp_path, level, qwen3):
         level,
         embed_tokens,
         runner="pooling",
+        skip_tokenizer_init=False,
         enable_chunked_prefill=True,
         max_num_batched_tokens=16,
         compilation_config=sizes,

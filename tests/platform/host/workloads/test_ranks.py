@@ -21,12 +21,17 @@ def test_two_ranks(tmp_path, level, qwen3, split):
     assert result.result == expected_tokens(qwen3, PROMPTS, 6) and result.replayed(level)
 
 
-def test_two_ranks_on_ray(tmp_path, qwen3):
-    env = {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }  # the latter: loopback only
-    result = serve(tmp_path, qwen3, 3, tensor_parallel_size=2, distributed_executor_backend="ray", env=env)
+def start_ray():
+    import ray
+
+    ray.init(address="local", num_gpus=2, include_dashboard=False, object_store_memory=100 << 20)
+
+
+def test_two_ranks_on_ray(tmp_path, qwen3, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    result = serve(
+        tmp_path, qwen3, 3, tensor_parallel_size=2, distributed_executor_backend="ray", prepare=start_ray
+    )
     assert result.result == expected_tokens(qwen3, PROMPTS, 6) and result.replayed(3)
 
 

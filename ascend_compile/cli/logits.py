@@ -1,0 +1,32 @@
+"""How far two engines' logits are apart."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+Request = Sequence[tuple[int, Sequence[float]]]
+"""For each step, the token that was chosen and some of the logits."""
+
+# Rounding builds up over the layers, and can send a token to another expert. A stale graph gives about 1.
+TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
+
+
+def largest_error(got: Sequence[Request], want: Sequence[Request]) -> float:
+    """The worst step's distance, relative to the spread of its logits.
+
+    A request counts up to the step where its tokens part, as a near tie may make them: its later inputs differ.
+    """
+    worst = 0.0
+    for ours, theirs in zip(got, want, strict=True):
+        for (token, logits), (wanted, reference) in zip(ours, theirs, strict=True):
+            mean = statistics.fmean(reference)
+            error = math.dist(logits, reference) / (math.dist(reference, [mean] * len(reference)) or 1)
+            worst = max(worst, error if math.isfinite(error) else math.inf)
+            if token != wanted:
+                break
+    return worst
+
+
+def is_informative(logits: Sequence[Request]) -> bool:
+    steps = [values for request in logits for _, values in request]
+    return all(math.isfinite(sum(values)) for values in steps) and any(len(set(v)) > 1 for v in steps)

@@ -1,0 +1,72 @@
+"""An engine that gives logits, and whose rewrites and graphs can be switched, for `ascend-compile verify`."""
+
+import random
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ascend_compile.files import InputError
+from ascend_compile.platform.engine_flags import parse_engine_flags
+from ascend_compile.platform.offline import OfflineEngine
+
+_WATCHED_TOKENS = 128
+
+
+class VerifiedEngine(OfflineEngine):
+    def __init__(self, model: str, flags: Sequence[str], as_reference: bool) -> None:
+        args = parse_engine_flags(model, flags, enable_prefix_caching=False)
+        from vllm.config import CompilationConfig
+
+        from ascend_compile.platform.plugin import active_platform, choice, describe_platform
+
+        if choice() == "off" or not active_platform():
+            raise InputError(f"there is nothing of ours to verify: vLLM's platform is {describe_platform()}")
+        args.logprobs_mode, args.max_logprobs = "raw_logits", _WATCHED_TOKENS
+        if as_reference:
+            args.optimization_level, args.compilation_config = 0, CompilationConfig()
+        super().__init__(args)
+
+    def describe(self) -> dict[str, Any]:
+        model = self.config.model_config
+        return {
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "level": int(self.config.optimization_level),
+            "most_requests": self.config.scheduler_config.max_num_seqs,
+            "most_tokens": model.max_model_len,
+            "config": model.hf_config.to_json_string(use_diff=False),
+            "plugins": [self.config.parallel_config.worker_extension_cls.rpartition(".")[0]],
+        }
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without a tokenizer, each word becomes an arbitrary token."""
+        model = self.config.model_config
+        if model.skip_tokenizer_init:
+            return [
+                [random.Random(w).randrange(model.get_vocab_size()) for w in text.split()] for text in texts
+            ]
+        return [self.engine.get_tokenizer().encode(text) for text in texts]
+
+    def logits(
+        self, batches: Sequence[Sequence[Sequence[int]]], count: int
+    ) -> list[list[tuple[int, list[float]]]]:
+        """For each request and step: the token chosen, and the logits of a fixed sample of the vocabulary."""
+        size = self.config.model_config.get_vocab_size()
+        watched = random.Random(0).sample(range(size), min(size, _WATCHED_TOKENS))
+        results = []
+        for batch in batches:
+            self.engine.reset_prefix_cache()
+            for output in self.complete(batch, count, logprobs=len(watched), logprob_token_ids=watched):
+                steps = zip(output.token_ids, output.logprobs, strict=True)
+                results.append([(token, [step[i].logprob for i in watched]) for token, step in steps])
+        return results
+
+    def switch(self, action: str, *args: Collection[Any] | None) -> Any:
+        """Calls a method of every worker's `Switches`."""
+        return self.in_workers(_switch, action, *args)
+
+
+def _switch(worker: Any, action: str, *args: Any) -> Any:
+    from ascend_compile.platform.switches import Switches
+
+    if not hasattr(worker, "ascend_compile_switches"):
+        worker.ascend_compile_switches = Switches(worker.ascend_compile.session)
+    return getattr(worker.ascend_compile_switches, action)(*args)

@@ -1,0 +1,31 @@
+"""What would make a missed rule fire, for the reasons where that is known."""
+
+import re
+
+_BY_REASON = {
+    r"needs self_check=true": "Set self_check=true: this kernel is used once it has passed on your device.",
+    r"failed its self-check": "Run `ascend-compile doctor`, and check that torch_npu matches your CANN.",
+    r"VLLM_BATCH_INVARIANT": "Unset VLLM_BATCH_INVARIANT, if results may depend on the batch.",
+    r"vector buffer is": "A larger --tensor-parallel-size leaves each rank fewer heads.",
+    r"the last dimension is \d+, and must be at most": (
+        "A larger --tensor-parallel-size leaves each rank fewer columns."
+    ),
+    r"smallest batch of this compile range": "Nothing: it fires in the prefill range, where it is faster.",
+    r"the dtype is \S+, and must be": "Serve with one of those as --dtype.",
+    r"it is not installed": "Install vllm-ascend with its custom ops and triton-ascend.",
+    r"no C compiler": "Install a C compiler, or point CC at one.",
+    r"two tensors, which would need a copy": "Compute gate and up with one matmul, and split its result.",
+    r"is also read by": "Have that reader use the pattern's input or its final result.",
+    r"writes in place": "Make that write out of place, or move it out from between the pattern's ops.",
+    r"epsilon is": "Give the norm its epsilon as a Python float.",
+    r"broadcasts or mixes dtypes": "Give both terms of the add one shape and one dtype.",
+    r"converted at every step": "Use -O2 or above with rule fold_weights, which converts the scale once.",
+    r"not a parameter whose changes we can follow": "Make the weight an nn.Parameter that owns its memory.",
+    r"gradients are needed": "Call the model under torch.no_grad() or torch.inference_mode().",
+    r"autocast": "Cast the model to that dtype, and call it without autocast.",
+    r"reads a value on the host": "Keep the value in a tensor, as torch.where does for a branch.",
+}
+
+
+def advice(reason: str) -> str | None:
+    return next((text for pattern, text in _BY_REASON.items() if re.search(pattern, reason)), None)

@@ -1,0 +1,59 @@
+"""A graph after each pass, as plain data."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+STAGES = ("aten", "lifted", "fused", "lowered")
+
+
+class Line(NamedTuple):
+    """One node."""
+
+    name: str
+    op: str
+    arguments: str
+    inputs: list[str]
+    type: str
+    launches: int
+    source: str | None = None
+    layer: str | None = None
+    fusion: dict[str, Any] | None = None
+    """For a kernel: its `rule`, an `id`, and the names of the traced nodes that it `covers`."""
+
+
+class Snapshot(NamedTuple):
+    name: str
+    """The pass that made it."""
+    stage: str
+    lines: list[Line]
+
+    @property
+    def launches(self) -> int:
+        return sum(line.launches for line in self.lines)
+
+
+@dataclass(frozen=True)
+class History:
+    snapshots: list[Snapshot]
+    sources: dict[str, list[str]]
+    """The path and the text of each `file.py:line`."""
+    bytes_per_token: int
+
+    def at_end_of(self, stage: str) -> Snapshot:
+        return [shot for shot in self.snapshots if STAGES.index(shot.stage) <= STAGES.index(stage)][-1]
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "History":
+        shots = [Snapshot(name, stage, [Line(*x) for x in lines]) for name, stage, lines in data["snapshots"]]
+        return cls(**{**data, "snapshots": shots})
+
+
+class Piece(NamedTuple):
+    """Identical pieces share one history."""
+
+    number: int
+    history: History
+    tokens: tuple[int, int] | None

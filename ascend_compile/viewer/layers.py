@@ -1,0 +1,54 @@
+"""Cuts graphs into layers, and folds the identical ones."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ascend_compile.viewer.history import Line, Piece, Snapshot
+
+
+@dataclass
+class Layer:
+    names: list[str]
+    """One for each time that it occurs."""
+    snapshots: list[Snapshot]
+    tokens: tuple[int, int] | None
+
+
+def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
+    """The most repeated first."""
+    layers: dict[object, Layer] = {}
+    for piece in pieces:
+        for name, snapshots in _cut(piece):
+            ends = (line for shot in (snapshots[0], snapshots[-1]) for line in shot.lines)
+            look = tuple((line.op, line.type, line.source) for line in ends if line.op != "output")
+            layers.setdefault((look, piece.tokens), Layer([], snapshots, piece.tokens)).names.append(name)
+    return sorted(layers.values(), key=lambda layer: -len(layer.names))
+
+
+def _cut(piece: Piece) -> Iterator[tuple[str, list[Snapshot]]]:
+    snapshots = piece.history.snapshots
+    labels = dict.fromkeys(line.layer for line in snapshots[0].lines if line.op not in ("input", "output"))
+    # Between two attention calls lie the end of one layer and the start of the next.
+    if len(labels.keys() - {None}) <= 2:
+        yield f"piece {piece.number}", snapshots
+        return
+    parts = [_by_layer(shot.lines) for shot in snapshots]
+    for label in labels:
+        shots = [
+            shot._replace(lines=part.get(label, [])) for shot, part in zip(snapshots, parts, strict=True)
+        ]
+        yield f"piece {piece.number}, {label or 'outside the layers'}", shots
+
+
+def _by_layer(lines: list[Line]) -> dict[str | None, list[Line]]:
+    """Each layer's nodes, after an input for each value that it takes from elsewhere."""
+    known = {line.name: line for line in lines}
+    own: dict[str | None, list[Line]] = {}
+    for line in lines:
+        if line.op not in ("input", "output"):
+            own.setdefault(line.layer, []).append(line)
+    for part in own.values():
+        inside = {line.name for line in part}
+        taken = dict.fromkeys(name for line in part for name in line.inputs if name not in inside)
+        part[:0] = [Line(name, "input", "", [], known[name].type, 0) for name in taken]
+    return own

@@ -1,0 +1,240 @@
+"use strict";
+// The address holds all of the state, so every view and node has a link. Data only ever becomes text nodes.
+const byId = id => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const SVG = new Set(["svg", "g", "rect", "path", "text"]);
+const missedLines = new Set(data.misses.map(miss => miss.source).filter(Boolean));
+let zoom = 1, shownKey;
+
+function make(tag, attributes, ...children) {
+  const inSvg = SVG.has(tag) || tag === "svg:a";
+  const element = inSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag.replace("svg:", "")) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) if (value !== false) element.setAttribute(name, value);
+  element.append(...children.flat().filter(child => child !== null && child !== undefined && child !== false));
+  return element;
+}
+const address = place => "#" + new URLSearchParams(place);
+const link = (place, current, ...text) => make("a", {href: address(place), "aria-current": current && "true"}, ...text);
+const code = value => make("code", {}, typeof value === "string" ? value : JSON.stringify(value));
+const count = (n, one, many = one + "s") => `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
+const bytes = n => n >= 2 ** 20 ? `${(n / 2 ** 20).toFixed(1)} MiB` : `${Math.ceil(n / 1024)} KiB`;
+const table = (heads, rows) => make("table", {}, make("tr", {}, heads.map(head => make("th", {}, head))),
+  rows.map((cells, i) => make("tr", {"data-row": i}, cells.map(cell => make("td", {}, cell)))));
+
+function state() {
+  const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  const layer = data.layers[+given.layer] ? +given.layer : 0;
+  const pass = data.layers[layer]?.passes[+given.pass] ? +given.pass : 0;
+  const view = Object.hasOwn(VIEWS, given.view) ? given.view : "graph";
+  return {...given, view, layer, pass, side: ["after", "removed"].includes(given.side) ? given.side : "before"};
+}
+
+// The nodes that the view lists, each with its place.
+function listed({view, layer, pass, side}) {
+  const shown = data.layers[layer];
+  if (!shown || !["graph", "passes"].includes(view)) return [];
+  const rows = view === "graph" ? (shown[side] ?? shown.before).nodes.map(i => [" ", i]) : shown.passes[pass]?.rows ?? [];
+  return rows.map(([sign, i]) => {
+    const node = shown.nodes[i];
+    const where = view === "graph" ? {side} : {pass, side: sign === "-" ? "removed" : "after"};
+    return {sign, node, place: {view, layer, ...where, node: node.name}};
+  });
+}
+
+function layerTitle({names, tokens}) {
+  const ranges = new Set(data.layers.map(layer => String(layer.tokens)));
+  return names[0] + (names.length > 1 ? ` x ${names.length}` : "") + (ranges.size > 1 && tokens ? `, ${tokens.join(" to ")} tokens` : "");
+}
+const layerBar = ({view, layer}) => make("div", {class: "bar"}, data.layers.map((each, i) => link({view, layer: i}, i === layer, layerTitle(each))));
+const nothingCompiled = () => make("p", {}, "Nothing was compiled. Settings and Misses say why.");
+
+function drawing(layer, side) {
+  const shown = data.layers[layer], picture = shown[side].drawing;
+  if (!picture) return make("p", {}, `More than ${data.most_nodes} nodes are too many to draw. Passes lists them.`);
+  const nodes = new Map(shown[side].nodes.map(i => [shown.nodes[i].name, shown.nodes[i]]));
+  const [width, height] = picture.size.map(n => n + 16);
+  return make("svg", {viewBox: `-8 -8 ${width} ${height}`, "data-width": width, "data-side": side},
+    picture.regions.map(([id, rule, x, y, w, h]) => make("g", {class: "region", "data-fusion": id},
+      make("rect", {x, y, width: w, height: h, rx: 6}), make("text", {x: x + 6, y: y + 10}, rule))),
+    picture.edges.map(([from, to, [start, ...rest]]) => make("path", {d: `M${start}C${rest.join(" ")}`, "data-from": from, "data-to": to})),
+    picture.nodes.map(([name, label, x, y, w]) => {
+      const node = nodes.get(name), missed = missedLines.has(node.source) && !shown[side].fusions[name];
+      return make("svg:a", {href: address({view: "graph", layer, side, node: name}), class: `node ${!node.launches ? "free" : missed ? "missed" : ""}`},
+        make("rect", {x: x - w / 2, y: y - 11, width: w, height: 22, rx: node.op === "input" ? 11 : 3}), make("text", {x, y}, label));
+    }));
+}
+
+function graphView(at) {
+  if (!data.layers.length) return [nothingCompiled()];
+  const pane = (side, title) => make("section", {},
+    make("h2", {}, `${title}: ${count(data.layers[at.layer][side].launches, "launch", "launches")}`),
+    make("div", {class: "canvas"}, drawing(at.layer, side)));
+  return [layerBar(at), make("div", {class: "panes"}, pane("before", "Before"), pane("after", "After")),
+    make("p", {}, "Green regions are fused. Red nodes are on a line with a miss. Pale nodes launch nothing.")];
+}
+
+function passesView(at) {
+  if (!data.layers.length) return [nothingCompiled()];
+  const passes = data.layers[at.layer].passes, rows = listed(at), parts = [];
+  if (!passes.length) return [layerBar(at), make("p", {}, "No pass changed this layer.")];
+  rows.forEach(({sign, node, place}, i) => {
+    const row = make("a", {href: address(place), class: {"+": "added", "-": "removed", " ": ""}[sign]}, `${sign}  ${node.text}`);
+    if (rows.slice(Math.max(i - 2, 0), i + 3).some(near => near.sign !== " ")) return parts.push(row);
+    if (!Array.isArray(parts.at(-1))) parts.push([]);
+    parts.at(-1).push(row);
+  });
+  const folded = part => Array.isArray(part) ? make("details", {}, make("summary", {}, count(part.length, "unchanged node")), part) : part;
+  return [layerBar(at),
+    make("div", {class: "bar"}, passes.map((pass, i) => link({view: "passes", layer: at.layer, pass: i}, i === at.pass, pass.name))),
+    make("div", {class: "diff"}, parts.map(folded))];
+}
+
+function sourceOf(source) {
+  const layer = data.layers.findIndex(each => each.before.nodes.some(i => each.nodes[i].source === source));
+  if (!source || layer < 0) return source ?? "";
+  const shown = data.layers[layer], node = shown.before.nodes.map(i => shown.nodes[i]).findLast(each => each.source === source);
+  return [link({view: "graph", layer, side: "before", node: node.name}, false, source), make("pre", {}, data.sources[source]?.[1])];
+}
+
+const missesView = () => [
+  make("h2", {}, "Missed, the costliest first"),
+  data.misses.length ? table(["Rule", "Times", "Launches lost", "Where", "Why", "What would make it fire"],
+    data.misses.map(miss => [code(miss.rule), miss.count, miss.cost ?? "not known", sourceOf(miss.source), miss.reason, miss.advice ?? ""]))
+    : make("p", {}, "No rule nearly matched and then declined."),
+  make("h2", {}, "Fused"),
+  data.fusions.length ? table(["Rule", "Times", "Kernel"], data.fusions.map(each => [code(each.rule), each.count, code(each.kernel ?? "")]))
+    : make("p", {}, "Nothing was fused.")];
+
+function costsView() {
+  const times = Object.entries(data.seconds).filter(([, s]) => s >= 0.005).sort((a, b) => b[1] - a[1]);
+  const estimated = data.graphs.some(graph => graph.estimated);
+  return [
+    make("h2", {}, "Where compile time went"),
+    table(["Step", "Seconds", ""], times.map(([what, s]) => [what, s.toFixed(2), make("meter", {value: s, max: times[0][1]})])),
+    make("p", {}, `Cache: ${data.cache.status}${data.cache.reason ? ` (${data.cache.reason})` : ""}. ${count(data.pieces, "piece")}, ${data.distinct_pieces} distinct.`),
+    make("h2", {}, estimated ? "Graphs that would be captured" : "Captured graphs"),
+    make("p", {}, estimated ? "Estimated from the compiled pieces, without attention. A live server's dump has the measured figures."
+      : `The graphs share a pool of ${bytes(data.memory.pool)}.`),
+    make("p", {}, `Live activations in the largest piece peak at ${bytes(data.memory.before)} before planning, and ${bytes(data.memory.after)} after.`),
+    data.graphs.length ? table(["Mode", "Model", "Tokens", "Graphs", "Launches", "Memory without reuse"],
+      data.graphs.map(each => [each.mode, each.model, each.tokens ?? "", each.count, each.launches, bytes(each.bytes_without_reuse)]))
+      : make("p", {}, "None.")];
+}
+
+const settings = data.settings.toSorted((a, b) => !a.reason - !b.reason);
+const settingsView = () => [table(["Setting", "Requested", "Effective", "Why"],
+  settings.map(each => [code(each.name), each.requested === null ? "" : code(each.requested), code(each.effective), each.reason ?? ""]))];
+
+const VIEWS = {
+  graph: ["Graph", graphView], passes: ["Passes", passesView],
+  misses: [`Misses (${data.misses.length}) and fusions`, missesView],
+  costs: ["Graphs and time", costsView], settings: ["Settings", settingsView],
+};
+
+function details(at, rows, {node, place}) {
+  const fusion = at.view === "graph" && data.layers[at.layer][place.side]?.fusions[node.name];
+  const [path, text] = data.sources[node.source] ?? [];
+  const typed = name => rows.findLast(row => row.node.name === name);
+  const item = (title, ...content) => content.flat().length ? [make("dt", {}, title), make("dd", {}, ...content)] : [];
+  return [make("h2", {}, code(node.op)), make("dl", {},
+    item("Result", code(node.type)),
+    item("Inputs", node.inputs.map(typed).filter(Boolean).map(row => link(row.place, false, code(`${row.node.name}: ${row.node.type}`)))),
+    node.source ? item("Source", node.source, make("pre", {}, text), make("p", {}, code(path ?? ""))) : [],
+    fusion ? item("Fused by", code(fusion[1])) : [],
+    item("Missed on this line", data.misses.filter(miss => node.source && miss.source === node.source)
+      .map(miss => make("div", {}, code(miss.rule), `: ${miss.reason}. `, miss.advice))),
+    item("Launches", node.launches), item("Node", make("pre", {}, node.text)))];
+}
+
+function fit() {
+  for (const svg of document.querySelectorAll("svg")) {
+    const natural = +svg.dataset.width, room = svg.parentElement.clientWidth - 2;
+    svg.setAttribute("width", zoom * Math.max(Math.min(natural, room), 0.7 * natural));
+  }
+}
+
+function show() {
+  const at = state(), key = [at.view, at.layer, at.pass].join(), all = selector => [...document.querySelectorAll(selector)];
+  if (key !== shownKey) {
+    byId("tabs").replaceChildren(...Object.entries(VIEWS).map(([view, [title]]) => link({view, layer: at.layer}, view === at.view, title)));
+    byId("main").replaceChildren(...VIEWS[at.view][1](at));
+    shownKey = key;
+  }
+  const rows = listed(at), chosen = rows.find(row => row.node.name === at.node && row.place.side === at.side);
+  byId("details").replaceChildren(...chosen ? details(at, rows, chosen) : []);
+  fit();
+  const fusion = chosen && at.view === "graph" && data.layers[at.layer][at.side]?.fusions[at.node]?.[0];
+  const marked = [
+    ...all("main path").filter(edge => edge.parentNode.dataset.side === at.side && [edge.dataset.from, edge.dataset.to].includes(at.node)),
+    ...all("main .region").filter(region => region.dataset.fusion === fusion),
+    ...all("main table:first-of-type tr").filter(row => at.row && row.dataset.row === at.row),
+    ...all("main .node, main .diff a").filter(each => chosen && each.getAttribute("href") === address(chosen.place))];
+  all(".selected").forEach(each => each.classList.remove("selected"));
+  for (const each of marked) {
+    each.classList.add("selected");
+    each.closest("details")?.setAttribute("open", "");
+    if (each.tagName !== "path") each.scrollIntoView({block: "nearest", inline: "nearest"});
+  }
+}
+
+function search() {
+  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const everything = [
+    ...data.misses.map((miss, row) => ["miss", `${miss.rule} at ${miss.source}: ${miss.reason}`, {view: "misses", row}]),
+    ...settings.map((each, row) => ["setting", `${each.name} ${each.reason ?? ""}`, {view: "settings", row}]),
+    ...data.layers.flatMap((shown, layer) => ["before", "after"].flatMap(side => listed({view: "graph", layer, side})
+      .map(({node, place}) => [`${layerTitle(shown)}, ${side}`, `${node.text}  ${node.source ?? ""} ${shown[side].fusions[node.name]?.[1] ?? ""}`, place])))];
+  const found = everything.filter(([, text]) => words.every(word => text.toLowerCase().includes(word)));
+  byId("results").hidden = !words.length;
+  byId("results").replaceChildren(...found.slice(0, 50).map(([kind, text, place]) => make("li", {}, link(place, false, make("b", {}, kind), text))),
+    make("li", {}, make("p", {}, count(found.length, "match", "matches") + (found.length > 50 ? ", of which these are the first 50" : ""))));
+}
+
+function toggleTheme() {
+  const style = document.documentElement.style;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  style.colorScheme = isDark ? "light" : "dark";
+}
+
+function stepNode(step) {
+  const at = state(), drawn = at.view === "graph" && data.layers[at.layer]?.[at.side]?.drawing;
+  const rows = listed(at).filter(row => drawn ? drawn.nodes.some(([name]) => name === row.node.name) : row.sign !== " ");
+  const next = rows[rows.findIndex(row => row.node.name === at.node && row.place.side === at.side) + step];
+  if (next) location.hash = address(next.place);
+}
+
+function onKey(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  const at = state(), go = place => { location.hash = address(place); };
+  const stepPass = step => data.layers[at.layer]?.passes[at.pass + step] && go({view: "passes", layer: at.layer, pass: at.pass + step});
+  const results = [byId("search"), ...byId("results").querySelectorAll("a")], focused = results.indexOf(event.target);
+  const actions = focused >= 0 ? {
+    Enter: () => results[Math.max(focused, 1)]?.click(),
+    ArrowDown: () => results[focused + 1]?.focus(), ArrowUp: () => results[focused - 1]?.focus(),
+    Escape: () => { byId("results").hidden = true; event.target.blur(); },
+  } : {
+    ...Object.fromEntries(Object.keys(VIEWS).map((view, i) => [i + 1, () => go({view, layer: at.layer})])),
+    "/": () => byId("search").select(), j: () => stepNode(1), k: () => stepNode(-1), "]": () => stepPass(1), "[": () => stepPass(-1),
+    "+": () => { zoom *= 1.25; fit(); }, "-": () => { zoom /= 1.25; fit(); }, t: toggleTheme,
+    Escape: () => go({view: at.view, layer: at.layer, pass: at.pass}),
+  };
+  if (!Object.hasOwn(actions, event.key)) return;
+  event.preventDefault();
+  actions[event.key]();
+}
+
+const total = rows => rows.reduce((sum, row) => sum + row.count, 0);
+document.title = `${data.model ?? "torch.compile"} · ascend-compile`;
+byId("model").textContent = data.model ?? "torch.compile";
+byId("headline").textContent = `${data.device} · ${data.launches.before} launches before and ${data.launches.after} after · ${total(data.fusions)} fused · ${total(data.misses)} missed`;
+byId("theme").addEventListener("click", toggleTheme);
+byId("search").addEventListener("input", search);
+addEventListener("click", event => {
+  if (event.target === byId("search")) return search();
+  byId("results").hidden = true;
+  byId("search").blur();
+});
+addEventListener("keydown", onKey);
+addEventListener("hashchange", show);
+addEventListener("resize", fit);
+show();

@@ -1,0 +1,85 @@
+"""`index.html`: one file, whose script builds everything from the data in it."""
+
+import base64
+import difflib
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from ascend_compile.report import Report
+from ascend_compile.viewer.drawing import MOST_NODES, draw
+from ascend_compile.viewer.history import Line, Piece
+from ascend_compile.viewer.layers import Layer, fold_layers
+from ascend_compile.viewer.listing import statement
+from ascend_compile.viewer.summary import fusions, misses
+
+
+def draw_layers(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
+    return [_layer(layer) for layer in fold_layers(pieces)]
+
+
+def render(report: Report, pieces: Sequence[Piece], layers: list[dict[str, Any]]) -> str:
+    data = {
+        **{name: value for name, value in asdict(report).items() if name != "remarks"},
+        "fusions": [asdict(fusion) for fusion in fusions(report)],
+        "misses": [asdict(miss) for miss in misses(report)],
+        "layers": layers,
+        "sources": {name: line for piece in pieces for name, line in piece.history.sources.items()},
+        "most_nodes": MOST_NODES,
+    }
+    html, style, script = (
+        (files(__package__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    return Template(html).substitute(
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # no text can end the element
+    )
+
+
+def _layer(layer: Layer) -> dict[str, Any]:
+    """Views refer to nodes by their place in one table, since most nodes outlive most passes."""
+    table: dict[str, int] = {}
+    nodes: list[dict[str, Any]] = []
+
+    def place(line: Line) -> int:
+        if (text := statement(line)) not in table:
+            table[text] = len(nodes)
+            facts = {
+                name: getattr(line, name) for name in ("name", "op", "type", "source", "inputs", "launches")
+            }
+            nodes.append({**facts, "text": text})
+        return table[text]
+
+    first, last = layer.snapshots[0], layer.snapshots[-1]
+    kernels = {line.name: line.fusion for line in last.lines if line.fusion}
+    covered = {name: fusion for fusion in kernels.values() for name in fusion["covers"]}
+    views = {
+        view: {
+            "nodes": [place(line) for line in shot.lines],
+            "launches": shot.launches,
+            "fusions": {name: [fusion["id"], fusion["rule"]] for name, fusion in regions.items()},
+            "drawing": draw(shot.lines, regions),
+        }
+        for view, shot, regions in (("before", first, covered), ("after", last, kernels))
+    }
+    passes = []
+    for old, new in itertools.pairwise(layer.snapshots):
+        a, b = ([place(line) for line in shot.lines] for shot in (old, new))
+        if a != b:
+            passes.append({"name": new.name, "stage": new.stage, "rows": _diff(a, b)})
+    return {"names": layer.names, "tokens": layer.tokens, "nodes": nodes, "passes": passes, **views}
+
+
+def _diff(old: list[int], new: list[int]) -> list[tuple[str, int]]:
+    rows = []
+    for change, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        rows += [(" " if change == "equal" else "-", node) for node in old[i:j]]
+        rows += [("+", node) for node in new[k:m] if change != "equal"]
+    return rows

@@ -1,0 +1,41 @@
+"""A report's remarks, grouped for reading."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ascend_compile.report import Report
+from ascend_compile.viewer.advice import advice
+
+
+@dataclass(frozen=True)
+class Fusion:
+    rule: str
+    kernel: str | None
+    count: int
+
+
+@dataclass(frozen=True)
+class Miss:
+    rule: str
+    reason: str
+    source: str | None
+    count: int
+    cost: int | None
+    """In launches, for all `count` together."""
+    advice: str | None
+
+
+def fusions(report: Report) -> list[Fusion]:
+    counts = Counter((remark.rule, remark.kernel) for remark in report.remarks if remark.status == "fused")
+    return [Fusion(rule, kernel, count) for (rule, kernel), count in counts.most_common()]
+
+
+def misses(report: Report) -> list[Miss]:
+    """The costliest first. Where the cost is not known, a miss ranks as one launch."""
+    missed = (remark for remark in report.remarks if remark.status == "missed")
+    counts = Counter((remark.rule, remark.reason or "", remark.source, remark.cost) for remark in missed)
+    found = [
+        Miss(rule, reason, source, count, cost and cost * count, advice(reason))
+        for (rule, reason, source, cost), count in counts.items()
+    ]
+    return sorted(found, key=lambda miss: -(miss.count if miss.cost is None else miss.cost))
