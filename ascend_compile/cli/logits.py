@@ -14,7 +14,7 @@ TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
 def largest_error(got: Sequence[Request], want: Sequence[Request]) -> float:
     """The worst step's distance, relative to the spread of its logits.
 
-    A request counts up to the step where its tokens part, as a near tie may make them: its later inputs differ.
+    A near tie may make a request's tokens part. Its later steps have other inputs, and do not count.
     """
     worst = 0.0
     for ours, theirs in zip(got, want, strict=True):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pkgutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -36,13 +37,18 @@ class Remote:
         if not importlib.util.find_spec("vllm"):
             raise ModuleNotFoundError(name="vllm")
         handle, self._log = tempfile.mkstemp(prefix="ascend_compile_", suffix=".log")
-        os.close(handle)
         self._keeps_log = False
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._log, env or {}))
-        self._process.start()
-        theirs.close()
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs, open(handle, "wb") as log:  # noqa: PTH123  (a descriptor)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
         try:
             self.call(f"ascend_compile.platform.{factory}", *args)
         except BaseException:
@@ -51,7 +57,6 @@ class Remote:
 
     @property
     def pid(self) -> int:
-        assert self._process.pid
         return self._process.pid
 
     def call(self, method: str, *args: Any) -> Any:
@@ -59,8 +64,7 @@ class Remote:
             self._pipe.send((method, args))
             outcome, result = self._pipe.recv()
         except (EOFError, ConnectionError):
-            self._process.join()
-            outcome, result = "failed", f"its process ended with status {self._process.exitcode}"
+            outcome, result = "failed", f"its process ended with status {self._process.wait()}"
         if outcome == "refused":
             raise InputError(result)
         if outcome == "failed":
@@ -71,8 +75,8 @@ class Remote:
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)  # its own group, so its workers go too
-        self._process.kill()
-        self._process.join()
+        self._process.communicate()
+        self._pipe.close()
         if not self._keeps_log:
             Path(self._log).unlink(missing_ok=True)
 
@@ -80,19 +84,17 @@ class Remote:
         return self
 
     def __exit__(self, kind: type | None, *_: Any) -> None:
-        if kind is None and self._process.is_alive():
+        if kind is None:
             self._pipe.close()  # lets vLLM release shared memory and devices
-            self._process.join(_SECONDS_TO_EXIT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_EXIT)
         self.close()
 
 
-def _serve(pipe: Connection, log: str, env: dict[str, str]) -> None:
-    os.setpgid(0, 0)
+def serve(descriptor: int) -> None:
+    pipe = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
-    os.environ.update(env)
-    with Path(log).open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
     kept: Any = None
     while True:
         try:
@@ -117,7 +119,5 @@ def _serve(pipe: Connection, log: str, env: dict[str, str]) -> None:
 
 
 def _end_with_the_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
+    os.read(0, 1)  # returns when the other end closes
     os.killpg(0, signal.SIGKILL)

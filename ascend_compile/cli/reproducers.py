@@ -37,7 +37,7 @@ OPTIONS, TOLERANCE, CASES = {options!r}, {tolerance!r}, []
 
 def make(shape, stride, dtype, is_weight, where, scale):
     flat = torch.randn(1 + sum((n - 1) * step for n, step in zip(shape, stride)))
-    flat = flat * (1 if is_weight else scale) if dtype.is_floating_point else flat.abs() % min(shape[:1] + [8])
+    flat = flat * (1 if is_weight else scale) if dtype.is_floating_point else flat.abs() % 8
     tensor = flat.to(where, dtype).as_strided(shape, stride)
     return torch.nn.Parameter(tensor, False) if is_weight else tensor
 

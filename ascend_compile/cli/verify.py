@@ -159,12 +159,13 @@ class _Trial:
         script = reproducers.rewrite_script(
             cases, self._facts["plugins"], self._facts["level"], self._tolerance / 10
         )
+        disabled = ",".join([*self._switch("disabled"), rule])
         return {
             "kind": "rewrite",
             "rule": rule,
             "source": source,
             "what": f"rule {rule}" + f" at {source}" * bool(source),
-            "flag": f"-cc.inductor_compile_config.ascend_compile.disable={','.join([*self._switch('disabled'), rule])}",
+            "flag": f"-cc.inductor_compile_config.ascend_compile.disable={disabled}",
             "script": self._save(script),
         }
 

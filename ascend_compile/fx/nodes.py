@@ -14,7 +14,11 @@ from ascend_compile.ops.effects import arguments_by_name, only_allocates
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIST_ITEM = re.compile(r"(\w*?)(?:'\])?(?:\._modules)?(?:\.|\['?)(\d+)\b")
-_PLUMBING = ("/torch/", "/vllm/ir/", "/vllm/model_executor/custom_op.py")
+# Code that every model shares. The line that calls into it says more.
+_PLUMBING = re.compile(
+    r"/(torch|torch_npu|vllm_ascend/(?!models/|patch/)\w+|vllm/(?!model_executor/|models/)\w+"
+    r"|vllm/model_executor/(layers|kernels|models/transformers))/|/(custom_op|activations)\.py$"
+)
 
 
 def val(node: Node) -> Any:
@@ -74,7 +78,7 @@ def describe(node: Node) -> str:
 def source_frame(stack_trace: str | None) -> tuple[str, int] | None:
     """The path and line of the innermost frame of model code in a Dynamo stack trace."""
     frames = _FRAME.findall(stack_trace or "")
-    in_model = [frame for frame in frames if not any(part in frame[0] for part in _PLUMBING)] or frames
+    in_model = [frame for frame in frames if not _PLUMBING.search(frame[0])] or frames
     return (in_model[-1][0], int(in_model[-1][1])) if in_model else None
 
 

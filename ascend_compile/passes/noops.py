@@ -61,7 +61,7 @@ def _same_tensor(node: Node) -> Node | None:
 
 def _same_values(node: Node, writers: list[Node]) -> Node | None:
     """The source of a copy or of a cast there and back, if nothing can tell the two apart."""
-    if is_aten(node, "clone") and not arguments(node)["memory_format"]:
+    if (is_aten(node, "clone") and not arguments(node)["memory_format"]) or _pads_nothing(node):
         source = first_input(node)
     elif casts(node) and casts(inner := first_input(node)) and upcasts(inner):
         source = first_input(inner)
@@ -70,6 +70,11 @@ def _same_values(node: Node, writers: list[Node]) -> Node | None:
     if val(source).dtype != val(node).dtype or not same_layout(val(source), val(node)):
         return None
     return source if _may_share(source, node, writers) else None
+
+
+def _pads_nothing(node: Node) -> bool:
+    amounts = arguments(node)["pad"] if is_aten(node, "pad", "constant_pad_nd") else [None]
+    return all(isinstance(amount, int) and amount == 0 for amount in amounts)
 
 
 def _copies_only_to_be_contiguous(node: Node, writers: list[Node]) -> bool:

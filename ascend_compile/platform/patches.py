@@ -54,6 +54,11 @@ HOST = (
         "The interpreter bypasses torch, so a capture would not see the launch.",
     ),
     Patch(
+        "triton.runtime.autotuner:Autotuner._bench",
+        "host.graphs:no_tuning",
+        "Timing a kernel needs a GPU's driver, and means nothing in the interpreter.",
+    ),
+    Patch(
         "vllm.distributed.parallel_state:GroupCoordinator.graph_capture",
         "host.collectives:plain_graph_capture",
         "It asserts that the communicator is CUDA's or XPU's.",

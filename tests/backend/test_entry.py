@@ -42,7 +42,8 @@ def test_the_dump_has_the_report_and_each_stage_as_python(trial):
     }
     assert executor in report["settings"]
     stages = sorted(trial.dump.glob("*.py"))
-    assert len(stages) == 4 and all(ast.parse(stage.read_text()).body for stage in stages)
+    assert len(stages) == 1 + 4 and all(ast.parse(stage.read_text()).body for stage in stages)
+    assert "__compiled_fn" in (trial.dump / "dynamo_code_0.py").read_text()
 
 
 def test_a_bad_option_stops_the_first_call():

@@ -57,7 +57,9 @@ def test_a_returned_clone_stays_a_copy(trial):
 
 def test_copies_and_casts_that_change_nothing_are_not_launched(trial):
     def padded(x):
-        return x.clone().to(x.dtype).double().float().view(-1).view(4, 4).sin()
+        return (
+            torch.nn.functional.pad(x.clone(), (0, 0)).to(x.dtype).double().float().view(-1).view(4, 4).sin()
+        )
 
     assert trial(padded, torch.randn(4, 4), level=1).report["graphs"][0]["launches"] == 1
 

@@ -80,6 +80,7 @@ int aclrtMallocAlign32(void **out, size_t n) { return pages(out, n); }
 int aclrtMallocHost(void **out, size_t n) { return pages(out, n); }
 int aclrtMallocHostWithCfg(void **out, size_t n) { return pages(out, n); }
 int aclrtReserveMemAddress(void **out, size_t n) { return pages(out, n); }
+int aclrtMemGetAllocationGranularity(void *properties, int option, size_t *bytes) { *bytes = 2 << 20; return 0; }
 int aclrtMallocPhysical(void **out) { return handle(out); }
 int aclrtHostRegister(void *host, size_t n, int kind, void **out) { *out = host; return 0; }
 int aclrtHostGetDevicePointer(void *host, void **out) { *out = host; return 0; }
@@ -97,6 +98,34 @@ void *aclCreateTensor(const int64_t *sizes, uint64_t dimensions, int dtype, cons
     return tensor;
 }
 int aclDestroyTensor(Tensor *tensor) { free(tensor); return 0; }
+
+/* A result whose size depends on the data keeps the largest size that it could have, or has one distinct value. */
+int aclGetViewShape(Tensor *tensor, int64_t **sizes, uint64_t *dimensions) {
+    *sizes = memcpy(malloc(sizeof tensor->sizes), tensor->sizes, sizeof tensor->sizes);
+    *dimensions = tensor->dimensions;
+    return 0;
+}
+int aclnnUniqueConsecutiveGetWorkspaceSize(Tensor *x, int with_inverse, int with_counts, int64_t dim, Tensor *values,
+                                           Tensor *inverse, Tensor *counts) {
+    values->sizes[0] = counts->sizes[0] = 1;
+    return 0;
+}
+
+/* Mamba's convolution splits a batch on the host, by differences of its int32 offsets. */
+static int32_t *offsets(Tensor *t) { return t->dtype == INT32 && t->dimensions == 1 ? (int32_t *)t->data + t->offset : 0; }
+int aclnnSubGetWorkspaceSize(Tensor *a, Tensor *b, void *alpha, Tensor *out) {
+    if (offsets(a) && offsets(b) && offsets(out) && a->sizes[0] == b->sizes[0])
+        for (int64_t i = 0; i < a->sizes[0]; i++) offsets(out)[i] = offsets(a)[i] - offsets(b)[i];
+    return 0;
+}
+void *aclCreateScalar(void *value, int dtype) {
+    return (void *)(dtype == INT64 ? *(int64_t *)value << 8 | 1 : 1); /* a handle that holds its value */
+}
+int aclnnSubsGetWorkspaceSize(Tensor *a, int64_t scalar, void *alpha, Tensor *out) {
+    if (offsets(a) && offsets(out))
+        for (int64_t i = 0; i < a->sizes[0]; i++) offsets(out)[i] = offsets(a)[i] - (scalar >> 8);
+    return 0;
+}
 
 /* The sampler's last kernels choose token 0. Whatever their memory held before could stop the scheduler. */
 static int choose_zero(Tensor *out) {

@@ -11,6 +11,15 @@ from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 
+SERVER_FLAGS = [
+    "--load-format=dummy",
+    "--skip-tokenizer-init",
+    "--max-num-seqs=4",
+    "--kv-cache-memory-bytes=64M",
+    '--additional-config={"enable_cpu_binding": false}',
+]
+NO_SELF_CHECK = "-cc.inductor_compile_config.ascend_compile.self_check=false"
+
 
 @dataclass(frozen=True)
 class Run:

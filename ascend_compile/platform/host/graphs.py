@@ -55,13 +55,19 @@ def outside_the_graph(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]:
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        launch = functools.partial(original, kernel, grid=grid, warmup=warmup)
+        # Some grid functions write to their argument, which in the interpreter holds the kernel's own.
+        sizes = (lambda meta: grid(dict(meta))) if callable(grid) else grid
+        launch = functools.partial(original, kernel, grid=sizes, warmup=warmup)
         if (watch := active_watch()) and not warmup:
             watch.launch(kernel.__name__, launch, args, kwargs)
         else:
             launch(*args, **kwargs)
 
     return run
+
+
+def no_tuning(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: [0.0] * 3
 
 
 def watched_stream(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ class HostPlatform(CpuPlatform):
     # Not CPU: that sends layers to `_C` kernels which the official wheel lacks.
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
-    # vLLM places ranks by an accelerator that Ray knows. `ray start --num-gpus=N` declares N without hardware.
+    # vLLM places ranks by an accelerator that Ray knows. `ray start --num-gpus=N` needs no hardware.
     ray_device_key = "GPU"
 
     @classmethod

@@ -13,7 +13,7 @@ from tests.compiling import Outcome
 from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, settings_in, worker_of
 from tools.forked import Forked, ForkedError, run_forked
 from tools.host import generate
-from tools.null_npu.engine import run_engine, start
+from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.served import serve
@@ -48,6 +48,13 @@ def test_a_piecewise_step_replays_every_piece_and_never_waits(llm, folder):
     replays = [i for i, line in enumerate(lines) if line == "aclmdlRIExecuteAsync"]
     assert len(replays) == 4
     assert not [line for line in lines[replays[0] : replays[-1]] if "Synchronize" in line]
+
+
+def test_each_full_replay_gets_its_own_update_of_attention(llm, folder):
+    lines = launched_by(folder, lambda: generate(llm, [[4, 5, 6]], 4))
+    marks = {"aclmdlRIExecuteAsync": "R", "aclmdlRICaptureTaskUpdateBegin": "U"}
+    steps = "".join(marks.get(line, "") for line in lines).removeprefix("RRRR")
+    assert steps in (3 * "RUUU", 3 * "UUUR")
 
 
 def test_a_moved_buffer_under_full_is_an_error_that_names_it(llm):
@@ -150,17 +157,7 @@ def test_torchair_gets_the_graph_and_its_failure_is_named(tmp_path):
 
 
 def test_vllm_serve(tmp_path):
-    flags = [
-        "--load-format=dummy",
-        "--skip-tokenizer-init",
-        "--max-num-seqs=4",
-        "--kv-cache-memory-bytes=64M",
-    ]
-    flags += [
-        '--additional-config={"enable_cpu_binding": false}',
-        "-cc.inductor_compile_config.ascend_compile.self_check=false",
-    ]
-    command = ["vllm", "serve", write_model("llama", tmp_path / "model"), "-O3", *flags]
+    command = ["vllm", "serve", write_model("llama", tmp_path / "model"), "-O3", *SERVER_FLAGS, NO_SELF_CHECK]
     with serve(command, tmp_path, {"NULL_NPU_LOG": str(tmp_path)}) as server:
         server.complete([1, 2, 3], max_tokens=4, ignore_eos=True)
         assert [
@@ -183,3 +180,17 @@ def test_doctor_calls_every_kernel_through_torch_npu(tmp_path):
     assert (done.returncode, result["platform"], result["device"]) == (1, "ascend", "Ascend A2")
     tried = [row for row in result["kernels"] if row["status"] != "skipped"]
     assert len(tried) == 17 and [row for row in tried if "times the tolerance" not in row["reason"]] == []
+
+
+def test_dump_shows_the_kernels_of_two_ranks_with_no_weights(tmp_path):
+    model = write_model("qwen3-32b-w8a8", tmp_path / "model")
+    flags = ["-O3", "-tp=2", "--skip-tokenizer-init", "--max-num-batched-tokens=512", "--json"]
+    done = subprocess.run(
+        ["ascend-compile", "dump", model, *flags, "--out=dump"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    outcome = Outcome(json.loads(done.stdout))
+    assert outcome.fused["qk_norm_rope"] == 3 and "is 25600, and must be at most 8192" in outcome.why(
+        "swiglu_quant"
+    )
+    assert "npu.npu_add_rms_norm_quant(" in (tmp_path / "dump/piece_1_3_lowered.py").read_text()

@@ -3,13 +3,14 @@
 import pytest
 
 from tests.engines import PROMPTS
-from tests.vision_models import gemma3, qwen2_5_vl
+from tests.vision_models import gemma3, qwen2_5_vl, words_tokenizer
 from tests.workloads import slow
 from tools.forked import run_forked
 from tools.host import generate
-from tools.null_npu.engine import run_engine, start
+from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
 from tools.null_npu.log import LaunchLog, kernels
 from tools.null_npu.models import write_model
+from tools.served import serve
 
 pytestmark = slow
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
@@ -28,8 +29,6 @@ WORKLOADS = {
     "sliding_windows": ("gemma3", {}),
     "ngram": ("qwen3", {"speculative_config": NGRAM}),
     "mtp": ("deepseek-v3", {"speculative_config": MTP, "config": {"num_nextn_predict_layers": 1}}),
-    "pooling_encoder": ("bert", {"runner": "pooling"}),
-    "pooling_decoder": ("qwen3", {"runner": "pooling", "enable_chunked_prefill": True}),
     "mamba2": ("mamba2", {"compilation_config": DECODE_ONLY}),
     "qwen3_next": ("qwen3-next", {"compilation_config": DECODE_ONLY}),
     "lora": ("qwen3", {"enable_lora": True, "max_lora_rank": 8}),
@@ -62,6 +61,28 @@ def compare(folder, model, env=None, **engine_args):
 def test_workload(tmp_path, name):
     model, engine_args = WORKLOADS[name]
     compare(tmp_path, model, **engine_args)
+
+
+@pytest.mark.parametrize("name", ["bert", "qwen3"])
+def test_pooling(tmp_path, name):
+    model = write_model(name, tmp_path / "model")
+    words_tokenizer([]).save_pretrained(model)
+    compare(
+        tmp_path, model, runner="pooling", enable_chunked_prefill=name == "qwen3", skip_tokenizer_init=False
+    )
+
+
+def test_data_parallel(tmp_path):
+    def launches(choice):
+        (folder := tmp_path / choice).mkdir()
+        flags = ["-O3", "-dp=2", "--enable-expert-parallel", "--api-server-count=1", *SERVER_FLAGS]
+        flags += ["--max-model-len=256", "--max-num-batched-tokens=256", "-cc.cudagraph_capture_sizes=[4]"]
+        flags += [NO_SELF_CHECK] * (choice == "auto")
+        env = {"NULL_NPU_LOG": str(folder), "ASCEND_COMPILE": choice}
+        with serve(["vllm", "serve", write_model("qwen3-moe", folder / "model"), *flags], folder, env):
+            return captured(LaunchLog.read(folder))
+
+    assert 0 < launches("auto") <= launches("off")
 
 
 def test_eagle_with_async_scheduling(tmp_path):

@@ -7,6 +7,7 @@ allocate the results, so shapes are real.
 import contextlib
 import ctypes
 import sys
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -69,6 +70,45 @@ def stand_in_for_triton_ascend() -> None:
     add_package("triton.language.extra.cann.extension", AbsentPackage)
 
 
+def stand_in_for_fla_npu() -> None:
+    """The kernels of gated delta networks, with the shapes that vllm_ascend/attention/gdn.py reads."""
+
+    def causal_conv1d_fn(x: Any, *args: Any, head_num: int = 0, **kwargs: Any) -> Any:
+        return x.new_empty((head_num, len(x), x.shape[1] // head_num) if head_num else x.shape)
+
+    def causal_conv1d_update(*args: Any, out: Any, **kwargs: Any) -> Any:
+        return out
+
+    def recurrent_gated_delta_rule(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return value.new_empty(value.shape)
+
+    def chunk_gated_delta_rule_fwd(
+        q: Any, k: Any, v: Any, *args: Any, initial_state: Any, layout: str, **kwargs: Any
+    ) -> Any:
+        by_token = v.transpose(1, 2) if layout == "BNSD" else v
+        return v.new_empty(by_token.shape), initial_state.new_empty(initial_state.shape)
+
+    for name in "fla_npu", "fla_npu.ops":
+        add_package(name)
+    kernels = add_package("fla_npu.ops.ascendc", AbsentPackage)
+    for shapes in (
+        causal_conv1d_fn,
+        causal_conv1d_update,
+        recurrent_gated_delta_rule,
+        chunk_gated_delta_rule_fwd,
+    ):
+        setattr(kernels, shapes.__name__, logged(f"fla_npu:{shapes.__name__}", shapes))
+    kernels._get_direct_op = None
+
+
+def logged(name: str, result: Callable[..., Any]) -> Callable[..., Any]:
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        log(name.encode())
+        return result(*args, **kwargs)
+
+    return launch
+
+
 def declare_torchvision_ops() -> None:
     """PyPI's torchvision cannot load its C++ ops beside torch's CPU build, and needs these to import."""
     with contextlib.redirect_stdout(sys.stderr):  # torch_npu prints that CANN's folder is not set
@@ -82,5 +122,6 @@ def declare_torchvision_ops() -> None:
 
 stand_in_for_triton_ascend()
 declare_torchvision_ops()
-for absent in "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc", "acl", "acl.rt":
-    add_package(absent, AbsentPackage)
+stand_in_for_fla_npu()
+add_package("acl")
+add_package("acl.rt", AbsentPackage).memcpy = logged("aclrtMemcpy", lambda *args: 0)

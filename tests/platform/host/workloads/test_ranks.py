@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import os
 import time
 
 import pytest
@@ -24,6 +25,7 @@ def test_two_ranks(tmp_path, level, qwen3, split):
 def start_ray():
     import ray
 
+    del os.environ["CUDA_VISIBLE_DEVICES"]  # as in the shell where a user starts Ray
     ray.init(address="local", num_gpus=2, include_dashboard=False, object_store_memory=100 << 20)
 
 

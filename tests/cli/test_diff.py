@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.commands import ascend_compile
+from tests.compiling import Block
+
+
+@pytest.fixture
+def dumped(trial):
+    def dumped(**options):
+        torch._dynamo.reset()
+        trial(Block(), torch.randn(3, 64), torch.randn(3, 64), **options)
+        return trial.dump
+
+    return dumped
+
+
+def test_a_lost_fusion_exits_with_1_and_a_gain_does_not(dumped):
+    whole, without = dumped(), dumped(disable="swiglu")
+    loss, gain = ascend_compile("diff", whole, without), ascend_compile("diff", without, whole, "--json")
+    assert loss.status == 1 and "Fusions lost: swiglu" in loss.out
+    assert (gain.status, gain.json["gained"], gain.json["lost"], gain.json["launches"]) == (
+        0,
+        {"swiglu": 1},
+        {},
+        [5, 4],
+    )
+
+
+def test_a_fusion_that_joins_a_larger_one_is_not_lost(dumped):
+    done = ascend_compile("diff", dumped(disable="add_rms_norm"), dumped(level=3), "--json")
+    assert (done.status, done.json["gained"]) == (0, {"add_rms_norm": 1, "pack_weights": 2})
+
+
+def test_more_launches_are_a_loss_and_a_servers_folder_is_found(dumped, tmp_path):
+    shutil.copytree(dumped(), tmp_path / "server/rank_0_dp_0")
+    report = json.loads((tmp_path / "server/rank_0_dp_0/report.json").read_text())
+    report["launches"]["after"] += 1
+    (tmp_path / "more.json").write_text(json.dumps(report | {"a_later_field": 1}))
+    assert ascend_compile("diff", tmp_path / "server", tmp_path / "more.json").status == 1
+
+
+def test_a_report_with_only_the_promised_fields_opens(tmp_path):
+    remark = {"rule": "rope", "status": "fused", "reason": None, "source": "model.py:1"}
+    graph = {"mode": "FULL", "tokens": 8, "launches": 244}
+    report = {"format": 1, "settings": [], "remarks": [remark], "graphs": [graph], "cache": {"status": "hit"}}
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    assert ascend_compile("diff", tmp_path, tmp_path).status == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "has no report.json"),
+        ('{"format": 1, "rem', "cannot read"),
+        ('{"format": 1}', "not a whole report"),
+        ('{"format": 2}', "in format 2"),
+        ("[]", "no format number"),
+    ],
+)
+def test_bad_reports(tmp_path, content, cause):
+    if content:
+        (tmp_path / "report.json").write_text(content)
+    assert cause in ascend_compile("diff", tmp_path, tmp_path).refusal()

@@ -1,0 +1,70 @@
+import math
+import shlex
+import sys
+
+import pytest
+
+from ascend_compile.cli.logits import largest_error
+from tests.commands import ascend_compile, run
+from tests.workloads import slow
+from tools.forked import private_vllm_cache
+from tools.host import MOE_MODEL, REAL_MODEL, write_tiny_model
+
+TINY = ["--dtype=float32", "--skip-tokenizer-init", "--max-num-seqs=8", "--kv-cache-memory-bytes=1M"]
+TINY += ["-cc.cudagraph_capture_sizes=[2,4,8]", "-cc.inductor_compile_config.ascend_compile.self_check=false"]
+
+
+def verify(folder, plant, *flags):
+    model, extension = write_tiny_model("qwen3", folder / "model"), f"tests.planted.{plant}.Extension"
+    arguments = model, "-O3", *TINY, f"--worker-extension-cls={extension}", *flags, "--json"
+    return ascend_compile(
+        "verify", *arguments, cwd=folder, VLLM_CACHE_ROOT=private_vllm_cache(folder / "cache")
+    )
+
+
+def test_a_wrong_rule_is_named_and_its_script_needs_no_model(tmp_path):
+    done = verify(tmp_path, "wrong_rule")
+    fault = done.json["fault"]
+    assert (done.status, fault["kind"], fault["rule"]) == (1, "rewrite", "swiglu")
+    assert fault["source"].startswith("qwen") and fault["flag"].endswith("ascend_compile.disable=swiglu")
+
+    script = tmp_path / fault["script"]
+    assert str(tmp_path) not in script.read_text()
+    faulty = run(sys.executable, script)
+    script.write_text(script.read_text().replace("'tests.planted.wrong_rule'", ""))
+    healthy = run(sys.executable, script)
+    assert (faulty.status, healthy.status) == (1, 0) and "largest relative error" in faulty.out
+
+
+@slow
+def test_a_stale_graph_is_named_and_its_flag_cures_it(tmp_path):
+    fault = verify(tmp_path, "stale_graph").json["fault"]
+    assert (fault["kind"], fault["mode"], fault["tokens"]) == ("graph", "FULL", 4)
+    script = run(sys.executable, tmp_path / fault["script"])
+    assert script.status == 1 and "Likely cause: stale metadata" in script.err
+    assert verify(tmp_path, "stale_graph", *shlex.split(fault["flag"])).status == 0
+
+
+@slow
+@pytest.mark.parametrize("model", [REAL_MODEL, MOE_MODEL])
+def test_a_healthy_bf16_model_raises_no_alarm(tmp_path, model):
+    done = ascend_compile("verify", model, "-O3", "--max-model-len=256", "--max-num-seqs=8", cwd=tmp_path)
+    assert done.status == 0 and "agrees with -O0" in done.out and "bfloat16" in done.out, done.out
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"\n \n", "empty"), ("hi".encode("utf-16"), "not UTF-8"), (b"a" * 2**21, "larger than 1 MiB")],
+    ids=["empty", "utf-16", "large"],
+)
+def test_bad_prompts_are_refused_before_an_engine_starts(tmp_path, content, cause):
+    (tmp_path / "prompts").write_bytes(content)
+    assert cause in ascend_compile("verify", "any", "--prompts", tmp_path / "prompts").refusal()
+
+
+def test_steps_after_a_tie_do_not_count_and_nan_always_does():
+    want = [[(1, [0.0, 2.0]), (2, [0.0, 2.0])]]
+    assert largest_error([[(9, [0.0, 2.0]), (2, [5.0, 5.0])]], want) == 0
+    assert largest_error([[(1, [0.0, 2.0]), (2, [1.0, 1.0])]], want) == 1
+    assert largest_error([[(1, [math.nan, 2.0]), (2, [0.0, 2.0])]], want) == math.inf
