@@ -14,9 +14,8 @@ LAYERS = [
     {"backend"},
     {"passes", "devices", "cache", "viewer"},
     {"fx", "graph_capture"},
-    {"options", "report", "ops"},
+    {"options", "report", "ops", "upstream"},
     {"files", "__init__"},
-    {"upstream"},
 ]
 
 

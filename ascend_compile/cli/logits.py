@@ -1,7 +1,6 @@
 """How far two engines' logits are apart."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
 Request = Sequence[tuple[int, Sequence[float]]]
@@ -19,12 +18,18 @@ def largest_error(got: Sequence[Request], want: Sequence[Request]) -> float:
     worst = 0.0
     for ours, theirs in zip(got, want, strict=True):
         for (token, logits), (wanted, reference) in zip(ours, theirs, strict=True):
-            mean = statistics.fmean(reference)
-            error = math.dist(logits, reference) / (math.dist(reference, [mean] * len(reference)) or 1)
+            a, b = _centred(logits), _centred(reference)
+            error = math.dist(a, b) / (math.hypot(*b) or 1)
             worst = max(worst, error if math.isfinite(error) else math.inf)
             if token != wanted:
                 break
     return worst
+
+
+def _centred(logits: Sequence[float]) -> list[float]:
+    """A shift of them all changes no probability."""
+    mean = sum(logits) / len(logits)
+    return [value - mean for value in logits]
 
 
 def is_informative(logits: Sequence[Request]) -> bool:

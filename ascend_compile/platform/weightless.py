@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm import envs
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import get_tp_group, parallel_state
@@ -40,6 +41,13 @@ class _DryCompiler(Compiler):
         """It would need memory the size of a weight. Every kernel is taken to pass."""
 
 
+class _LayoutsOnly(TorchDispatchMode):
+    """torch_npu's cast to the NZ format has no fake form. It changes neither a shape nor a dtype."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach() if "npu_format_cast" in str(op) else op(*args, **(kwargs or {}))
+
+
 class WeightlessModel:
     def __init__(self, config: Any, target: str | None, folder: Path, ignored: Mapping[str, int]) -> None:
         self._config, self._fake = config, FakeTensorMode(allow_non_fake_inputs=True)
@@ -61,7 +69,7 @@ class WeightlessModel:
             with torch.device("meta"):
                 self._model = initialize_model(config).eval()
             self._move_to_the_device()
-            with self._fake:
+            with self._fake, _LayoutsOnly():
                 process_weights_after_loading(self._model, config.model_config, self._device)
 
     @torch.no_grad()

@@ -17,14 +17,14 @@ from ascend_compile.platform import patches
 
 
 def register(vllm_config: Any) -> None:
-    gpu = "vllm.v1.worker.gpu"
+    gpu, mamba = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba.ops"
     register_kernels(
         {
             f"{gpu}.buffer_utils._apply_write_kernel": _apply_write,
             f"{gpu}.sample.logprob.compute_token_logprobs": _token_logprobs,
             f"{gpu}.sample.logprob._ranks_kernel": _ranks,
             "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
-            "vllm.model_executor.layers.mamba.ops.gather_initial_states.gather_initial_states": _initial_states,
+            f"{mamba}.gather_initial_states.gather_initial_states": _initial_states,
         }
     )
     # The rest know nothing of draft tokens, pipeline stages or recurrent states.

@@ -102,7 +102,7 @@ def test_multimodal(tmp_path, write):
 
 
 def replays_around_sleep(folder):
-    llm, counts = start(folder, "qwen3", enable_sleep_mode=True), []
+    llm, counts = start(folder, "qwen3", enable_sleep_mode=True, additional_config={"weight_nz_mode": 0}), []
     for _ in range(2):
         before = len(LaunchLog.read(folder).lines)
         generate(llm, PROMPTS, 3)

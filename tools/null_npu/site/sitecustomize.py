@@ -43,8 +43,11 @@ def add_package(name: str, kind: type[ModuleType] = ModuleType) -> Any:
 def launch_triton(kernel: Any, *args: Any, warmup: bool = False, **kwargs: Any) -> None:
     if warmup:
         return
-    log(f"triton:{kernel.fn.__name__}".encode())
-    if kernel.fn.__name__ == "_get_num_sampled_and_rejected_kernel":
+    name = getattr(kernel, "base_fn", kernel.fn).__name__
+    if isinstance(kernel, triton.runtime.Autotuner):
+        kernel.best_config = kernel.configs[0]
+    log(f"triton:{name}".encode())
+    if name == "_get_num_sampled_and_rejected_kernel":
         # The scheduler reads these counts. If no step sampled a token, no request would ever end.
         for counts, value in zip(args, (1, 0), strict=False):
             (ctypes.c_int32 * len(counts)).from_address(counts.data_ptr())[:] = [value] * len(counts)
