@@ -1,6 +1,5 @@
-"""Folders named `ascend` run on the null NPU, and everything else in the host environment."""
+"""Folders named `ascend` run in the environment npu, `stable` in its own, and the rest on the host."""
 
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -11,8 +10,6 @@ from hypothesis import HealthCheck, settings
 
 from tests.compiling import Trial
 from tools.forked import Forked
-
-ON_NULL_NPU = bool(importlib.util.find_spec("torch_npu"))
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,9 +24,10 @@ os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = (
 
 
 def pytest_ignore_collect(collection_path, config):
-    needs_npu = "ascend" in collection_path.relative_to(config.rootpath).parts
-    if needs_npu or collection_path.name.startswith("test_"):
-        return needs_npu != ON_NULL_NPU or None
+    folders = collection_path.relative_to(config.rootpath).parts
+    needs = "stable" if "stable" in folders else "npu" if "ascend" in folders else "host"
+    if needs != "host" or collection_path.name.startswith("test_"):
+        return needs != Path(sys.prefix).name or None
     return None
 
 
@@ -52,6 +50,13 @@ def _run_test(engine, test, name, args):
 def _fresh_torch():
     torch._dynamo.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_config_is_left_behind():
+    yield
+    if config := sys.modules.get("vllm.config"):
+        assert config.get_current_vllm_config_or_none() is None
 
 
 @pytest.fixture

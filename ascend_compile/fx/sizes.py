@@ -39,7 +39,8 @@ def evaluate(size: Size, symbols: int | None = None) -> int:
     if isinstance(size, int):
         return size
     node: Any = size.node
-    expr, hints = node.expr, node.shape_env.backed_var_to_val
+    expr, env = node.expr, node.shape_env
+    hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val  # torch 2.10
     return int(
         expr.xreplace({s: sympy.Integer(symbols or hints.get(s, _GENERIC_SIZE)) for s in expr.free_symbols})
     )

@@ -3,12 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _FIELDS = ("address", "shape", "strides", "dtype")
 
 
-address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]
+def _address_in_older_torch(tensor: Tensor) -> int:
+    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()  # type: ignore[attr-defined]
+
+
+address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_in_older_torch)
 """`data_ptr()` would count as a write to a watched weight."""
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -36,6 +36,8 @@ class Step:
 
 
 class Watch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, device_type: str, check: bool = False, capturing: bool = True) -> None:
         """With `check`, every op is logged, and memory that nothing has written holds NaN."""
         super().__init__()
@@ -52,6 +54,8 @@ class Watch(TorchDispatchMode):
         inputs = list(tensors_in((args, kwargs)))
         given = set(map(storage_id, inputs))
         self.used |= given - self._made
+        if isinstance(op, HigherOrderOperator):
+            return self.run_whole(op, args, kwargs)
         if op.namespace in _EXPANDED:
             return self.expand(op, args, kwargs)
         if self.capturing and (reason := self._refusal(op, args, kwargs)):
@@ -81,6 +85,11 @@ class Watch(TorchDispatchMode):
         if self.launches == before and any(tensor.numel() for tensor in tensors_in(result)):
             self.launches += 1  # a Triton kernel, which does not pass through torch
         return result
+
+    def run_whole(self, op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+        """Such as a Triton kernel that Dynamo found in the model. It counts as one launch."""
+        self.launches += 1
+        return op(*args, **kwargs)
 
     def launch(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         """A kernel that does not pass through torch, and returns nothing."""

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+from torch.utils._pytree import tree_map_only
 from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture, BreakableCUDAGraphWrapper
 from vllm.config import CUDAGraphMode
-from vllm.sequence import IntermediateTensors
 
 from ascend_compile.graph_capture.graph import Graph
 from ascend_compile.platform import patches
+from ascend_compile.platform.graph_inputs import named_arguments
 from ascend_compile.platform.piecewise import PiecewiseGraphs
 from ascend_compile.platform.session import Session
 
@@ -29,9 +29,9 @@ class Breaks(BreakableCUDAGraphCapture):
     def _end_segment(self) -> None:
         self._capturing = False
 
-    def add_eager(self, call: Callable[[], Any]) -> Any:
+    def add_eager(self, fn: Callable[[], Any]) -> Any:
         self._end_segment()
-        result = self._interrupt(call)
+        result = self._interrupt(fn)
         self._begin_segment()
         return result
 
@@ -59,10 +59,7 @@ class BreakableGraphs(PiecewiseGraphs):
         return context.batch_descriptor, self._key_fn and self._key_fn(*args, **kwargs)
 
     def _inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[str], list[Any]]:
-        plain = tree_map_only(IntermediateTensors, lambda x: x.tensors, {**dict(enumerate(args)), **kwargs})
-        leaves = {f"input {keystr(path)}": value for path, value in tree_flatten_with_path(plain)[0]}
-        names = sorted(name for name, value in leaves.items() if value is not None)
-        return names, [leaves[name] for name in names]
+        return named_arguments(args, kwargs)
 
     def _recording(self, graph: Graph) -> contextlib.AbstractContextManager[None]:
         return breaking(self._session, graph.interrupt)

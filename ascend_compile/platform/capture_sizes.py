@@ -1,11 +1,13 @@
 """Fits vLLM's capture sizes to the engine and the budget, before anything is captured."""
 
+import dataclasses
 import logging
 from typing import Any
 
 from vllm.config import CUDAGraphMode
 
 from ascend_compile.graph_capture.sizes import Constraints, plan
+from ascend_compile.platform import compat
 from ascend_compile.platform.request import request_of
 
 logger = logging.getLogger(__name__)
@@ -20,7 +22,7 @@ def fit_capture_sizes(
         vllm_config.scheduler_config,
         request_of(vllm_config),
     )
-    mode, length = config.cudagraph_mode, vllm_config.uniform_decode_query_len
+    mode, length = config.cudagraph_mode, compat.query_length(vllm_config)
     if mode == CUDAGraphMode.NONE:
         return
     if (
@@ -41,20 +43,14 @@ def fit_capture_sizes(
         max_bytes=request.options.max_graph_bytes,
         bytes_per_token=_activation_bytes_per_token(vllm_config),
     )
-    result = plan(
-        config.prefill_cudagraph_capture_token_sizes, config.decode_cudagraph_capture_request_sizes, limits
-    )
+    if not compat.has_decode_sizes(config):  # each size then brings its decode graph with it
+        each = limits.graphs_per_mixed_size + limits.graphs_per_decode_size
+        limits = dataclasses.replace(limits, graphs_per_mixed_size=each, graphs_per_decode_size=0)
+    result = plan(*compat.capture_sizes(config), limits)
     for message in (*result.reasons, *result.warnings):
         logger.warning("Capture sizes: %s", message)
     if result.reasons:
-        config.prefill_cudagraph_capture_token_sizes = result.mixed
-        config.decode_cudagraph_capture_request_sizes = result.decode
-        config.max_prefill_cudagraph_capture_tokens = max(result.mixed, default=0)
-        config.max_decode_cudagraph_capture_requests = max(result.decode, default=0)
-        config.cudagraph_capture_sizes = sorted(
-            {*result.mixed, *(requests * length for requests in result.decode)}
-        )
-        config.max_cudagraph_capture_size = max(config.cudagraph_capture_sizes, default=0)
+        compat.set_capture_sizes(config, result.mixed, result.decode, length)
         request.reasons |= {name: "; ".join(result.reasons) for name in request.config if "_capture_" in name}
         if per_mixed and not result.mixed:
             config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY if result.decode else CUDAGraphMode.NONE

@@ -5,9 +5,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+from vllm.sequence import IntermediateTensors
 
 from ascend_compile.graph_capture.inputs import FrozenInputs, address
 from ascend_compile.graph_capture.watch import storage_id
+from ascend_compile.platform import compat
 
 _Place = tuple[str, Any, Any]
 """A name, a dict or list, and a key into it."""
@@ -18,6 +21,18 @@ _OWNERS = (
     "speculator",
     "speculator.input_buffers",
 )
+
+
+def named_arguments(
+    args: Any, kwargs: dict[str, Any], tensors_only: bool = False
+) -> tuple[list[str], list[Any]]:
+    """The names and values of what a whole model is called with."""
+    plain = tree_map_only(IntermediateTensors, lambda x: x.tensors, {**dict(enumerate(args)), **kwargs})
+    leaves = {f"input {keystr(path)}": value for path, value in tree_flatten_with_path(plain)[0]}
+    names = sorted(
+        name for name, x in leaves.items() if (isinstance(x, Tensor) if tensors_only else x is not None)
+    )
+    return names, [leaves[name] for name in names]
 
 
 class Buffers:
@@ -60,7 +75,7 @@ class ModelState:
     """Weights, buffers, KV caches, and any other tensor of a module that the graphs were seen to use."""
 
     def __init__(self, runner: Any, used: Collection[int]) -> None:
-        drafter = getattr(runner.speculator, "model", None)
+        drafter = getattr(compat.drafter(runner), "model", None)
         named = (
             *runner.compilation_config.static_forward_context.items(),
             *(drafter.named_modules(prefix="drafter") if isinstance(drafter, nn.Module) else ()),

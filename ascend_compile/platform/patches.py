@@ -22,6 +22,7 @@ class Patch:
 _PLATFORM = "vllm.platforms:current_platform.__class__"
 _SEAM = "Only one out-of-tree platform may be active, and that is vllm-ascend's."
 _RAW_POINTERS = "Its Triton kernel takes raw pointers, so the kernel registry cannot stand in for it."
+_ALWAYS_ON_THE_HOST = "It reads a tensor that is on the host even beside a device, and here all look alike."
 _NO_WAITING = "vLLM's CPU stand-in does nothing, and an NPU refuses to wait during capture."
 
 FRONT_END = (
@@ -63,11 +64,8 @@ HOST = (
         "host.collectives:plain_graph_capture",
         "It asserts that the communicator is CUDA's or XPU's.",
     ),
-    Patch(
-        "vllm.forward_context:_compute_sp_num_tokens",
-        "host.graphs:outside_the_graph",
-        "It reads a tensor that is on the host even beside a device, and we cannot tell such tensors apart.",
-    ),
+    Patch("vllm.forward_context:_compute_sp_num_tokens", "host.graphs:outside_the_graph", _ALWAYS_ON_THE_HOST),
+    Patch("vllm.forward_context:DPMetadata.make", "host.graphs:outside_the_graph", _ALWAYS_ON_THE_HOST),
     Patch(
         "vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes",
         "host.runner_kernels:apply_staged_writes",
@@ -86,6 +84,14 @@ HOST_PLAIN_STEPS = (
         _RAW_POINTERS,
     ),
 )
+HOST_RECURRENT = (
+    Patch(
+        "vllm.third_party.flash_linear_attention.ops.fused_recurrent:exp",
+        "host.recurrent:late_bound",
+        "It is bound at import, before Triton's interpreter puts its own in place.",
+    ),
+)
+
 DURING_CAPTURE = (
     Patch(
         "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture",
@@ -108,6 +114,17 @@ DURING_BREAKABLE_CAPTURE = (
     ),
 )
 
+_WRAPPER = "vllm_ascend.compilation.acl_graph:ACLGraphWrapper"
+FIRST_RUNNER = (
+    Patch(
+        f"{_WRAPPER}.__call__", "wrapped_graphs:checked_call", "The runner names this class for FULL graphs."
+    ),
+)
+
+DURING_WRAPPED_CAPTURE = (
+    Patch("torch:npu.graph", "runner:watched_capture", "The wrapper names this function."),
+)
+
 # These have no module: they apply to one object, not to its class.
 RUNNER = (
     Patch(
@@ -123,7 +140,6 @@ RUNNER = (
         "runner:before_each_step",
         "A replay runs no code of ours that could notice new weights.",
     ),
-    Patch(":pool", "runner:keep_step_statistics", "vLLM drops a pooling step's graph mode and padding."),
 )
 MODEL = (
     Patch(
@@ -131,6 +147,9 @@ MODEL = (
     ),
 )
 GRAPH_MANAGER = (Patch(":run_fullgraph", "runner:checked_full_replay", "FULL replay has no hook."),)
+POOLING = (
+    Patch(":pool", "runner:keep_step_statistics", "vLLM drops a pooling step's graph mode and padding."),
+)
 MODEL_STATE = (
     Patch(":prepare_attn", "runner:remember_batch", "A replay is not told of its batch or metadata."),
 )
@@ -151,8 +170,18 @@ WITH_CHECK = (
 def apply(patches: Sequence[Patch], *context: Any, to: Any = None) -> None:
     for patch in patches:
         owner, name = _locate(patch, to)
-        replace = pkgutil.resolve_name(f"ascend_compile.platform.{patch.replacement}")
-        setattr(owner, name, replace(*context, getattr(owner, name)))
+        setattr(owner, name, _replacement(patch)(*context, getattr(owner, name)))
+
+
+def obstacle(patches: Sequence[Patch]) -> str | None:
+    """Why they cannot all be applied."""
+    for patch in patches:
+        try:
+            getattr(*_locate(patch, None))
+            _replacement(patch)
+        except (ImportError, AttributeError) as error:
+            return f"it patches {patch.target}, and {error}"
+    return None
 
 
 @contextlib.contextmanager
@@ -165,6 +194,10 @@ def applied(patches: Sequence[Patch], *context: Any) -> Iterator[None]:
     finally:
         for place, original in zip(places, originals, strict=True):
             setattr(*place, original)
+
+
+def _replacement(patch: Patch) -> Any:
+    return pkgutil.resolve_name(f"ascend_compile.platform.{patch.replacement}")
 
 
 def _locate(patch: Patch, instance: Any) -> tuple[Any, str]:

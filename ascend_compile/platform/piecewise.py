@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
-from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.logger import init_logger
 from vllm.model_executor.offloader.base import get_offloader
@@ -19,6 +18,7 @@ from ascend_compile.fx.nodes import input_name, placeholders
 from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
 from ascend_compile.graph_capture.graph import Graph, StaleGraphError
 from ascend_compile.graph_capture.inputs import FrozenInputs
+from ascend_compile.platform import compat
 from ascend_compile.platform.session import GraphSize, session_of
 
 logger = init_logger(__name__)
@@ -90,7 +90,7 @@ class PiecewiseGraphs:
         get_offloader().sync_prev_onload()
         context.capturing = True  # vllm-ascend's layers read this
         with (
-            capture_pool(self.graph_pool, self._session.vllm_config),
+            compat.capture_pool(self.graph_pool, self._session.vllm_config),
             pool.capture(self._session.options.check) as graph,
             self._recording(graph),
         ):

@@ -1,10 +1,14 @@
-"""The entry points that vLLM loads. They run in every process, and import nothing unless we take part."""
+"""The entry points that vLLM loads. They run in every process, and import little unless we take part."""
 
 import logging
+import multiprocessing
 import os
 import sys
 
 from ascend_compile.options import OptionError
+from ascend_compile.platform import compat, patches
+
+logger = logging.getLogger(__name__)
 
 HOST_PLATFORM = "ascend_compile.platform.host.platform.HostPlatform"
 _HOST_PLUGIN = "ascend_compile_host"
@@ -20,6 +24,9 @@ def choice() -> str:
 def offer_host_platform() -> str | None:
     if choice() == "off" or (choice() == "auto" and _another_platform_is_active()):
         return None
+    if reason := compat.obstacle("host", _vllm_version()):
+        logger.warning("ascend_compile does not offer its host platform: %s", reason)
+        return None
     from ascend_compile.platform.host.environment import prepare_environment
 
     prepare_environment()
@@ -29,12 +36,16 @@ def offer_host_platform() -> str | None:
 def attach() -> None:
     if choice() == "off" or not (platform := active_platform()):
         return
-    from ascend_compile.platform import patches
-
     logging.getLogger("ascend_compile").parent = logging.getLogger("vllm")  # its level, format and handlers
-    patches.apply(patches.FRONT_END)
-    if platform == "ascend":
-        patches.apply(patches.ASCEND)
+    wanted = patches.FRONT_END + patches.ASCEND * (platform == "ascend")
+    reason = compat.obstacle(platform, _vllm_version()) or patches.obstacle(wanted)
+    if multiprocessing.parent_process() is None:  # every worker comes to the same conclusion
+        if reason:
+            logger.warning("ascend_compile cannot attach, so vLLM runs without it: %s", reason)
+        elif warning := compat.caution(_vllm_version()):
+            logger.warning("%s", warning)
+    if not reason:
+        patches.apply(wanted)
 
 
 def active_platform() -> str | None:
@@ -50,6 +61,12 @@ def describe_platform() -> str:
 
     ours = choice() != "off" and active_platform()
     return ours or f"{type(current_platform).__name__}, without ascend_compile (ASCEND_COMPILE={choice()})"
+
+
+def _vllm_version() -> str:
+    import vllm.version
+
+    return str(vllm.version.__version__)
 
 
 def _another_platform_is_active() -> bool:

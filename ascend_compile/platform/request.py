@@ -9,6 +9,7 @@ from typing import Any
 
 from ascend_compile.options import Options
 from ascend_compile.passes.rules import LEVELS
+from ascend_compile.platform import compat
 
 COMPILER = "ascend_compile.platform.compiler.AscendCompiler"
 PASS_MANAGER = "ascend_compile.platform.compiler.PassManager"
@@ -63,7 +64,7 @@ def request_of(vllm_config: Any) -> Request:
             options = dataclasses.replace(options, level=0)
         elif given.get("level") is None:
             options = dataclasses.replace(options, level=int(vllm_config.optimization_level))
-        asked = {name: copy.copy(getattr(config, name)) for name in FIELDS}
+        asked = {name: copy.copy(getattr(config, name)) for name in compat.config_fields(config, FIELDS)}
         asked["cache_dir"] = asked["cache_dir"] or None
         if asked["backend"] not in ("inductor", "eager"):  # vLLM has filled in the platform's
             asked["backend"] = None
@@ -79,7 +80,7 @@ def use_our_compiler(vllm_config: Any) -> None:
     from vllm.config import CompilationMode
 
     config, request = vllm_config.compilation_config, request_of(vllm_config)
-    for name in _FOR_OTHER_DEVICES:
+    for name in compat.config_fields(config.pass_config, _FOR_OTHER_DEVICES):
         if getattr(config.pass_config, name):
             setattr(config.pass_config, name, False)
     if request.config["backend"]:
@@ -112,7 +113,9 @@ def keep_pass_switches(original: Callable[[Any], None]) -> Callable[[Any], None]
     """`use_our_compiler` resets them instead, once it has seen them."""
 
     def __post_init__(pass_config: Any) -> None:
-        given = {name: getattr(pass_config, name) for name in _FOR_OTHER_DEVICES}
+        given = {
+            name: getattr(pass_config, name) for name in compat.config_fields(pass_config, _FOR_OTHER_DEVICES)
+        }
         vars(pass_config).update(dict.fromkeys(given))
         original(pass_config)
         vars(pass_config).update(given)

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
 from ascend_compile.graph_capture.graph import StaleGraphError
-from ascend_compile.platform import patches
+from ascend_compile.platform import compat, patches
 from ascend_compile.platform.breakable import BreakableGraphs
 from ascend_compile.platform.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.connectors import layer_hooks
@@ -26,6 +26,7 @@ Method = Callable[..., Any]
 class GuardedRunner:
     def __init__(self, session: Session, runner: Any) -> None:
         self.session, self.runner = session, runner
+        self.has_managers = compat.has_graph_managers(runner)
         self.weights_may_have_changed = False
         self.checker: StepChecker | None = None
         self.buffers: Buffers | None = None
@@ -38,7 +39,8 @@ class GuardedRunner:
     def note_graph_inputs(self) -> None:
         watches = [watch for watches in self.session.watches().values() for watch in watches]
         used = {storage for watch in watches for storage in watch.used}
-        self.state, self.buffers = ModelState(self.runner, used), Buffers(self.runner, used)
+        self.state = ModelState(self.runner, used)
+        self.buffers = Buffers(self.runner, used) if self.has_managers else None
 
     def follow_weights(self) -> None:
         """Runs between steps, which is the one time when capturing again is safe."""
@@ -52,6 +54,10 @@ class GuardedRunner:
             changes = first_of_any_rank(changes)
         if not changes:
             return
+        if not self.has_managers:
+            raise StaleGraphError(
+                f"The graphs cannot replay, and this model runner captures only once: {changes}"
+            )
         parallel = self.session.vllm_config.parallel_config
         # Capture runs collectives, so ranks may start it only when they all know to.
         if parallel.world_size_across_dp > (parallel.tensor_parallel_size if announced else 1):
@@ -78,7 +84,7 @@ def plan_sizes(guarded: GuardedRunner, original: Method) -> Method:
     def initialize_kv_cache(*args: Any, **kwargs: Any) -> Any:
         session, runner = guarded.session, guarded.runner
         if not guarded.sizes_are_planned:
-            integration, variants = session.integration, len(runner.lora_capture_cases or [0])
+            integration, variants = session.integration, compat.graphs_per_size_for_lora(runner)
             pieces = len(session.wrappers)
             fit_capture_sizes(
                 session.vllm_config,
@@ -100,7 +106,7 @@ def capture_model(guarded: GuardedRunner, original: Method) -> Method:
         guarded.state = None
         with (
             guarded.session.report.timed("capture"),
-            patches.applied(patches.DURING_CAPTURE, guarded),
+            patches.applied(patches.DURING_CAPTURE * guarded.has_managers, guarded),
             guarded.checker.capturing() if guarded.checker else contextlib.nullcontext(),
         ):
             result = original(*args, **kwargs)

@@ -21,6 +21,7 @@ from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import Graph, GraphPool
 from ascend_compile.graph_capture.watch import Watch
+from ascend_compile.platform import compat
 from ascend_compile.platform.request import request_of
 from ascend_compile.platform.settings import choose_rules, describe_settings
 from ascend_compile.report import CapturedGraph, Report, Setting
@@ -83,6 +84,8 @@ class Session:
         self.wrappers: list[PiecewiseGraphs] = []
         self.managers: dict[Any, Model] = {}
         """vLLM's graph managers, which hold the FULL graphs."""
+        self.wrapped: dict[GraphSize, Watch] = {}
+        """The FULL graphs of a runner that has no managers."""
         self.capturing_for: Model = "target"
         vllm_config.compilation_config.ascend_compile_session = self
 
@@ -95,7 +98,7 @@ class Session:
 
     def watches(self) -> dict[GraphSize, list[Watch]]:
         """What was seen of each capture size's graphs."""
-        found = defaultdict(list)
+        found = defaultdict(list, {size: [watch] for size, watch in self.wrapped.items()})
         for wrapper in self.wrappers:
             for entry in wrapper.concrete_aclgraph_entries.values():
                 found[entry.size].append(entry.graph.watch)
@@ -191,7 +194,7 @@ def _cache(vllm_config: Any) -> Cache | None:
         "max_model_len": model.max_model_len,
         "max_num_batched_tokens": vllm_config.scheduler_config.max_num_batched_tokens,
         "tensor_parallel_size": vllm_config.parallel_config.tensor_parallel_size,
-        "num_speculative_tokens": vllm_config.uniform_decode_query_len - 1,
+        "num_speculative_tokens": compat.query_length(vllm_config) - 1,
         **{name: getattr(config, name) for name in ("compile_sizes", "custom_ops", "splitting_ops")},
     }
     return Cache(folder, f"{model.model} rank {vllm_config.parallel_config.rank}", context)

@@ -11,6 +11,7 @@ from vllm.config.vllm import OPTIMIZATION_LEVEL_TO_CONFIG
 from ascend_compile import ops
 from ascend_compile.backend.compiler import enabled_rules
 from ascend_compile.devices.base import Device
+from ascend_compile.platform import compat
 from ascend_compile.platform.request import Request, request_of
 from ascend_compile.report import Setting
 
@@ -109,7 +110,7 @@ def _why_changed(name: str, vllm_config: Any, compiled: bool) -> str:
     if model.enforce_eager:
         return "--enforce-eager means -O0"
     if name in ("mode", "cudagraph_mode"):
-        if config.use_breakable_cudagraph:
+        if compat.uses_breakable_graphs(config):
             return "this model uses breakable graphs, which replace compilation"
         if model.pooler_config is not None:
             return "vLLM does not capture FULL graphs for pooling models"
@@ -139,6 +140,8 @@ def _option_settings(vllm_config: Any, request: Request, device: Device, compile
         idle |= {name: (value, "our compiler did not run") for name, value in nothing.items()}
     elif request.options.executor == "torchair" and device.torch_device.type != "npu":
         idle["executor"] = "aclgraph", "torchair runs only on Ascend"
+    if request.options.check and "check" in request.reasons:
+        idle["check"] = "in part", request.reasons["check"]
     if not captures:
         nothing = {"check": False, "max_graphs": None, "max_graph_bytes": None}
         idle |= {name: (value, "there are no graphs") for name, value in nothing.items()}

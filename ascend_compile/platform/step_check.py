@@ -122,10 +122,7 @@ class StepChecker:
         tables = self.runner.block_tables
         if states:
             requests = self.guarded.batch.num_reqs
-            groups = zip(
-                tables.input_block_tables, tables.block_sizes, tables.kernel_block_sizes, strict=True
-            )
-            owned = [table[:requests].cpu().flatten() // (size // part) for table, size, part in groups]
+            owned = [table[:requests].cpu().flatten() for table in tables.input_block_tables]
             # Block 0 belongs to no request, and padded rows may use it.
             check.check_state_writes(name, before, states, {0, *torch.cat(owned).tolist()})
         elif len(set(tables.block_sizes)) == 1:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ascend_compile.files import InputError
+from ascend_compile.platform import compat
 from ascend_compile.platform.engine_flags import parse_engine_flags
 from ascend_compile.platform.offline import OfflineEngine
 
@@ -24,6 +25,8 @@ class VerifiedEngine(OfflineEngine):
         if as_reference:
             args.optimization_level, args.compilation_config = 0, CompilationConfig()
         super().__init__(args)
+        if not self.in_workers(_has_graph_managers):
+            raise InputError("verify needs vLLM's second model runner, which this vllm-ascend does not use")
 
     def describe(self) -> dict[str, Any]:
         model = self.config.model_config
@@ -62,6 +65,10 @@ class VerifiedEngine(OfflineEngine):
     def switch(self, action: str, *args: Collection[Any] | None) -> Any:
         """Calls a method of every worker's `Switches`."""
         return self.in_workers(_switch, action, *args)
+
+
+def _has_graph_managers(worker: Any) -> bool:
+    return compat.has_graph_managers(worker.model_runner)
 
 
 def _switch(worker: Any, action: str, *args: Any) -> Any:

@@ -1,7 +1,9 @@
 """A model whose tensors have shapes and a device but no memory, and its compilation."""
 
 import dataclasses
+import tempfile
 import threading
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,6 @@ from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import get_tp_group, parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
-from vllm.utils.network_utils import get_file_store_init_method
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -23,6 +24,7 @@ from ascend_compile.backend.compiler import Compiler, Program
 from ascend_compile.backend.dump import Dump
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.devices.base import Device
+from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import give_prefill_its_own_range
 from ascend_compile.platform.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.session import Session
@@ -116,10 +118,11 @@ class WeightlessModel:
         assert session.dump
         limit = session.integration.device.graph_limit
         fit_capture_sizes(self._config, len(session.wrappers), session.integration.token_multiple, limit, 1)
-        mode, length = config.cudagraph_mode, self._config.uniform_decode_query_len
-        sizes = [(mode.mixed_mode(), tokens) for tokens in config.prefill_cudagraph_capture_token_sizes or ()]
+        mode, length = config.cudagraph_mode, compat.query_length(self._config)
+        mixed, decode = compat.capture_sizes(config)
+        sizes = [(mode.mixed_mode(), tokens) for tokens in mixed]
         if mode.separate_routine():
-            sizes += [(mode.decode_mode(), n * length) for n in config.decode_cudagraph_capture_request_sizes]
+            sizes += [(mode.decode_mode(), n * length) for n in decode]
         for kind, tokens in sizes:
             fitting = [p for p in session.dump.pieces if p.tokens and p.tokens[0] <= tokens <= p.tokens[1]]
             histories = [p.history for p in [p for p in fitting if p.tokens == (tokens, tokens)] or fitting]
@@ -140,7 +143,13 @@ def _first_rank(config: Any) -> Any:
     ranks, parallel.tensor_parallel_size, parallel.world_size = parallel.tensor_parallel_size, 1, 1
     how = {"local_rank": 0, "rank": 0, "is_driver_worker": True, "shared_worker_lock": threading.Lock()}
     wrapper.init_worker(
-        [{"vllm_config": config, "distributed_init_method": get_file_store_init_method(), **how}]
+        [
+            {
+                "vllm_config": config,
+                "distributed_init_method": f"file://{tempfile.gettempdir()}/ascend_compile_{uuid.uuid4().hex}",
+                **how,
+            }
+        ]
     )
     wrapper.init_device()
     parallel.tensor_parallel_size = parallel.world_size = ranks

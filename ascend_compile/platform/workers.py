@@ -9,6 +9,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from ascend_compile.platform import ascend, patches
 from ascend_compile.platform.plugin import active_platform
+from ascend_compile.platform.request import request_of
 from ascend_compile.platform.runner import GuardedRunner
 from ascend_compile.platform.session import Integration, Session
 from ascend_compile.platform.step_check import StepChecker
@@ -33,6 +34,13 @@ def __getattr__(name: str) -> type:
             super().load_model(*args, **kwargs)
             guarded = self.ascend_compile
             patches.apply(patches.MODEL, guarded, to=self.model_runner.get_model())
+            if not guarded.has_managers:
+                patches.apply(patches.FIRST_RUNNER, guarded)
+                request_of(self.vllm_config).reasons["check"] = (
+                    "this model runner allows it only for PIECEWISE pieces"
+                )
+                return
+            patches.apply(patches.POOLING, guarded, to=self.model_runner)
             patches.apply(patches.MODEL_STATE, guarded, to=self.model_runner.model_state)
             if guarded.session.options.check:
                 guarded.checker = StepChecker(guarded)
@@ -57,7 +65,8 @@ def __getattr__(name: str) -> type:
         "wake_up",
         "apply_model",
     ):
-        changes_weights(method)
+        if hasattr(base, method):
+            changes_weights(method)
     Worker.__name__ = Worker.__qualname__ = base.__name__
     return Worker
 

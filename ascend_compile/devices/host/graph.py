@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -81,6 +81,9 @@ class _Recorder(Watch):
     def run_kernel(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         args, kwargs = tree_map_only(Tensor, self._freeze, (args, kwargs))
         self._calls.append(functools.partial(kernel, *args, **kwargs))
+
+    def run_whole(self, op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+        raise CaptureError(f"{op} at {model_line()} runs code that a host graph cannot see")
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         with _NoHostReads():

@@ -17,14 +17,13 @@ from ascend_compile.platform import patches
 
 
 def register(vllm_config: Any) -> None:
-    gpu, mamba = "vllm.v1.worker.gpu", "vllm.model_executor.layers.mamba.ops"
+    gpu = "vllm.v1.worker.gpu"
     register_kernels(
         {
             f"{gpu}.buffer_utils._apply_write_kernel": _apply_write,
             f"{gpu}.sample.logprob.compute_token_logprobs": _token_logprobs,
             f"{gpu}.sample.logprob._ranks_kernel": _ranks,
             "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": _top_k_top_p,
-            f"{mamba}.gather_initial_states.gather_initial_states": _initial_states,
         }
     )
     # The rest know nothing of draft tokens, pipeline stages or recurrent states.
@@ -175,11 +174,6 @@ def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) -
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     return logits if k is None and p is None else apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)
-
-
-def _initial_states(state: Tensor, indices: Tensor, has_initial_state: Tensor) -> Tensor:
-    """vLLM's insists on a GPU."""
-    return state[indices].masked_fill(~has_initial_state.view(-1, *[1] * (state.ndim - 1)), 0)
 
 
 def apply_staged_writes(original: Any) -> Callable[..., None]:

@@ -16,7 +16,7 @@ from ascend_compile.devices.host import kernels
 from ascend_compile.devices.host.build import library
 from ascend_compile.graph_capture.watch import tensors_in
 from ascend_compile.platform import patches
-from ascend_compile.platform.host import experts, runner_kernels
+from ascend_compile.platform.host import experts, recurrent, runner_kernels
 
 _LEAST_KV_CACHE_BYTES = 1 << 30
 
@@ -44,6 +44,8 @@ class HostWorker(Worker):
         patches.apply(patches.HOST)
         runner_kernels.register(self.vllm_config)
         experts.register()
+        if self.model_config.is_hybrid:
+            recurrent.register()
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import subprocess
 
@@ -142,6 +143,23 @@ def test_switches_reach_our_rules_and_no_graphs_still_compiles(tmp_path):
     assert Outcome(run.report).fused.keys() == {"rms_norm", "add_rms_norm", "norm_quant", "rope", "swiglu"}
     requested, effective, reason = settings_in(run.report)["pass_config.fuse_attn_quant"]
     assert (requested, effective) == (True, False) and "splitting ops" in reason
+
+
+def start_under_an_old_number(folder):
+    import vllm.version
+
+    vllm.version.__version__ = "0.22.1"
+    multiprocessing.process._parent_process = None  # as in the process that a user starts
+    return len(generate(start(folder, "qwen3"), [[1, 2, 3]], 2)[0])
+
+
+@pytest.mark.slow
+def test_if_we_cannot_attach_the_log_says_why_and_vllm_serves(tmp_path):
+    finished = run_forked(start_under_an_old_number, tmp_path)
+    assert (
+        finished.result == 2
+        and finished.output.count("cannot attach, so vLLM runs without it: vLLM 0.22.1 is too old") == 1
+    )
 
 
 def test_off_leaves_vllm_ascend_as_it_is(tmp_path):

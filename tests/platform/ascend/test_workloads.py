@@ -5,7 +5,7 @@ import pytest
 from tests.engines import PROMPTS
 from tests.vision_models import gemma3, qwen2_5_vl, words_tokenizer
 from tests.workloads import slow
-from tools.forked import run_forked
+from tools.forked import ForkedError, run_forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
 from tools.null_npu.log import LaunchLog, kernels
@@ -29,7 +29,7 @@ WORKLOADS = {
     "sliding_windows": ("gemma3", {}),
     "ngram": ("qwen3", {"speculative_config": NGRAM}),
     "mtp": ("deepseek-v3", {"speculative_config": MTP, "config": {"num_nextn_predict_layers": 1}}),
-    "mamba2": ("mamba2", {"compilation_config": DECODE_ONLY}),
+    "mamba2": ("mamba2", {"compilation_config": {"cudagraph_mode": "PIECEWISE"}}),
     "qwen3_next": ("qwen3-next", {"compilation_config": DECODE_ONLY}),
     "lora": ("qwen3", {"enable_lora": True, "max_lora_rank": 8}),
     "connector": ("qwen3", {"kv_transfer_config": CONNECTOR}),
@@ -70,6 +70,14 @@ def test_pooling(tmp_path, name):
     compare(
         tmp_path, model, runner="pooling", enable_chunked_prefill=name == "qwen3", skip_tokenizer_init=False
     )
+
+
+@pytest.mark.parametrize(
+    ("choice", "cause"), [("off", "107027"), ("auto", r"causal_conv1d.py:\d+ reads a value on the host")]
+)
+def test_vllm_ascends_mamba2_cannot_be_in_a_full_graph(tmp_path, choice, cause):
+    with pytest.raises(ForkedError, match=cause):
+        run_engine(tmp_path, "mamba2", {"ASCEND_COMPILE": choice}, compilation_config=DECODE_ONLY)
 
 
 def test_data_parallel(tmp_path):

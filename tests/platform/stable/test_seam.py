@@ -1,0 +1,57 @@
+"""vllm-ascend's last stable line, 0.23, which has vLLM's first model runner."""
+
+import contextlib
+
+import pytest
+
+from ascend_compile.graph_capture.graph import StaleGraphError
+from tests.engines import failing, replaced, runner_of
+from tools.forked import Forked
+from tools.host import generate
+from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
+from tools.null_npu.log import LaunchLog
+from tools.null_npu.models import write_model
+from tools.served import serve
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3", "qwen3-w8a8"])
+def test_fewer_launches_than_the_peer(tmp_path, model):
+    peer, ours = (
+        run_engine(tmp_path / choice, model, {"ASCEND_COMPILE": choice}) for choice in ("off", "auto")
+    )
+    print(f"{model}: {len(ours.log.layer())} launches for the peer's {len(peer.log.layer())}")
+    assert len(ours.log.layer()) < len(peer.log.layer())
+    assert {graph["mode"] for graph in ours.report["graphs"]} == {"FULL", "PIECEWISE"}
+
+
+def test_vllm_serve(tmp_path):
+    command = ["vllm", "serve", write_model("qwen3", tmp_path / "model"), "-O3", *SERVER_FLAGS, NO_SELF_CHECK]
+    with serve(command, tmp_path, {"NULL_NPU_LOG": str(tmp_path)}) as server:
+        server.complete([1, 2, 3], max_tokens=4, ignore_eos=True)
+        steps = [
+            server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("PIECEWISE", "FULL")
+        ]
+        assert steps == [1, 3] and "ascend_compile on Ascend A2: fused" in server.output
+    assert "SwiGlu" in LaunchLog.read(tmp_path).layer()
+
+
+@pytest.fixture
+def llm(tmp_path):
+    with contextlib.closing(Forked(start, tmp_path, "qwen3")) as engine:
+        yield engine
+
+
+def test_a_moved_buffer_or_weight_is_an_error_that_names_it(llm):
+    runner = runner_of(llm)
+    assert len(generate(llm, [[1, 2, 3]], 3)[0]) == 3
+    with (
+        replaced(runner, "positions", runner.positions.clone()),
+        failing(llm, StaleGraphError, "FULL graph for 4 tokens.*positions.*changed its address"),
+    ):
+        generate(llm, [[1] * 9], 3)
+    weight = runner.get_model().model.norm.weight
+    weight.data = weight.data.clone()
+    with pytest.raises(StaleGraphError, match=r"model\.norm\.weight changed its address"):
+        generate(llm, [[1, 2, 3]], 3)
