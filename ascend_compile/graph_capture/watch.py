@@ -58,6 +58,8 @@ class Watch(TorchDispatchMode):
             return self.run_whole(op, args, kwargs)
         if op.namespace in _EXPANDED:
             return self.expand(op, args, kwargs)
+        if op is torch.ops.aten.copy_.default and _is_same_view(*args[:2]):
+            return args[0]  # such as the two that end vllm-ascend's attention, where no pass can see them
         if self.capturing and (reason := self._refusal(op, args, kwargs)):
             raise CaptureError(f"{op} at {model_line()} {reason}, which a captured graph cannot do")
         written = list(tensors_in(written_arguments(op, args, kwargs)))
@@ -150,6 +152,15 @@ def active_watch() -> Watch | None:
 def unwatched(call: Callable[[], Any]) -> Any:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         return call()
+
+
+def _is_same_view(a: Tensor, b: Any) -> bool:
+    alike = isinstance(b, Tensor) and (a.device, a.is_conj(), a.is_neg()) == (
+        b.device,
+        b.is_conj(),
+        b.is_neg(),
+    )
+    return alike and signature(a) == signature(b)
 
 
 def _size_depends_on_data(op: OpOverload, args: Any, kwargs: Any) -> bool:

@@ -1,10 +1,13 @@
 """An engine in this process, which `verify` and `bench` drive one batch at a time."""
 
 import os
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ascend_compile.platform.engine_flags import refusals_of
+
+_WATCHED_TOKENS = 128
 
 
 class OfflineEngine:
@@ -14,12 +17,17 @@ class OfflineEngine:
         from vllm.v1.engine.llm_engine import LLMEngine
         from vllm.v1.executor import Executor
 
+        engine_args.logprobs_mode, engine_args.max_logprobs = "raw_logits", _WATCHED_TOKENS
         with refusals_of(engine_args.model):
             self.config = engine_args.create_engine_config()
             if self.config.model_config.runner_type != "generate":
                 raise ValueError("this command needs a model that generates text")
+        self.adjust_config()
         self.engine = LLMEngine(self.config, Executor.get_class(self.config), log_stats=False)
         self._requests = 0
+
+    def adjust_config(self) -> None:
+        """For settings that depend on the model."""
 
     def submit(self, prompts: Sequence[Sequence[int]], count: int, **sampling: Any) -> list[str]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -37,6 +45,20 @@ class OfflineEngine:
         while self.engine.has_unfinished_requests():
             finished |= {output.request_id: output.outputs[0] for output in self.engine.step()}
         return [finished[name] for name in names]
+
+    def logits(
+        self, batches: Sequence[Sequence[Sequence[int]]], count: int
+    ) -> list[list[tuple[int, list[float]]]]:
+        """For each request and step: the token chosen, and the logits of a fixed sample of the vocabulary."""
+        size = self.config.model_config.get_vocab_size()
+        watched = random.Random(0).sample(range(size), min(size, _WATCHED_TOKENS))
+        results = []
+        for batch in batches:
+            self.engine.reset_prefix_cache()
+            for output in self.complete(batch, count, logprobs=len(watched), logprob_token_ids=watched):
+                steps = zip(output.token_ids, output.logprobs, strict=True)
+                results.append([(token, [step[i].logprob for i in watched]) for token, step in steps])
+        return results
 
     def in_workers(self, function: Callable[..., Any], *args: Any) -> Any:
         """The first rank's result of `function(worker, *args)`."""

@@ -64,7 +64,9 @@ HOST = (
         "host.collectives:plain_graph_capture",
         "It asserts that the communicator is CUDA's or XPU's.",
     ),
-    Patch("vllm.forward_context:_compute_sp_num_tokens", "host.graphs:outside_the_graph", _ALWAYS_ON_THE_HOST),
+    Patch(
+        "vllm.forward_context:_compute_sp_num_tokens", "host.graphs:outside_the_graph", _ALWAYS_ON_THE_HOST
+    ),
     Patch("vllm.forward_context:DPMetadata.make", "host.graphs:outside_the_graph", _ALWAYS_ON_THE_HOST),
     Patch(
         "vllm.v1.worker.gpu.block_table:BlockTables.apply_staged_writes",
@@ -153,6 +155,16 @@ POOLING = (
 MODEL_STATE = (
     Patch(":prepare_attn", "runner:remember_batch", "A replay is not told of its batch or metadata."),
 )
+_UNTIMED = "vLLM does not time it apart from the rest, and `bench` does."
+TIMED_COMPILER = (
+    Patch("vllm.compilation.backends:CompilerManager.compile", "probes:timed", _UNTIMED),
+    Patch("vllm.compilation.backends:VllmBackend.configure_post_pass", "probes:timed", _UNTIMED),
+)
+TIMED_MODEL = (
+    Patch(":cudagraph_manager.run_fullgraph", "probes:timed", _UNTIMED),
+    Patch(":model.compute_logits", "probes:timed", _UNTIMED),
+)
+
 WHILE_VERIFYING = (
     Patch(":dispatch", "switches:switched_dispatch", "No setting leaves out one graph of a running engine."),
 )
@@ -185,10 +197,10 @@ def obstacle(patches: Sequence[Patch]) -> str | None:
 
 
 @contextlib.contextmanager
-def applied(patches: Sequence[Patch], *context: Any) -> Iterator[None]:
-    places = [_locate(patch, None) for patch in patches]
+def applied(patches: Sequence[Patch], *context: Any, to: Any = None) -> Iterator[None]:
+    places = [_locate(patch, to) for patch in patches]
     originals = [getattr(*place) for place in places]
-    apply(patches, *context)
+    apply(patches, *context, to=to)
     try:
         yield
     finally:

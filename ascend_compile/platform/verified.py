@@ -9,8 +9,6 @@ from ascend_compile.platform import compat
 from ascend_compile.platform.engine_flags import parse_engine_flags
 from ascend_compile.platform.offline import OfflineEngine
 
-_WATCHED_TOKENS = 128
-
 
 class VerifiedEngine(OfflineEngine):
     def __init__(self, model: str, flags: Sequence[str], as_reference: bool) -> None:
@@ -21,7 +19,6 @@ class VerifiedEngine(OfflineEngine):
 
         if choice() == "off" or not active_platform():
             raise InputError(f"there is nothing of ours to verify: vLLM's platform is {describe_platform()}")
-        args.logprobs_mode, args.max_logprobs = "raw_logits", _WATCHED_TOKENS
         if as_reference:
             args.optimization_level, args.compilation_config = 0, CompilationConfig()
         super().__init__(args)
@@ -47,20 +44,6 @@ class VerifiedEngine(OfflineEngine):
                 [random.Random(w).randrange(model.get_vocab_size()) for w in text.split()] for text in texts
             ]
         return [self.engine.get_tokenizer().encode(text) for text in texts]
-
-    def logits(
-        self, batches: Sequence[Sequence[Sequence[int]]], count: int
-    ) -> list[list[tuple[int, list[float]]]]:
-        """For each request and step: the token chosen, and the logits of a fixed sample of the vocabulary."""
-        size = self.config.model_config.get_vocab_size()
-        watched = random.Random(0).sample(range(size), min(size, _WATCHED_TOKENS))
-        results = []
-        for batch in batches:
-            self.engine.reset_prefix_cache()
-            for output in self.complete(batch, count, logprobs=len(watched), logprob_token_ids=watched):
-                steps = zip(output.token_ids, output.logprobs, strict=True)
-                results.append([(token, [step[i].logprob for i in watched]) for token, step in steps])
-        return results
 
     def switch(self, action: str, *args: Collection[Any] | None) -> Any:
         """Calls a method of every worker's `Switches`."""

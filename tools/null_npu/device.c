@@ -21,7 +21,17 @@ static const char *env(const char *name, const char *fallback) {
     return value ? value : fallback;
 }
 
+/* How many kernels a device would have run. A replay adds those of its capture, and an update adds none. */
+int64_t null_npu_launches;
+static int64_t *capturing;
+static void count(const char *name) {
+    static int updating;
+    if (strstr(name, "TaskUpdate")) updating = strstr(name, "Begin") != 0;
+    if (!updating && strncmp(name, "aclmdl", 6) && !strstr(name, "Synchronize")) ++*(capturing ? capturing : &null_npu_launches);
+}
+
 int null_npu_log(const char *line) {
+    count(line);
     if (!getenv("NULL_NPU_LOG")) return 0;
     char path[4096];
     snprintf(path, sizeof path, "%s/%d.log", getenv("NULL_NPU_LOG"), getpid());
@@ -161,7 +171,6 @@ int aclrtQueryEventWaitStatus(void *event, int *status) { *status = 0; return 0;
 int aclrtStreamQuery(void *stream, int *status) { *status = 0; return 0; }
 
 /* One capture at a time, seen by every stream. Like CANN, and unlike torch_npu, we refuse to wait during it. */
-static void *capturing;
 static int wait(const char *name) { return capturing ? STREAM_IS_CAPTURED : null_npu_log(name); }
 int aclrtSynchronizeStream(void) { return wait(__func__); }
 int aclrtSynchronizeStreamWithTimeout(void) { return wait(__func__); }
@@ -171,10 +180,11 @@ int aclmdlRICaptureBegin(void) {
     static int graphs;
     if (getenv("NULL_NPU_MAX_GRAPHS") && graphs >= atoi(getenv("NULL_NPU_MAX_GRAPHS"))) return OUT_OF_STREAMS;
     graphs++;
-    handle(&capturing);
+    capturing = calloc(1, sizeof *capturing);
     return null_npu_log(__func__);
 }
 int aclmdlRICaptureEnd(void *stream, void **model) { *model = capturing; capturing = 0; return null_npu_log(__func__); }
+int aclmdlRIExecuteAsync(int64_t *model) { null_npu_launches += *model; return null_npu_log(__func__); }
 int aclmdlRICaptureGetInfo(void *stream, int *status, void **model) {
     *status = capturing != 0;
     if (model) *model = capturing;

@@ -9,11 +9,11 @@ from tools.null_npu.engine import run_engine
 @pytest.mark.parametrize(
     ("model", "launches"),
     [
-        ("llama", 14),
-        ("qwen3", 12),
-        ("qwen3-w8a8-other-sizes", 13),
-        ("qwen3-w8a8-dynamic", 13),
-        ("gemma3", 15),
+        ("llama", 12),
+        ("qwen3", 10),
+        ("qwen3-w8a8-other-sizes", 11),
+        ("qwen3-w8a8-dynamic", 11),
+        ("gemma3", 13),
     ],
 )
 def test_launches(tmp_path, model, launches):
@@ -24,7 +24,7 @@ def test_moe_layers_that_take_their_name_compile_once(tmp_path):
     shallow, deep = (
         run_engine(tmp_path / str(n), "qwen3-moe", config={"num_hidden_layers": n}) for n in (2, 8)
     )
-    assert len(deep.log.layer()) == 18
+    assert len(deep.log.layer()) == 16
     assert [(run.report["pieces"], run.report["distinct_pieces"]) for run in (shallow, deep)] == [
         (3, 3),
         (9, 3),

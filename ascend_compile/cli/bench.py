@@ -1,0 +1,213 @@
+"""Compare the levels with the platform's own compiler: speed, start-up, compile time and memory."""
+
+import argparse
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import math
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ascend_compile.cli.bench_result import FORMAT, Result, chart, print_result, read_result
+from ascend_compile.cli.logits import TOLERANCES, largest_error
+from ascend_compile.cli.remote import Remote, add_model_argument
+from ascend_compile.cli.terminal import progress
+from ascend_compile.files import InputError, write_atomically
+
+_STEPS, _CONTEXT, _LONG_CONTEXT, _PREFILL = 8, 16, 2000, 512
+
+
+@dataclass(frozen=True)
+class _Contender:
+    level: int = 3
+    without: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+
+
+_OURS = {
+    **{f"O{level}": _Contender(level) for level in range(4)},
+    **{
+        f"no-{feature}": _Contender(without=feature)
+        for feature in ("graphs", "fusion", "packing", "planning")
+    },
+}
+_BASELINES = {
+    "host": ("inductor", _Contender(config={"backend": "inductor"})),
+    "ascend": ("vllm-ascend", _Contender(env={"ASCEND_COMPILE": "off"})),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    names = [*_OURS, "baseline"]
+    parser.add_argument(
+        "--only",
+        type=_contenders,
+        default=names,
+        metavar="A,B",
+        help=f"which to run beside O0. All share the device's memory. Of: {', '.join(names)}",
+    )
+    parser.add_argument(
+        "--rounds", type=_count, default=5, metavar="N", help="turns for each contender (default: 5)"
+    )
+    parser.add_argument(
+        "--starts", type=_count, default=2, metavar="N", help="cold and warm starts of each (default: 2)"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path(), metavar="DIR", help="where the JSON and the chart go"
+    )
+    parser.add_argument("--compare", type=Path, metavar="JSON", help="an earlier result")
+
+
+def run(args: argparse.Namespace) -> int:
+    earlier, out = args.compare and read_result(args.compare.expanduser()), args.out.expanduser()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise InputError(f"cannot write the result to {out}: {error}") from error
+    result = _Race(args).run()
+    stem = out / f"bench_{datetime.datetime.now():%Y%m%d_%H%M%S}"
+    write_atomically(stem.with_suffix(".json"), json.dumps(result, indent=1) + "\n")
+    write_atomically(stem.with_suffix(".svg"), chart(result))
+    if args.json:
+        print(json.dumps(result, indent=1))
+    else:
+        print_result(result, earlier)
+        print(f"\n{stem}.json\n{stem}.svg")
+    return any(error is None or error > result["tolerance"] for error in result["errors"].values())
+
+
+class _Race:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def run(self) -> Result:
+        # Untimed, so that no contender pays for the download, the host's kernels or a cold disk.
+        with progress("Loading the model once"), self._start(_OURS["O0"], {}) as first:
+            facts = first.call("describe")
+        baseline, theirs = _BASELINES[facts["device"]]
+        chosen = {name: each for name, each in _OURS.items() if name in ("O0", *self._args.only)}
+        chosen |= {baseline: theirs} if "baseline" in self._args.only else {}
+        if facts["device"] == "ascend":
+            chosen.pop("no-packing", None)  # weight layouts are vllm-ascend's
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+            engines = {
+                name: stack.enter_context(engine)
+                for name, engine in self._starts(chosen, Path(scratch), facts["is_null"])
+            }
+            errors = self._count_launches(engines) if facts["is_null"] else self._race(engines, facts)
+        packages = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend")
+        return {
+            "format": FORMAT,
+            "model": self._args.model,
+            "flags": self._args.engine_flags,
+            "machine": "the null NPU" if facts["is_null"] else f"{facts['device']} ({facts['name']})",
+            "versions": {
+                name: each.version
+                for name in packages
+                for each in importlib.metadata.distributions(name=name)
+            },
+            **{name: facts[name] for name in ("dtype", "is_null")},
+            "baseline": baseline,
+            "tolerance": TOLERANCES[facts["dtype"]],
+            "errors": errors,
+            "measures": self._measures,
+        }
+
+    def _starts(
+        self, chosen: dict[str, _Contender], scratch: Path, is_null: bool
+    ) -> Iterator[tuple[str, Remote]]:
+        """Times the starts, and yields each contender's last engine. An ablation's starts are not timed."""
+        for turn in reversed(range(self._args.starts)):
+            for name, contender in chosen.items():
+                caches = {
+                    variable: str(scratch / f"{name}-{turn}" / variable)
+                    for variable in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
+                }
+                if contender.without:
+                    kinds = ["untimed"] * (not turn)
+                else:
+                    kinds = ["cold"] if is_null else ["cold", "warm"]
+                for kind in kinds:
+                    with progress(
+                        f"Starting {name} ({kind}, {self._args.starts - turn} of {self._args.starts})"
+                    ):
+                        began = time.perf_counter()
+                        engine = self._start(contender, caches)
+                        seconds = time.perf_counter() - began
+                    if kind != "untimed" and not is_null:
+                        self._note(f"{kind}_start", name, seconds)
+                    if kind == "cold" and contender.level:
+                        facts = engine.call("describe")
+                        self._note("compile", name, facts["compile_seconds"])
+                        self._note("backend", name, facts["backend_seconds"])
+                    if turn or kind != kinds[-1]:
+                        with engine:
+                            continue
+                    yield name, engine
+
+    def _count_launches(self, engines: dict[str, Remote]) -> dict[str, float | None]:
+        for name, engine in engines.items():
+            self._note("launches", name, engine.call("launches"))
+        return dict.fromkeys(engines, 0.0)
+
+    def _race(self, engines: dict[str, Remote], facts: dict[str, Any]) -> dict[str, float | None]:
+        with progress("Checking each contender's logits"):
+            logits = {name: engine.call("sample_logits") for name, engine in engines.items()}
+        tasks: dict[str, tuple[Any, ...]] = {
+            f"decode_{n}": ("decode", n, _CONTEXT, _STEPS) for n in (1, 8, 32) if n <= facts["most_requests"]
+        }
+        tasks["model_part"] = "model_part", _CONTEXT, _STEPS
+        if facts["most_tokens"] > _PREFILL:
+            tasks["prefill"] = "prefill", _PREFILL
+        if facts["most_tokens"] > _LONG_CONTEXT + 2 * _STEPS:
+            tasks["decode_long"] = "decode", 1, _LONG_CONTEXT, _STEPS
+        for turn in range(self._args.rounds):
+            with progress(f"Round {turn + 1} of {self._args.rounds}"):
+                for measure, task in tasks.items():
+                    for name, engine in list(engines.items())[:: -1 if turn % 2 else 1]:
+                        if measure == "model_part" and name == ("O3" if "O3" in engines else "O0"):
+                            self._note(
+                                "floor", "O0", engines["O0"].call("probe", "seconds_to_read_the_weights")
+                            )
+                        self._note(measure, name, engine.call(*task))
+        for name, engine in engines.items():
+            for kind, size in engine.call("probe", "memory").items():
+                self._note({"graphs": "graph_memory", "peak": "peak_memory"}[kind], name, size)
+        errors = {name: largest_error(each, logits["O0"]) for name, each in logits.items()}
+        return {name: error if math.isfinite(error) else None for name, error in errors.items()}
+
+    def _start(self, contender: _Contender, env: dict[str, str]) -> Remote:
+        how = contender.level, contender.config, contender.without
+        return Remote(
+            "benched:BenchedEngine", self._args.model, self._args.engine_flags, *how, env=env | contender.env
+        )
+
+    def _note(self, measure: str, name: str, value: float | None) -> None:
+        if value is not None:
+            self._measures[measure][name].append(value)
+
+
+def _contenders(text: str) -> list[str]:
+    names = [
+        "baseline" if name in dict(_BASELINES.values()) else name.lstrip("-")
+        for name in text.replace(",", " ").split()
+    ]
+    if unknown := [name for name in names if name not in (*_OURS, "baseline")]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(_OURS)} and baseline")
+    return names
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

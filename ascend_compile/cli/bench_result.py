@@ -1,0 +1,148 @@
+"""A benchmark's result: its file, its tables and its chart."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import escape
+
+from ascend_compile.cli.terminal import print_table
+from ascend_compile.files import InputError, read_versioned
+
+FORMAT = 1
+Result = dict[str, Any]
+"""Its `measures` are samples, by measure and then by contender. Sample i of each contender is from round i."""
+
+MEASURES = {
+    "decode_1": ("Decode step, batch 1", "ms"),
+    "decode_8": ("Decode step, batch 8", "ms"),
+    "decode_32": ("Decode step, batch 32", "ms"),
+    "decode_long": ("Decode step, 2,000-token context", "ms"),
+    "prefill": ("Prefill of 512 tokens", "ms"),
+    "model_part": ("The model's part of a batch-1 step", "ms"),
+    "floor": ("Floor: reading the weights once", "ms"),
+    "launches": ("Launches in a decode step", ""),
+    "cold_start": ("Cold start", "s"),
+    "warm_start": ("Warm start", "s"),
+    "compile": ("Compile time, with Dynamo", "s"),
+    "backend": ("Compile time, backend alone", "s"),
+    "graph_memory": ("Graph memory", "MiB"),
+    "peak_memory": ("Peak memory", "MiB"),
+}
+_SCALES = {"ms": 1e3, "s": 1, "MiB": 2**-20, "": 1}
+
+
+def read_result(path: Path) -> Result:
+    result = read_versioned(path, "benchmark result", FORMAT)
+    try:
+        for by_contender in result["measures"].values():
+            for samples in by_contender.values():
+                math.isfinite(statistics.median(samples))
+        return {name: result[name] for name in ("model", "machine", "measures")} | result
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(f"{path} is not a whole benchmark result: {error!r}") from error
+
+
+def print_result(result: Result, earlier: Result | None) -> None:
+    measures, names, baseline = result["measures"], list(result["errors"]), result["baseline"]
+    print(f"{result['model']} in {result['dtype']} on {result['machine']}. Median, and half the range.\n")
+    rows = [
+        [title, *(_figure(measures[key].get(name), unit) for name in names)]
+        for key, title, unit in _present(result)
+    ]
+    if not result["is_null"]:
+        rows.append(
+            [
+                "Error in the logits, against O0",
+                *(_error(result["errors"][name], result["tolerance"]) for name in names),
+            ]
+        )
+    print_table([["", *names], *rows])
+    if baseline in names:
+        print(f"\nHow many times better than {baseline}, round by round:\n")
+        others = [name for name in names if name != baseline]
+        rows = [
+            [title, *(_ratio(measures[key].get(baseline), measures[key].get(name)) for name in others)]
+            for key, title, _ in _present(result)
+        ]
+        print_table([["", *others], *(row for row in rows if any(row[1:]))])
+    print()
+    for label, top, bottom in (
+        ("O3's model part is {} times the floor.", ("model_part", "O3"), ("floor", "O0")),
+        ("O3's peak memory is {} times O0's.", ("peak_memory", "O3"), ("peak_memory", "O0")),
+    ):
+        if ratio := _ratio(*(measures.get(key, {}).get(name) for key, name in (top, bottom))):
+            print(label.format(ratio))
+    if earlier:
+        print(f"\nChange since the earlier result, of {earlier['model']} on {earlier['machine']}:\n")
+        rows = [
+            [
+                title,
+                *(
+                    _change(earlier["measures"].get(key, {}).get(name), measures[key].get(name))
+                    for name in names
+                ),
+            ]
+            for key, title, _ in _present(result)
+        ]
+        print_table([["", *names], *rows])
+        print("\n~ marks a change whose two ranges overlap.")
+
+
+def chart(result: Result) -> str:
+    """A panel of bars for each measure, with each bar's range as a line."""
+    names, parts = list(result["errors"]), []
+    panels, height = list(_present(result)), 44 + 18 * len(result["errors"])
+    for i, (key, title, unit) in enumerate(panels):
+        left, top, samples = 16 + 470 * (i % 2), 56 + height * (i // 2), result["measures"][key]
+        scale = 210 / (max(map(max, samples.values())) or 1)
+        parts.append(f'<text x="{left}" y="{top}" font-weight="bold">{escape(title)}</text>')
+        for row, name in enumerate(name for name in names if name in samples):
+            values, x, y = samples[name], left + 120, top + 18 * (row + 1)
+            colour = "#0a5fc2" if name == "O3" else "#d97706" if name == result["baseline"] else "#9aa5b1"
+            parts += [
+                f'<text x="{x - 6}" y="{y}" text-anchor="end">{escape(name)}</text>',
+                f'<rect x="{x}" y="{y - 11}" width="{statistics.median(values) * scale:.1f}" height="14" fill="{colour}"/>',
+                f'<path d="M{x + min(values) * scale:.1f} {y - 4}H{x + max(values) * scale:.1f}" stroke="black"/>',
+                f'<text x="{x + max(values) * scale + 6:.1f}" y="{y}">{_figure(values, unit)}</text>',
+            ]
+    heading = escape(f"{result['model']} on {result['machine']}. Shorter is better.")
+    size = f'width="950" height="{50 + height * math.ceil(len(panels) / 2)}"'
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+        f'<rect {size} fill="white"/><text x="16" y="24" font-size="15">{heading}</text>{"".join(parts)}</svg>\n'
+    )
+
+
+def _present(result: Result) -> Iterator[tuple[str, str, str]]:
+    return ((key, title, unit) for key, (title, unit) in MEASURES.items() if result["measures"].get(key))
+
+
+def _figure(samples: Sequence[float] | None, unit: str) -> str:
+    if not samples:
+        return ""
+    middle = statistics.median(samples) * _SCALES[unit]
+    digits = 0 if middle >= 100 or not unit else 1 if middle >= 10 else 2
+    return f"{middle:.{digits}f} {unit}".strip() + _spread(samples)
+
+
+def _spread(samples: Sequence[float]) -> str:
+    middle = statistics.median(samples)
+    return f" ±{(max(samples) - min(samples)) / 2 / middle:.0%}" if len(samples) > 1 and middle else ""
+
+
+def _ratio(top: Sequence[float] | None, bottom: Sequence[float] | None) -> str:
+    ratios = [a / b for a, b in zip(top or (), bottom or (), strict=False) if a and b]
+    return f"{statistics.median(ratios):.2f}{_spread(ratios)}" if ratios else ""
+
+
+def _change(old: Sequence[float] | None, new: Sequence[float] | None) -> str:
+    if not (old and new and statistics.median(old)):
+        return ""
+    overlap = min(old) <= max(new) and min(new) <= max(old)
+    return f"{'~' * overlap}{statistics.median(new) / statistics.median(old) - 1:+.0%}"
+
+
+def _error(error: float | None, tolerance: float) -> str:
+    return "WRONG" if error is None else f"{error:.2g}" + " WRONG" * (error > tolerance)

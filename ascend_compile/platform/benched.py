@@ -1,0 +1,123 @@
+"""One contender of `ascend-compile bench`. Times are in seconds."""
+
+import random
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ascend_compile.files import InputError
+from ascend_compile.platform.engine_flags import our_options, parse_engine_flags
+from ascend_compile.platform.offline import OfflineEngine
+
+_CACHED_TOKENS = 8192
+_WARM_UP_STEPS = 2
+
+
+class BenchedEngine(OfflineEngine):
+    def __init__(
+        self, model: str, flags: Sequence[str], level: int, config: Mapping[str, Any], without: str | None
+    ) -> None:
+        args = parse_engine_flags(model, flags, max_num_seqs=32, max_model_len=-1, enable_prefix_caching=True)
+        from vllm.config import CompilationConfig, CUDAGraphMode
+
+        from ascend_compile.platform import patches, plugin, probes
+
+        args.optimization_level = level
+        if level == 0:
+            args.compilation_config = CompilationConfig()
+        vars(args.compilation_config).update(config)
+        if plugin.choice() == "off":
+            args.compilation_config.inductor_compile_config.pop("ascend_compile", None)
+        elif not plugin.active_platform():
+            raise InputError(
+                f"vLLM's platform is {plugin.describe_platform()}; ASCEND_COMPILE=host runs on any machine"
+            )
+        elif probes.null_npu_launches(None) is not None:
+            our_options(args)["self_check"] = False
+        if without == "graphs":
+            args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        elif without:
+            our_options(args)["disable"] = _rules_of(without)
+        self._compiler = probes.Stopwatch()
+        with patches.applied(patches.TIMED_COMPILER, self._compiler):
+            super().__init__(args)
+        self._random = random.Random(0)
+
+    def adjust_config(self) -> None:
+        """A small KV cache, since every contender is on the device at once."""
+        model, parallel, cache = (
+            self.config.model_config,
+            self.config.parallel_config,
+            self.config.cache_config,
+        )
+        per_token = (
+            2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
+        )
+        if not (cache.kv_cache_memory_bytes or model.is_hybrid or model.is_attention_free):
+            cache.kv_cache_memory_bytes = per_token * model.dtype.itemsize * _CACHED_TOKENS
+
+    def describe(self) -> dict[str, Any]:
+        """The compiler's time is unknown with several ranks, whose workers are other processes."""
+        return {
+            "dtype": str(self.config.model_config.dtype).removeprefix("torch."),
+            "most_tokens": self.config.model_config.max_model_len,
+            "most_requests": self.config.scheduler_config.max_num_seqs,
+            "backend_seconds": sum(self._compiler.laps)
+            if self.config.parallel_config.world_size == 1
+            else None,
+            "compile_seconds": self.config.compilation_config.compilation_time,
+            "is_null": self.probe("null_npu_launches") is not None,
+            **self.probe("machine"),
+        }
+
+    def probe(self, name: str) -> Any:
+        from ascend_compile.platform import probes
+
+        return self.in_workers(getattr(probes, name))
+
+    def sample_logits(self) -> Any:
+        return self.logits([[self._prompt(n, random.Random(n)) for n in (3, 8, 21)]], 4)
+
+    def decode(self, batch: int, context: int, steps: int) -> float:
+        """The median step. The prompts are the same every time, so that the prefix cache holds them."""
+        prompts = [self._prompt(context, random.Random(i)) for i in range(batch)]
+        self.submit(prompts, steps + _WARM_UP_STEPS + 2)
+        laps = []
+        while self.engine.has_unfinished_requests():
+            start = time.perf_counter()
+            self.engine.step()
+            laps.append(time.perf_counter() - start)
+        return statistics.median(laps[-steps - 1 : -1])  # with async scheduling, the last one only collects
+
+    def model_part(self, context: int, steps: int) -> float | None:
+        """Of a step at batch 1: the graph and the LM head."""
+        if not self.probe("start_timing_the_model"):
+            return None
+        self.decode(1, context, steps)
+        laps = self.probe("stop_timing_the_model")[-2 * steps :]
+        return statistics.median(map(sum, zip(laps[::2], laps[1::2], strict=False)))
+
+    def prefill(self, tokens: int) -> float:
+        prompt, start = self._prompt(tokens, self._random), time.perf_counter()
+        self.complete([prompt], 1)
+        return time.perf_counter() - start
+
+    def launches(self) -> int:
+        """In one whole decode step at batch 1 on the null NPU, the runner's and the sampler's included."""
+        totals = []
+        for count in 2, 3, 4:
+            before = self.probe("null_npu_launches")
+            self.complete([self._prompt(4, self._random)], count)
+            totals.append(self.probe("null_npu_launches") - before)
+        return int(totals[2] - totals[1])
+
+    def _prompt(self, length: int, rng: random.Random) -> list[int]:
+        return rng.choices(range(self.config.model_config.get_vocab_size()), k=length)
+
+
+def _rules_of(feature: str) -> list[str]:
+    from ascend_compile.passes.rules import RULES
+
+    fusions = sorted({rule.name for rule in RULES} - {"linear", "pack_weights"})
+    return {"fusion": fusions, "packing": ["pack_weights"], "planning": ["plan_memory"]}[feature]

@@ -1,0 +1,102 @@
+"""What `bench` measures inside a worker. None of it needs our compiler, so baselines get the same."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import resource
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ascend_compile.platform import compat, patches
+
+
+@dataclass
+class Stopwatch:
+    wait: Callable[[], None] = lambda: None
+    laps: list[float] = field(default_factory=list)
+
+
+def timed(stopwatch: Stopwatch, original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        stopwatch.wait()
+        start = time.perf_counter()
+        result = original(*args, **kwargs)
+        stopwatch.wait()
+        stopwatch.laps.append(time.perf_counter() - start)
+        return result
+
+    return call
+
+
+def start_timing_the_model(worker: Any) -> bool:
+    """Only a FULL graph is the model and nothing else."""
+    runner = worker.model_runner
+    if not (compat.has_graph_managers(runner) and getattr(runner.cudagraph_manager, "graphs", None)):
+        return False
+    worker.ascend_compile_timing = stack, stopwatch = contextlib.ExitStack(), Stopwatch(_waiter(worker))
+    stack.enter_context(patches.applied(patches.TIMED_MODEL, stopwatch, to=runner))
+    return True
+
+
+def stop_timing_the_model(worker: Any) -> list[float]:
+    stack, stopwatch = worker.ascend_compile_timing
+    stack.close()
+    return list(stopwatch.laps)
+
+
+@torch.inference_mode()
+def seconds_to_read_the_weights(worker: Any) -> float:
+    """An embedding table counts only as the LM head, since a step reads one row of it otherwise."""
+    named = worker.get_model().named_parameters(remove_duplicate=False)
+    weights = {
+        id(w): w for name, w in named if "embed_tokens" not in name and w.is_contiguous() and not w.nbytes % 4
+    }
+    words, wait, best = (
+        [w.view(-1).view(torch.float32) if w.is_cpu else w for w in weights.values()],
+        _waiter(worker),
+        [],
+    )
+    for _ in range(5):
+        wait()
+        start = time.perf_counter()
+        for each in words:
+            each.sum()
+        wait()
+        best.append(time.perf_counter() - start)
+    return min(best)
+
+
+def memory(worker: Any) -> dict[str, int]:
+    if worker.device.type == "cpu":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        return {"graphs": worker.ascend_compile.session.report.memory.pool, "peak": peak}
+    from vllm.platforms import current_platform
+
+    from ascend_compile.devices.ascend.graph import AclGraphPool
+
+    peak = torch.get_device_module(worker.device).max_memory_reserved()
+    return {"graphs": AclGraphPool(current_platform.get_global_graph_pool).size(), "peak": peak}
+
+
+def null_npu_launches(worker: Any) -> int | None:
+    """None on anything but the null NPU."""
+    try:
+        return ctypes.c_int64.in_dll(ctypes.CDLL("libnull_npu.so", os.RTLD_NOLOAD), "null_npu_launches").value
+    except OSError:
+        return None
+
+
+def machine(worker: Any) -> dict[str, Any]:
+    if worker.device.type != "cpu":
+        return {"device": "ascend", "name": torch.get_device_module(worker.device).get_device_name()}
+    name = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return {"device": "host", "name": name}
+
+
+def _waiter(worker: Any) -> Callable[[], None]:
+    return torch.get_device_module(worker.device).synchronize
