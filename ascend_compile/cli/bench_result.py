@@ -12,7 +12,7 @@ from ascend_compile.files import InputError, read_versioned
 
 FORMAT = 1
 Result = dict[str, Any]
-"""Its `measures` are samples, by measure and then by contender. Sample i of each contender is from round i."""
+"""Its `measures` are samples, by measure and then by contender, in the order of the rounds."""
 
 MEASURES = {
     "decode_1": ("Decode step, batch 1", "ms"),
@@ -101,17 +101,19 @@ def chart(result: Result) -> str:
         for row, name in enumerate(name for name in names if name in samples):
             values, x, y = samples[name], left + 120, top + 18 * (row + 1)
             colour = "#0a5fc2" if name == "O3" else "#d97706" if name == result["baseline"] else "#9aa5b1"
+            low, middle, high = (pick(values) * scale for pick in (min, statistics.median, max))
             parts += [
                 f'<text x="{x - 6}" y="{y}" text-anchor="end">{escape(name)}</text>',
-                f'<rect x="{x}" y="{y - 11}" width="{statistics.median(values) * scale:.1f}" height="14" fill="{colour}"/>',
-                f'<path d="M{x + min(values) * scale:.1f} {y - 4}H{x + max(values) * scale:.1f}" stroke="black"/>',
-                f'<text x="{x + max(values) * scale + 6:.1f}" y="{y}">{_figure(values, unit)}</text>',
+                f'<rect x="{x}" y="{y - 11}" width="{middle:.1f}" height="14" fill="{colour}"/>',
+                f'<path d="M{x + low:.1f} {y - 4}H{x + high:.1f}" stroke="black"/>',
+                f'<text x="{x + high + 6:.1f}" y="{y}">{_figure(values, unit)}</text>',
             ]
     heading = escape(f"{result['model']} on {result['machine']}. Shorter is better.")
     size = f'width="950" height="{50 + height * math.ceil(len(panels) / 2)}"'
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-        f'<rect {size} fill="white"/><text x="16" y="24" font-size="15">{heading}</text>{"".join(parts)}</svg>\n'
+        f'<rect {size} fill="white"/><text x="16" y="24" font-size="15">{heading}</text>'
+        f"{''.join(parts)}</svg>\n"
     )
 
 

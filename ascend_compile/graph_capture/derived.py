@@ -1,6 +1,6 @@
 """Tensors computed from one weight, such as a packed copy, that follow the weight when it changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +17,9 @@ class WeightStamps(Protocol):
     def stamp(self, weight: Tensor) -> Any:
         """A value that changes when the weight does; None if this weight cannot be followed."""
 
+    def untouched(self, weights: Sequence[Tensor]) -> bool:
+        """A quick way to know that no stamp has changed, for a caller who alone takes their stamps."""
+
 
 class VersionStamps:
     """Sees writes to the tensor and its views, but not writes through `.data`."""
@@ -25,6 +28,9 @@ class VersionStamps:
 
     def stamp(self, weight: Tensor) -> Any:
         return signature(weight), 0 if weight.is_inference() else weight._version
+
+    def untouched(self, weights: Sequence[Tensor]) -> bool:
+        return not weights
 
 
 @dataclass
@@ -46,6 +52,9 @@ class DerivedWeights:
             with torch.inference_mode():
                 known[recipe] = _Derived(compute, compute(weight), self._stamps.stamp(weight))
         return known[recipe].value
+
+    def weights(self) -> list[Tensor]:
+        return list(self._by_weight)
 
     def refresh(self, everything: bool = False) -> int:
         """Recompute what has gone stale, and return how many values that was."""

@@ -1,6 +1,7 @@
 """The inputs of a FULL graph. Its replay takes no arguments, so we look for them where vLLM keeps them."""
 
 import functools
+import operator
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -83,27 +84,31 @@ class ModelState:
         )
         modules = {id(module): (name, module) for name, module in named}
         self._places = [place for name, module in modules.values() for place in _places(name, module, used)]
-        self._frozen = FrozenInputs([name for name, _, _ in self._places], self._values())
-        self._addresses = self._quick_look()
+        self._getters, self._keys = (
+            [holder.get for _, holder, _ in self._places],
+            [key for *_, key in self._places],
+        )
+        self._tensors = self._values()
+        self._frozen = FrozenInputs([name for name, _, _ in self._places], self._tensors)
+        self._addresses = list(map(address, self._tensors))
 
     def changes(self, thorough: bool) -> list[str]:
         """Unless `thorough`, only a new tensor or address prompts a look at shapes, strides and dtypes."""
-        now = self._quick_look()
-        if not thorough and now == self._addresses:
+        # This runs at every step, so each loop is in C. What is derived from a weight belongs to that tensor.
+        now = self._values()
+        if (
+            not thorough
+            and all(map(operator.is_, now, self._tensors))
+            and list(map(address, now)) == self._addresses
+        ):
             return []
-        replaced = [
-            f"{place[0]} is a new tensor"
-            for place, a, b in zip(self._places, self._addresses, now, strict=True)
-            if a != b
+        pairs = zip(self._places, self._tensors, now, strict=True)
+        return self._frozen.changes(now) or [
+            f"{place[0]} is a new tensor" for place, a, b in pairs if a is not b
         ]
-        return self._frozen.changes(self._values()) or replaced
 
     def _values(self) -> list[Any]:
-        return [holder.get(key) for _, holder, key in self._places]
-
-    def _quick_look(self) -> list[Any]:
-        # Identity counts too: what is derived from a weight belongs to that tensor.
-        return [(id(x), address(x)) if isinstance(x, Tensor) else None for x in self._values()]
+        return list(map(operator.call, self._getters, self._keys))
 
 
 class _Item:

@@ -94,8 +94,8 @@ def null_npu_launches(worker: Any) -> int | None:
 def machine(worker: Any) -> dict[str, Any]:
     if worker.device.type != "cpu":
         return {"device": "ascend", "name": torch.get_device_module(worker.device).get_device_name()}
-    name = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    return {"device": "host", "name": name}
+    vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return {"device": "host", "name": f"{platform.machine()} with {vectors}, {threads} threads"}
 
 
 def _waiter(worker: Any) -> Callable[[], None]:

@@ -31,6 +31,7 @@ class GuardedRunner:
         self.checker: StepChecker | None = None
         self.buffers: Buffers | None = None
         self.state: ModelState | None = None
+        self._derived_from: list[Any] = []
         self.sizes_are_planned = False
         self.batch: Any = None
         self.metadata: Any = None
@@ -40,13 +41,15 @@ class GuardedRunner:
         watches = [watch for watches in self.session.watches().values() for watch in watches]
         used = {storage for watch in watches for storage in watch.used}
         self.state = ModelState(self.runner, used)
+        self._derived_from = self.session.compiler.derived.weights()
         self.buffers = Buffers(self.runner, used) if self.has_managers else None
 
     def follow_weights(self) -> None:
         """Runs between steps, which is the one time when capturing again is safe."""
         announced, self.weights_may_have_changed = self.weights_may_have_changed, False
-        derived = self.session.compiler.derived
-        derived.refresh(everything=announced and not self.session.integration.device.stamps.sees_every_write)
+        derived, stamps = self.session.compiler.derived, self.session.integration.device.stamps
+        if announced or self.state is None or not stamps.untouched(self._derived_from):
+            derived.refresh(everything=announced and not stamps.sees_every_write)
         if self.state is None:
             return
         changes = "; ".join(self.state.changes(thorough=announced)[:4]) or None

@@ -1,6 +1,6 @@
 """The host device, and how each of our ops calls its C kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,9 @@ class CopyOnWriteStamps(VersionStamps):
                 object()
             )  # on the storage, since other compilations may watch it too
         return super().stamp(weight), getattr(storage, "ascend_compile_epoch", None)
+
+    def untouched(self, weights: Sequence[Tensor]) -> bool:
+        return all(map(torch._C._is_cow_tensor, weights))  # type: ignore[attr-defined]
 
 
 class HostDevice(Device):

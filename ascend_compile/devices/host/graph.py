@@ -92,10 +92,16 @@ class _Recorder(Watch):
     def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise CaptureError(f"{op} at {model_line()} changes a tensor's shape or storage in place")
+        if op is native.launch:  # it has no result to learn from
+            self._calls.append(native.encode(*args, **kwargs))
+            self._kept_alive += [x.detach() for x in tensors_in(args) if not self._arena.holds(x)]
+            return None
         if op is aten.lift_fresh.default:  # a literal, which the graph may go on to write to
             op = aten.clone.default
         result = self._run_harmlessly(op, args, kwargs, written)
         given = set(map(storage_id, tensors_in((args, kwargs))))
+        if op.is_view and all(storage_id(tensor) in given for tensor in tensors_in(result)):
+            return result
         moved: list[Tensor | None] = []
 
         def into_pool(tensor: Tensor) -> Tensor:
@@ -145,9 +151,7 @@ class _Recorder(Watch):
     def _record(self, op: OpOverload, args: Any, kwargs: Any, results: list[Tensor | None]) -> None:
         call: bytes | Callable[[], Any]
         out = results[0] if len(results) == 1 else None
-        if op is native.launch:
-            call = native.encode(*args, **kwargs)
-        elif op is aten.copy_.default:
+        if op is aten.copy_.default:
             call = _copy(args[0], args[1])
         elif all(result is None for result in results):
             call = functools.partial(op._op, *args, **kwargs)

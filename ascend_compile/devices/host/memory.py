@@ -49,6 +49,9 @@ class Arena:
         weakref.finalize(block, segment.taken.remove, (start, start + size))
         return torch.frombuffer(block, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
+    def holds(self, tensor: Tensor) -> bool:
+        return any(0 <= address(tensor) - address(each.whole) < len(each.memory) for each in self._segments)
+
     def borrow(self, tensor: Tensor) -> Tensor | None:
         """The same memory, without a hold on its block; None for a tensor from elsewhere."""
         for segment in self._segments:

@@ -33,6 +33,15 @@ INLINE void load_chunk(float *to, const Tensor *t, const int32_t *blocks, i64 he
     }
 }
 
+/* One head's rows lie too far apart for the processor to see what comes next. */
+INLINE void prefetch_chunk(const Tensor *t, const int32_t *blocks, i64 head, i64 first, i64 last) {
+    i64 block = first / t->size[1], place = first % t->size[1];
+    for (i64 p = first; blocks && p <= MIN(last, first + CHUNK - 1); p++) {
+        for (i64 line = 0; line < width(t) * t->step[3]; line += 64) __builtin_prefetch(at(t, blocks[block], place, head) + line);
+        if (++place == t->size[1]) place = 0, block++;
+    }
+}
+
 INLINE void softmax(float *scores, i64 length, float scale, float cap) {
     float largest = -INFINITY, total = 0;
     if (cap)
@@ -55,6 +64,8 @@ INLINE void attend(Launch *l, i64 token, i64 head, const int32_t *blocks, i64 fi
     for (i64 g = 0; g < group; g++) load_as(q + g * n, at(query, 0, token, head * group + g), width(query), dtype);
     for (i64 p = 0; p < length; p += CHUNK) {
         load_chunk(chunk, keys, blocks, head, first + p, last, dtype);
+        prefetch_chunk(keys, blocks, head, first + p + 2 * CHUNK, last);
+        prefetch_chunk(values, blocks, head, first + p, last);
         for (i64 g = 0; g < group; g++) {
             Floats dots[CHUNK] = {0};
             for (i64 i = 0; i < n; i += LANES)
