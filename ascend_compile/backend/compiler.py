@@ -67,7 +67,7 @@ class Compiler:
     ) -> None:
         """`rules` overrides the level's. `agree` turns this rank's self-check failure into any rank's."""
         self.options, self.device, self.report, self.cache = options, device, report, cache
-        self.dump, self.derived = dump, DerivedWeights(device.stamps)
+        self.dump, self.derived = dump, DerivedWeights(device.stamps, device.keep)
         self._rules = enabled_rules(options) if rules is None else rules
         self._factors, self._agree = factors or {}, agree
         self._programs: dict[str, Program] = {}

@@ -144,10 +144,11 @@ class _Race:
                         began = time.perf_counter()
                         engine = self._start(contender, caches)
                         seconds = time.perf_counter() - began
+                    facts = engine.call("describe")
                     if kind != "untimed" and not is_null:
                         self._note(f"{kind}_start", name, seconds)
+                        self._note(f"{kind}_engine", name, facts["start_seconds"])
                     if kind == "cold" and contender.level:
-                        facts = engine.call("describe")
                         self._note("compile", name, facts["compile_seconds"])
                         self._note("backend", name, facts["backend_seconds"])
                     if turn or kind != kinds[-1]:

@@ -30,6 +30,10 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def keep(self, derived: torch.Tensor) -> torch.Tensor:
+        """The same values, wherever a tensor that every step reads is best kept."""
+        return derived
+
     def is_best_kernel(self, target: Any) -> bool:
         return False
 

@@ -41,8 +41,8 @@ class _Derived:
 
 
 class DerivedWeights:
-    def __init__(self, stamps: WeightStamps) -> None:
-        self._stamps = stamps
+    def __init__(self, stamps: WeightStamps, keep: Callable[[Tensor], Tensor]) -> None:
+        self._stamps, self._keep = stamps, keep
         self._by_weight: Any = WeakIdKeyDictionary()
 
     def get(self, weight: Tensor, recipe: str, compute: Callable[[Tensor], Tensor]) -> Tensor:
@@ -50,7 +50,7 @@ class DerivedWeights:
         known = self._by_weight.setdefault(weight, {})
         if recipe not in known:
             with torch.inference_mode():
-                known[recipe] = _Derived(compute, compute(weight), self._stamps.stamp(weight))
+                known[recipe] = _Derived(compute, self._keep(compute(weight)), self._stamps.stamp(weight))
         return known[recipe].value
 
     def weights(self) -> list[Tensor]:

@@ -20,6 +20,27 @@ from ascend_compile.ops.effects import arguments_by_name, only_allocates, writte
 
 # Ops with Python bodies, which launch the real kernels.
 _EXPANDED = ("vllm", "vllm_ir", "ascend_compile_host")
+_VIEWS = (
+    "view",
+    "slice",
+    "select",
+    "transpose",
+    "t",
+    "permute",
+    "unsqueeze",
+    "squeeze",
+    "expand",
+    "chunk",
+    "split",
+    "split_with_sizes",
+)
+# They are most of a graph's ops, and can never copy.
+_PLAIN_VIEWS = {
+    getattr(packet, name)
+    for packet in (getattr(torch.ops.aten, view) for view in _VIEWS)
+    for name in packet.overloads()
+    if getattr(packet, name).is_view
+}
 _HOST_READS = ("item", "is_nonzero", "equal", "allclose", "_local_scalar_dense")
 _DATA_DEPENDENT = ("nonzero_numpy", "argwhere", "masked_select", "unique_consecutive")
 
@@ -38,6 +59,11 @@ class Step:
 class Watch(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Captured code is already compiled, and torch's guard against Dynamo costs more than an op."""
+        return False
+
     def __init__(self, device_type: str, check: bool = False, capturing: bool = True) -> None:
         """With `check`, every op is logged, and memory that nothing has written holds NaN."""
         super().__init__()
@@ -51,6 +77,8 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in _PLAIN_VIEWS:
+            return op(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
         given = set(map(storage_id, inputs))
         self.used |= given - self._made

@@ -66,6 +66,7 @@ class BenchedEngine(OfflineEngine):
             "backend_seconds": sum(self._compiler.laps)
             if self.config.parallel_config.world_size == 1
             else None,
+            "start_seconds": self.start_seconds,
             "compile_seconds": self.config.compilation_config.compilation_time,
             "is_null": self.probe("null_npu_launches") is not None,
             **self.probe("machine"),

@@ -94,7 +94,7 @@ class ModelState:
 
     def changes(self, thorough: bool) -> list[str]:
         """Unless `thorough`, only a new tensor or address prompts a look at shapes, strides and dtypes."""
-        # This runs at every step, so each loop is in C. What is derived from a weight belongs to that tensor.
+        # This runs often, so each loop is in C. What is derived from a weight belongs to that tensor.
         now = self._values()
         if (
             not thorough

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ class OfflineEngine:
             if self.config.model_config.runner_type != "generate":
                 raise ValueError("this command needs a model that generates text")
         self.adjust_config()
+        start = time.perf_counter()
         self.engine = LLMEngine(self.config, Executor.get_class(self.config), log_stats=False)
+        self.start_seconds = time.perf_counter() - start
         self._requests = 0
 
     def adjust_config(self) -> None:

@@ -116,6 +116,14 @@ DURING_BREAKABLE_CAPTURE = (
     ),
 )
 
+WORKER = (
+    Patch(
+        "vllm.v1.worker.worker_base:WorkerWrapperBase.__getattr__",
+        "runner:note_remote_calls",
+        "Any remote call may change weights, and nothing announces one.",
+    ),
+)
+
 _WRAPPER = "vllm_ascend.compilation.acl_graph:ACLGraphWrapper"
 FIRST_RUNNER = (
     Patch(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,13 +22,14 @@ from ascend_compile.platform.step_check import StepChecker
 logger = logging.getLogger(__name__)
 
 Method = Callable[..., Any]
+_OF_EVERY_STEP = ("sample_tokens", "take_draft_token_ids")
 
 
 class GuardedRunner:
     def __init__(self, session: Session, runner: Any) -> None:
         self.session, self.runner = session, runner
         self.has_managers = compat.has_graph_managers(runner)
-        self.weights_may_have_changed = False
+        self.weights_may_have_changed = self.was_called = False
         self.checker: StepChecker | None = None
         self.buffers: Buffers | None = None
         self.state: ModelState | None = None
@@ -44,16 +46,22 @@ class GuardedRunner:
         self._derived_from = self.session.compiler.derived.weights()
         self.buffers = Buffers(self.runner, used) if self.has_managers else None
 
-    def follow_weights(self) -> None:
-        """Runs between steps, which is the one time when capturing again is safe."""
-        announced, self.weights_may_have_changed = self.weights_may_have_changed, False
+    def follow_weights(self, has_new_requests: bool) -> None:
+        """Runs between steps, which is the one time when capturing again is safe.
+
+        Other code runs in a worker only by a remote call or, with an engine in the caller's own process,
+        between generations. So a plain decode step can skip this look at every weight.
+        """
+        if not (has_new_requests or self.was_called or self.weights_may_have_changed):
+            return
+        announced = self.weights_may_have_changed
         derived, stamps = self.session.compiler.derived, self.session.integration.device.stamps
         if announced or self.state is None or not stamps.untouched(self._derived_from):
             derived.refresh(everything=announced and not stamps.sees_every_write)
-        if self.state is None:
-            return
-        changes = "; ".join(self.state.changes(thorough=announced)[:4]) or None
-        if announced:
+        changes = "; ".join(self.state.changes(thorough=announced)[:4]) or None if self.state else None
+        self.weights_may_have_changed = False
+        self.was_called = bool(changes)  # so an error below is raised at every step
+        if announced and self.state:
             changes = first_of_any_rank(changes)
         if not changes:
             return
@@ -152,11 +160,23 @@ def watched_capture(session: Session, original: Method) -> Method:
 
 def before_each_step(guarded: GuardedRunner, original: Method) -> Method:
     @functools.wraps(original)
-    def execute_model(*args: Any, **kwargs: Any) -> Any:
-        guarded.follow_weights()
-        return original(*args, **kwargs)
+    def execute_model(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        guarded.follow_weights(bool(scheduler_output.scheduled_new_reqs))
+        return original(scheduler_output, *args, **kwargs)
 
     return execute_model
+
+
+def note_remote_calls(guarded: GuardedRunner, original: Method) -> Method:
+    """Each call, by name or as a function, has to get something from the worker through its wrapper."""
+    alive = weakref.ref(guarded)
+
+    def __getattr__(wrapper: Any, name: str) -> Any:
+        if name not in _OF_EVERY_STEP and (runner := alive()):
+            runner.was_called = True
+        return original(wrapper, name)
+
+    return __getattr__
 
 
 def keep_step_statistics(guarded: GuardedRunner, original: Method) -> Method:

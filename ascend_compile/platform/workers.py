@@ -3,6 +3,7 @@
 `ascend_compile.platform.workers.pkg:module:Worker` names a subclass of `pkg.module.Worker`.
 """
 
+import gc
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -22,12 +23,15 @@ def __getattr__(name: str) -> type:
 
     class Worker(base):
         def init_device(self) -> None:
+            # What is alive now is mostly modules, which the collector would walk again and again.
+            gc.freeze()
             super().init_device()
             self.ascend_compile = GuardedRunner(
                 Session(self.vllm_config, _integration(self)), self.model_runner
             )
             # Each step's mode and padding then reach the front end, for our metrics.
             self.model_runner.observability_config.cudagraph_metrics = True
+            patches.apply(patches.WORKER, self.ascend_compile)
             patches.apply(patches.RUNNER, self.ascend_compile, to=self.model_runner)
 
         def load_model(self, *args: Any, **kwargs: Any) -> None:

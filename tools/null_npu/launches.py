@@ -31,6 +31,7 @@ def main() -> None:
                     Path(scratch, choice),
                     model,
                     {"ASCEND_COMPILE": choice},
+                    options={"dump_dir": None},  # a dump takes time
                     config={"num_hidden_layers": args.layers},
                 )
                 for choice in ("off", "auto")

@@ -100,8 +100,6 @@ class _Recorder(Watch):
             op = aten.clone.default
         result = self._run_harmlessly(op, args, kwargs, written)
         given = set(map(storage_id, tensors_in((args, kwargs))))
-        if op.is_view and all(storage_id(tensor) in given for tensor in tensors_in(result)):
-            return result
         moved: list[Tensor | None] = []
 
         def into_pool(tensor: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
-"""The memory that a pool's graphs share. A block is reused once the captured code has dropped it."""
+"""Memory for a pool's graphs, or for packed weights. A block is reused once its tensor has died."""
 
 import bisect
 import ctypes
 import mmap
 import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ class _Segment:
 
 
 class Arena:
-    def __init__(self) -> None:
+    def __init__(self, huge_pages: bool = False) -> None:
+        self._huge_pages = huge_pages and Path("/sys/kernel/mm/transparent_hugepage").exists()
         self._segments: list[_Segment] = []
 
     def size(self) -> int:
@@ -66,5 +68,7 @@ class Arena:
             if (start := segment.take(size)) is not None:
                 return segment, start
         memory = mmap.mmap(-1, max(size, _SEGMENT), flags=mmap.MAP_PRIVATE)
+        if self._huge_pages:
+            memory.madvise(mmap.MADV_HUGEPAGE)
         self._segments.append(_Segment(memory, torch.frombuffer(memory, dtype=torch.uint8)))
         return self._take(size)

@@ -60,7 +60,7 @@ class HostPlatform(CpuPlatform):
         """Beyond this many tokens, a step is all arithmetic, and a graph would only slow the start."""
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
-        return CUDAGraphCaptureDefaults(legacy_max_tokens=64)
+        return CUDAGraphCaptureDefaults(max_prefill_tokens=32, max_decode_requests=64, max_decode_tokens=64)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -91,12 +91,6 @@ class HostPlatform(CpuPlatform):
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
-
-    @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from ascend_compile.platform.host.support import refuse_unsupported_request
-
-        refuse_unsupported_request(processed_inputs, params)
 
     @classmethod
     def get_compile_backend(cls) -> str:

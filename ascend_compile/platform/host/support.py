@@ -16,7 +16,3 @@ def refuse_unsupported_engine(vllm_config: Any) -> None:
     }
     if found := [name for name, present in unsupported.items() if present]:
         raise ValueError(f"ascend_compile's host platform does not support {' or '.join(found)}")
-
-
-def refuse_unsupported_request(inputs: Any, params: Any) -> None:
-    pass

@@ -72,3 +72,12 @@ def test_sizes_share_one_pool_and_each_still_replays():
         x.normal_()
         graph.replay()
         torch.testing.assert_close(output, model(x[:tokens]))
+
+
+def test_only_a_copy_onto_the_very_same_view_is_left_out():
+    x = torch.arange(4.0)
+    with HostPool().capture() as graph:
+        x[:2] = x[:2]
+        x[2:] = x[:2]
+    graph.replay()
+    assert graph.watch.launches == 1 and x.tolist() == [0, 1, 0, 1]

@@ -1,6 +1,5 @@
-import os
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_compile import ops
-from ascend_compile.devices.host import attention, kernels
+from ascend_compile.devices.host import attention, experts, kernels
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.devices.self_check import try_kernel
 from ascend_compile.graph_capture.watch import Watch
 from ascend_compile.ops import Layout
+from tests.commands import run
 from tests.compiling import Block, assert_same
 
 DEVICE = HostDevice()
@@ -87,6 +87,62 @@ def test_paged_attention_equals_plain_attention(requests, window, cap, dtype):
         assert_same(out[:-2], torch.cat(wanted))
 
 
+@pytest.mark.parametrize("attend", [attention.attend, attention.attend_in_torch], ids=["c", "torch"])
+def test_an_encoder_sees_both_ways_and_a_span_sees_all_of_itself(attend):
+    (query, key, value), out = torch.randn(3, 7, 2, 10), torch.empty(7, 2, 10)
+    lengths, starts = torch.tensor([7]).int(), torch.tensor([0, 7]).int()
+
+    def plain(seen):
+        heads = (x.transpose(0, 1) for x in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*heads, seen.bool(), scale=0.3).transpose(
+            0, 1
+        )
+
+    attend(
+        out,
+        query,
+        key[None],
+        value[None],
+        None,
+        torch.tensor([3, 4]).int(),
+        torch.tensor([0, 3, 7]).int(),
+        None,
+        0.3,
+        0,
+        0,
+    )
+    assert_same(out, plain(torch.block_diag(torch.ones(3, 3), torch.ones(4, 4))))
+    spans, seen = torch.full((7, 2), -1).int(), torch.ones(7, 7).tril()
+    spans[2:5], seen[2:5, 2:5] = torch.tensor([2, 4]), 1
+    attend(out, query, key[None], value[None], torch.zeros(1, 1).int(), lengths, starts, spans, 0.3, 0, 0)
+    assert_same(out, plain(seen))
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 70), st.integers(1, 37), st.integers(1, 37), dtypes)
+def test_each_row_meets_its_own_expert(tokens, inner, outer, dtype):
+    x, weights = torch.randn(tokens, 2, inner).to(dtype), torch.randn(3, outer, inner).to(dtype)
+    chosen = torch.randint(-1, 3, (tokens, 2)).int()
+    wanted = torch.einsum("tki,tkoi->tko", x.float(), weights[chosen].float()) * (chosen >= 0)[..., None]
+    assert_same(experts.routed_linear(x, weights, chosen), wanted.to(dtype))
+
+
+PATHS = {
+    "portable": ("", "-march=x86-64"),
+    "avx2": ("avx2", "-march=haswell"),
+    "avx512": ("avx512vl", "-march=skylake-avx512"),
+}
+PROCESSOR = Path("/proc/cpuinfo").read_text().split()
+
+
+# The build for this very processor, which is AVX512-bf16 where it has that, is what the other tests use.
+@pytest.mark.parametrize("path", [name for name, (flag, _) in PATHS.items() if (flag or "sse2") in PROCESSOR])
+def test_each_narrower_path_that_this_processor_runs(path):
+    tests = "equals_its_reference or plain_attention or own_expert"
+    done = run(sys.executable, "-m", "pytest", "-q", __file__, "-k", tests, CFLAGS=PATHS[path][1])
+    assert done.status == 0 and "11 passed" in done.out, done.out
+
+
 @pytest.mark.parametrize("write", [attention.write_kv, attention.write_kv_in_torch], ids=["c", "torch"])
 def test_slot_minus_one_is_no_slot_and_zero_is_a_real_one(write):
     cache = torch.zeros(2, 4, 1, 4)
@@ -112,21 +168,12 @@ def test_a_wrong_kernel_fails_its_self_check_and_is_not_used(trial, monkeypatch,
     assert outcome.fused == {"add_rms_norm": 1, "linear": 2}
 
 
-@pytest.mark.parametrize(
-    ("environment", "fused", "warnings"),
-    [({"CC": "absent-compiler"}, 0, 1), ({"CFLAGS": "-march=x86-64"}, 4, 0)],
-    ids=str,
-)
-def test_without_a_compiler_or_without_vector_extensions(tmp_path, environment, fused, warnings):
-    if "CFLAGS" in environment and os.uname().machine != "x86_64":
-        environment = {}  # other processors take the portable path anyway
+def test_without_a_compiler_torch_runs_the_ops_and_one_warning_says_so(tmp_path):
     code = f"""
 import torch
 from tests.compiling import Block, Trial, Path
 trial = Trial(Path({str(tmp_path)!r}))
 print(trial(Block().half(), *torch.randn(2, 3, 64).half().unbind(), level=3).fused.total())
 """
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
-    )
-    assert (done.stdout, done.stderr.count("No C compiler")) == (f"{fused}\n", warnings), done.stderr
+    done = run(sys.executable, "-c", code, CC="absent-compiler")
+    assert (done.out, done.err.count("No C compiler")) == ("0\n", 1), done.err

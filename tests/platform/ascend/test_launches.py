@@ -2,8 +2,10 @@
 
 import pytest
 
+from tests.commands import ascend_compile
 from tests.compiling import Outcome
 from tools.null_npu.engine import run_engine
+from tools.null_npu.models import write_model
 
 
 @pytest.mark.parametrize(
@@ -42,3 +44,18 @@ def test_two_ranks_fuse_the_all_reduce_for_prefill_only(tmp_path):
         run.log.lines
     )
     assert run.log.layer().count("HcclAllReduce") == 2
+
+
+@pytest.mark.slow
+def test_bench_counts_launches_and_gives_no_speed(tmp_path):
+    flags = [
+        "--load-format=dummy",
+        "--skip-tokenizer-init",
+        '--additional-config={"enable_cpu_binding": false}',
+    ]
+    flags += ["--max-num-seqs=2", "--only=O3,baseline", "--starts=1", "--json"]
+    measures = ascend_compile("bench", write_model("llama", tmp_path / "model"), *flags, cwd=tmp_path).json[
+        "measures"
+    ]
+    assert measures.keys() == {"launches", "compile", "backend"}
+    assert measures["launches"]["O3"] < measures["launches"]["vllm-ascend"]

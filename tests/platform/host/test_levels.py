@@ -1,11 +1,14 @@
 """Each level and mode gives transformers' tokens, and the report says what it did."""
 
+import sys
 from collections import Counter
 
+import torch
+
 from tests.compiling import Outcome
-from tests.engines import PROMPTS, report_in, settings_in
+from tests.engines import PROMPTS, report_in, runner_of, settings_in
 from tools.forked import run_forked
-from tools.host import expected_tokens, generate, start
+from tools.host import expected_tokens, generate, start, write_tiny_model
 
 SIZES = {"cudagraph_capture_sizes": [4, 48]}
 
@@ -81,3 +84,22 @@ def test_without_a_c_compiler(tmp_path, qwen3):
 def test_stock_inductor_is_still_there(tmp_path, qwen3):
     report = serve(tmp_path, qwen3, compilation_config={"backend": "inductor"})
     assert not report["remarks"] and "Inductor" in settings_in(report)["cudagraph_mode"][2]
+
+
+def python_calls_in_a_replay(folder, layers):
+    model = write_tiny_model("llama", folder / "model", num_hidden_layers=layers)
+    sizes = {"cudagraph_capture_sizes": [1], "cudagraph_mode": "FULL_DECODE_ONLY"}
+    llm = start(folder, model, {"dump_dir": None}, compilation_config=sizes, kv_cache_memory_bytes=4 << 20)
+    generate(llm, PROMPTS[:1], 3)
+    manager, calls = runner_of(llm).cudagraph_manager, []
+    (batch,) = manager.graphs
+    with torch.inference_mode():
+        sys.setprofile(lambda frame, event, argument: calls.append(event))
+        manager.run_fullgraph(batch)
+        sys.setprofile(None)
+    return calls.count("call") + calls.count("c_call")
+
+
+def test_a_full_replay_makes_the_same_python_calls_for_3_layers_as_for_30(tmp_path):
+    shallow, deep = (run_forked(python_calls_in_a_replay, tmp_path / str(n), n).result for n in (3, 30))
+    assert 0 < shallow == deep

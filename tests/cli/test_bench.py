@@ -1,0 +1,59 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from ascend_compile.cli.bench_result import chart, print_result
+from tests.commands import ascend_compile
+from tests.workloads import slow
+from tools.host import write_tiny_model
+
+RESULT = {
+    "format": 1,
+    "model": "<b>&",
+    "machine": "host",
+    "dtype": "bfloat16",
+    "is_null": False,
+    "baseline": "inductor",
+    "tolerance": 0.2,
+    "errors": {"O3": 0.3, "inductor": 0.01},
+    "measures": {"decode_1": {"O3": [0.010, 0.020, 0.011], "inductor": [0.040, 0.080, 0.044]}},
+}
+
+
+def test_ratios_are_taken_round_by_round_and_changes_within_the_noise_are_marked(capsys):
+    print_result(RESULT, {**RESULT, "measures": {"decode_1": {"O3": [0.022], "inductor": [0.04]}}})
+    words = " ".join(capsys.readouterr().out.split())
+    for wanted in "11.0 ms ±45% 44.0 ms ±45%", "0.3 WRONG 0.01", "batch 1 4.00 ±0%", "batch 1 -50% ~+10%":
+        assert wanted in words
+
+
+def test_a_models_name_stays_text_in_the_chart():
+    assert "<b>& on host" in "".join(ElementTree.fromstring(chart(RESULT)).itertext())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [({"format": 2}, "in format 2"), ({"format": 1}, "not a whole")]
+)
+def test_a_bad_earlier_result_is_refused_before_the_run(tmp_path, content, cause):
+    (tmp_path / "old.json").write_text(json.dumps(content))
+    assert cause in ascend_compile("bench", "any", "--compare", tmp_path / "old.json").refusal()
+
+
+@slow
+def test_a_wrong_contender_is_a_finding_and_the_result_is_saved(tmp_path):
+    flags = ["--skip-tokenizer-init", "--worker-extension-cls=tests.planted.stale_graph.Extension"]
+    flags += ["--only=O3,no-graphs", "--rounds=2", "--starts=1", "--out", tmp_path]
+    done = ascend_compile("bench", write_tiny_model("qwen3", tmp_path / "model"), "--dtype=float32", *flags)
+    (saved,) = tmp_path.glob("bench_*.json")
+    result = json.loads(saved.read_text())
+    assert done.status == 1 and "times the floor" in done.out and saved.with_suffix(".svg").exists()
+    assert {name: error > 1e-3 for name, error in result["errors"].items()} == {
+        "O0": False,
+        "O3": True,
+        "no-graphs": False,
+    }
+    assert len(result["measures"]["decode_32"]["O3"]) == 2 and result["measures"]["warm_start"].keys() == {
+        "O0",
+        "O3",
+    }

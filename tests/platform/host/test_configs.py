@@ -1,0 +1,91 @@
+"""What becomes of settings before any engine starts."""
+
+import contextlib
+import sys
+
+import pytest
+
+from ascend_compile.platform import patches
+from tests.commands import run
+from tools.forked import Forked
+
+OPTIONS = {
+    "level": 1,
+    "disable": ["rope"],
+    "dump_dir": "/dump",
+    "cache_dir": "/cache",
+    "check": True,
+    "self_check": False,
+    "executor": "torchair",
+    "max_graphs": 9,
+    "max_graph_bytes": 10**9,
+}
+
+
+def engine_args():
+    from vllm import EngineArgs
+
+    return EngineArgs
+
+
+@pytest.fixture(scope="module")
+def args():
+    with contextlib.closing(Forked(engine_args)) as process:
+        yield process
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+@pytest.mark.parametrize("mode", ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"])
+def test_each_option_under_each_graph_mode_takes_effect_or_says_why_not(args, qwen3, mode, compiles):
+    from ascend_compile.devices.host.device import HostDevice
+    from ascend_compile.platform.settings import describe_settings
+
+    given = {
+        "mode": 3 * compiles,
+        "cudagraph_mode": mode,
+        "inductor_compile_config": {"ascend_compile": OPTIONS},
+    }
+    config = args(str(qwen3), compilation_config=given, skip_tokenizer_init=True).create_engine_config()
+    settings = {each.name: each for each in describe_settings(config, HostDevice(), set(), compiles)}
+    for name, value in {**OPTIONS, "cudagraph_mode": mode}.items():
+        assert settings[name].requested == value and (settings[name].effective != value) == bool(
+            settings[name].reason
+        )
+    assert settings["check"].effective == (settings["cudagraph_mode"].effective != "NONE")
+    assert settings["disable"].effective == ["rope"] * compiles
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ({"prefill_context_parallel_size": 2}, "prefill context parallelism"),
+        ({"kv_cache_dtype": "fp8"}, "a quantised KV cache"),
+    ],
+)
+def test_what_the_host_cannot_do_is_refused_at_start(args, qwen3, flags, named):
+    with pytest.raises(ValueError, match=f"host platform does not support {named}"):
+        args(str(qwen3), skip_tokenizer_init=True, **flags).create_engine_config()
+
+
+def test_every_patch_is_listed_with_a_reason_and_a_replacement(args):
+    listed = [patch for group in vars(patches).values() if isinstance(group, tuple) for patch in group]
+    assert len(listed) > 30 and all(patch.reason.endswith(".") for patch in listed)
+    assert all(callable(patches._replacement(patch)) for patch in listed)
+
+
+@pytest.mark.parametrize(("choice", "platform"), [("off", "UnspecifiedPlatform"), ("auto", "CpuPlatform")])
+def test_when_off_or_beside_a_device_of_vllms_we_change_nothing(choice, platform):
+    """vLLM takes a build whose version says so for one with a CPU device."""
+    code = f"""
+import importlib.metadata as metadata, sys
+real = metadata.version
+metadata.version = lambda name: real(name) + "+cpu" * (name == "vllm" and {choice == "auto"})
+from vllm.plugins import load_general_plugins
+from vllm.platforms import current_platform
+load_general_plugins()
+from vllm.config.compilation import PassConfig
+hook = PassConfig.__post_init__.__module__
+print(type(current_platform).__name__, hook, "ascend_compile.ops" in sys.modules)
+"""
+    done = run(sys.executable, "-c", code, ASCEND_COMPILE=choice)
+    assert done.out.splitlines()[-1] == f"{platform} vllm.config.compilation False", done.err

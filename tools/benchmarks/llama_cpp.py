@@ -1,0 +1,93 @@
+"""Batch-1 decode of the real model in bf16: llama.cpp and -O3, in turns, on the same threads.
+
+micromamba create -y -p .venvs/llama -c conda-forge 'llama.cpp=*=cpu*'
+tools/run host python -m tools.benchmarks.llama_cpp .venvs/llama/bin/llama-bench
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import torch
+import transformers
+
+from ascend_compile.cli.remote import Remote
+from tools.host import REAL_MODEL
+
+ROUNDS, STEPS = 5, 32
+
+
+def write_gguf(path: Path) -> None:
+    """For timing only: it has no tokenizer, and q and k keep transformers' order of columns."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        theirs = f"{names.get_name(name.removesuffix('.weight'))}.weight"
+        if weight.ndim == 1:
+            writer.add_tensor(theirs, weight.data.float().numpy())
+        else:
+            writer.add_tensor(
+                theirs, weight.data.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+            )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("program", help="the path of llama-bench")
+    program, rows = parser.parse_args().program, []
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Remote("benched:BenchedEngine", REAL_MODEL, [], 3, {}, None) as ours,
+    ):
+        write_gguf(path := Path(scratch, "model.gguf"))
+        flags = [
+            "-m",
+            str(path),
+            "-p",
+            "0",
+            "-n",
+            str(STEPS),
+            "-r",
+            "3",
+            "-t",
+            str(len(os.sched_getaffinity(0))),
+            "-o",
+            "json",
+        ]
+        for _ in range(ROUNDS):
+            (result,) = json.loads(subprocess.run([program, *flags], check=True, capture_output=True).stdout)
+            theirs = statistics.median(result["samples_ns"]) / STEPS / 1e9
+            rows.append((theirs, ours.call("decode", 1, 4, STEPS), ours.call("model_part", 4, STEPS)))
+    for name, times in zip(
+        ("llama.cpp", "-O3, whole step", "-O3, model's part"), zip(*rows, strict=True), strict=True
+    ):
+        ratios = [time / row[0] for time, row in zip(times, rows, strict=True)]
+        print(
+            f"{name:18}{statistics.median(times) * 1e3:6.1f} ms, "
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of llama.cpp's"
+        )
+
+
+if __name__ == "__main__":
+    main()
