@@ -187,6 +187,56 @@ def test_packed_weights_follow_a_write_that_nobody_announces(llm, qwen3):
     assert_serves(llm, qwen3)
 
 
+def negate_a_weight(worker):
+    worker.get_model().model.layers[0].mlp.down_proj.weight.data.neg_()
+
+
+def test_packed_weights_follow_a_remote_call_in_the_middle_of_a_generation(llm, qwen3):
+    engine, steps = llm.llm_engine, []
+    step = engine.step
+
+    def step_and_interfere():
+        steps.append(step())
+        if len(steps) == 2:
+            llm.collective_rpc(negate_a_weight)
+        return steps[-1]
+
+    assert llm.reset_prefix_cache()
+    with replaced(engine, "step", step_and_interfere):
+        tokens = generate(llm, PROMPTS, 6)
+    llm.collective_rpc(negate_a_weight)
+    wanted = expected_tokens(qwen3, PROMPTS, 6)
+    assert [row[:2] for row in tokens] == [row[:2] for row in wanted] and tokens != wanted
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"prompt_logprobs": 2},
+        {"prompt_logprob_token_ids": [[1, 2], [3, 4]]},
+        {"logprob_token_ids": [1, 2]},
+        {"logprobs": 2, "flat_logprobs": True, "temperature": 1, "min_p": 0.1, "top_k": 5},
+        {"thinking_token_budget": 1},
+        {"trace_decode_token_ids": [1, 2]},
+        {"watermarking": True, "temperature": 1},
+    ],
+    ids=lambda feature: next(iter(feature)),
+)
+def test_a_rare_request_is_served_or_refused_and_the_engine_lives(llm, qwen3, feature):
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+
+    try:
+        llm.llm_engine.add_request(
+            "rare", {"prompt_token_ids": [5, 6, 7]}, SamplingParams(max_tokens=2, **feature)
+        )
+    except (ValueError, VLLMValidationError) as refusal:
+        assert next(iter(feature)) in str(refusal)
+    while llm.llm_engine.has_unfinished_requests():
+        llm.llm_engine.step()
+    assert_serves(llm, qwen3)
+
+
 def read_on_the_host(x):
     x.sum().item()
 
