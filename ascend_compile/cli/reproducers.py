@@ -21,6 +21,7 @@ _REWRITE = '''\
 
 import importlib
 import sys
+import tempfile
 from math import inf, nan
 
 import torch
@@ -43,9 +44,9 @@ def make(shape, stride, dtype, is_weight, where, scale):
 
 
 torch.manual_seed(0)
-worst = 0.0
+worst, cache = 0.0, tempfile.TemporaryDirectory()
 for forward, where, layouts in CASES:
-    compiled = torch.compile(forward, backend="ascend", options=OPTIONS)
+    compiled = torch.compile(forward, backend="ascend", options={{**OPTIONS, "cache_dir": cache.name}})
     for scale in 1e-3, 1, 30:
         inputs = [make(*layout, where, scale) for layout in layouts]
         with torch.no_grad():

@@ -6,6 +6,7 @@ contiguous where fake tensors predict other strides.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -45,7 +46,9 @@ def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
         torch.no_grad(),
         shape_env.suppress_guards(),
         shape_env.ignore_fresh_unbacked_symbols(),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", "Raw SymInt value")  # on purpose, until `sizes.bind`
         with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True):
             copies = [
                 torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)

@@ -15,6 +15,9 @@ BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))
 MAX_BATCH = 1 << 16
 
 _NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")
+_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?[01]?\d")
+# A comment or a sum, but not a spreadsheet's error such as #REF!
+_NOT_DATA = r"#(?!N/A$|[A-Z/0]+[!?]$|#+$)|(grand )?total\b"
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]\d{3})+")
 
 
@@ -70,11 +73,7 @@ def _from_csv(text: str) -> Traffic:
     columns = None
     for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
         cells = [cell.strip() for cell in row]
-        if (
-            not any(cells)
-            or cells == header
-            or re.match(r"#|(grand )?total\b", next(filter(None, cells)), re.IGNORECASE)
-        ):
+        if not any(cells) or cells == header or re.match(_NOT_DATA, next(filter(None, cells)), re.IGNORECASE):
             continue
         if columns is None and not any(
             _NUMBER.match(cell.lstrip("-")) and cell[-1].isdigit() for cell in cells
@@ -115,6 +114,8 @@ def _columns(header: list[str], cells: list[str], line: int) -> tuple[int, int]:
 def _whole_number(cell: str, line: int) -> int:
     if match := _NUMBER.fullmatch(cell):
         return int(match[1])
+    if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():
+        return int(float(cell))
     if _GROUPED.fullmatch(cell):
         return int(re.sub(r"\D", "", cell))
     raise TrafficError(f"line {line}: {cell!r} is not a whole number; write it with digits only")

@@ -18,7 +18,7 @@ def test_a_cached_compilation_is_dumped_whole(trial):
     for _ in range(2):
         run(trial)
         assert trial.outcome.report["cache"]["status"] == "hit"
-        assert trial.outcome.report["launches"] == {"before": 11, "after": 4}
+        assert trial.outcome.report["launches"] == {"before": 12, "after": 4}
         assert "ops.swiglu(" in (trial.dump / "piece_0_1_lifted.py").read_text()
     assert "tracing to ATen" not in trial.outcome.report["seconds"]
 

@@ -45,6 +45,8 @@ def plan(tmp_path, capsys):
         CLEAN.replace(",", " , "),
         CLEAN.replace("1200", '"1,200"'),
         CLEAN.replace("1200", "1200.0"),
+        CLEAN.replace("1200", "1.2E+03"),
+        "# From Monday\n" + CLEAN,
         CLEAN + "\n,\nTotal,1630\n",
         "3,1000\n5,30\n17,400\n3,200",
         "Count,Batch Size\n1200,3\n30,5\n400,17\n",
@@ -60,6 +62,7 @@ def test_a_file_as_people_save_it_gives_the_clean_answer(plan, content):
     ("content", "cause"),
     [
         ("", "no steps"),
+        (CLEAN.replace("5,", "#REF!,"), "line 3: '#REF!'"),
         (CLEAN.replace("1200", "1,200"), "line 2 has more cells"),
         (CLEAN.replace("1200", "1.200"), "line 2: '1.200'"),
         (CLEAN.replace("30", "-30"), "line 3: '-30'"),

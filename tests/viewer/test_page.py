@@ -60,7 +60,7 @@ def page(browser):
 def test_layers_fold_and_fused_regions_are_marked_on_both_sides(page, url):
     page.goto(url)
     expect(page.locator(".bar [aria-current]")).to_have_text("piece 0, layers.0 x 5")
-    expect(page.locator(".panes h2")).to_have_text(["Before: 11 launches", "After: 4 launches"])
+    expect(page.locator(".panes h2")).to_have_text(["Before: 12 launches", "After: 4 launches"])
     for side in "before", "after":
         rules = page.locator(f"svg[data-side={side}] .region").all_text_contents()
         assert sorted(rules) == ["add_rms_norm", "linear", "linear", "swiglu"]

@@ -26,7 +26,8 @@ GRAPH_ENGINE = {
     "_ZN2ge12GEInitialize": 'null_npu_log("GEInitialize"); return (void *)-1;',
     "_ZN2ge12AscendStringC": "out[0] = out[1] = 0; return out;",
     "_ZN2ge17GEGetWarningMsgV2": "out[0] = out[1] = 0; return out;",
-    "_ZN2ge13GEGetErrorMsg": "out[0] = out + 2; out[1] = out[2] = 0; return out;",
+    # An empty string of the old C++ ABI, with so many references that it is never freed.
+    "_ZN2ge13GEGetErrorMsg": "static long text[4] = {0, 0, 1 << 30}; out[0] = text + 3; return out;",
     "_ZNK2ge12AscendString9GetString": 'return "";',
 }
 PRELUDE = "int null_npu_log(const char *); void *null_npu_handle(void); int null_npu_object(void **);"
