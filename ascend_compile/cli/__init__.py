@@ -27,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.add_argument("--json", action="store_true", help="print JSON")
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    args, args.engine_flags = parser.parse_known_args(arguments)
+    args, unknown = parser.parse_known_args(arguments)
+    args.engine_flags = unknown
     if args.engine_flags and "model" not in args:
         parser.error(f"unrecognized arguments: {' '.join(args.engine_flags)}")
     try:

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     for name, report in ("A", old), ("B", new):
         print(f"{name}: {report.model or 'torch.compile'} on {report.device}")
     rows = [(rule, before[rule], after[rule]) for rule in sorted({*before, *after})]
-    rows.append(("launches", *result["launches"]))
+    rows.append(("launches", old.launches.after, new.launches.after))
     print()
     print_table([("", "A", "B", ""), *((name, a, b, f"{b - a:+}" if a != b else "") for name, a, b in rows)])
     print()

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError
@@ -46,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
     plugin, trials = read_plugin(path), args.command and Trials(path, args.command, args.resume)
     for name, source in plugin.items():  # before any download
         parse(name, source)
-    releases, earlier, steps = find_releases(args.start, args.end, args.direct), None, []
+    releases, earlier = find_releases(args.start, args.end, args.direct), None
+    steps: list[dict[str, Any]] = []
     for i, release in enumerate(releases, 1):
         undecided = (
             "" if release.version else ", whose version is unknown, so every branch of a version check counts"

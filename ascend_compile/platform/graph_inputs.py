@@ -28,7 +28,8 @@ def named_arguments(
     args: Any, kwargs: dict[str, Any], tensors_only: bool = False
 ) -> tuple[list[str], list[Any]]:
     """The names and values of what a whole model is called with."""
-    plain = tree_map_only(IntermediateTensors, lambda x: x.tensors, {**dict(enumerate(args)), **kwargs})
+    given: dict[Any, Any] = dict(enumerate(args))
+    plain = tree_map_only(IntermediateTensors, lambda x: x.tensors, given | kwargs)
     leaves = {f"input {keystr(path)}": value for path, value in tree_flatten_with_path(plain)[0]}
     names = sorted(
         name for name, x in leaves.items() if (isinstance(x, Tensor) if tensors_only else x is not None)

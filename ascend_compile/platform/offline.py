@@ -44,7 +44,7 @@ class OfflineEngine:
         return names
 
     def complete(self, prompts: Sequence[Sequence[int]], count: int, **sampling: Any) -> list[Any]:
-        names, finished = self.submit(prompts, count, **sampling), {}
+        names, finished = self.submit(prompts, count, **sampling), dict[str, Any]()
         while self.engine.has_unfinished_requests():
             finished |= {output.request_id: output.outputs[0] for output in self.engine.step()}
         return [finished[name] for name in names]

@@ -69,7 +69,7 @@ class Session:
         self.options = dataclasses.replace(request.options, dump_dir=_dump_dir(vllm_config))
         self.rules = choose_rules(request)
         self.report = Report(integration.device.name, vllm_config.model_config.model)
-        self.dump = self.options.dump_dir and Dump(self.options.dump_dir, self.report)
+        self.dump = Dump(self.options.dump_dir, self.report) if self.options.dump_dir else None
         versions = {"vllm": vllm.__version__, **integration.versions}
         self.compiler = Compiler(
             self.options,

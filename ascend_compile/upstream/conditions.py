@@ -58,7 +58,7 @@ class Conditions:
             case ast.Constant(value=str(literal) | int(literal)) if not isinstance(literal, bool):
                 return literal
             case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
-                return None if None in (values := tuple(map(value, items))) else values
+                return None if None in (known := tuple(map(value, items))) else known
             case ast.Attribute(value=owner, attr="__version__" | "__version_tuple__" as name):
                 if self._version and ast.unparse(owner) in ("vllm", "vllm.version"):
                     return str(self._version) if name == "__version__" else self._version.release

@@ -1,6 +1,7 @@
 """Whether a call fits a signature, and whether one function can stand in for another."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -105,18 +106,15 @@ def _from_fields(classes: Sequence[Class]) -> Signature:
         for item in node.body if _is_record(classes[i:]) else ():
             if not isinstance(item, ast.AnnAssign) or "ClassVar" in (kind := ast.unparse(item.annotation)):
                 continue
-            name, value = ast.unparse(item.target), item.value
-            is_field = (
-                isinstance(value, ast.Call) and ast.unparse(value.func).lower().rpartition(".")[2] == "field"
-            )
-            settings = {each.arg: ast.unparse(each.value) for each in value.keywords} if is_field else {}  # type: ignore[union-attr]
+            name = ast.unparse(item.target)
+            value: Any = item.value
+            is_field = re.search(r"\b[fF]ield$", ast.unparse(getattr(value, "func", ast.Pass())))
+            settings = {each.arg: ast.unparse(each.value) for each in (value.keywords if is_field else ())}
             if kind.endswith("KW_ONLY"):
                 by_name = True
             elif settings.get("init") != "False":
-                has_default = (
-                    value.args or {"default", "default_factory"} & settings.keys() if is_field else value
-                )  # type: ignore[union-attr]
-                is_optional[name] = bool(has_default)
+                has_default = {"default", "default_factory"} & settings.keys()
+                is_optional[name] = bool(has_default or value.args if is_field else value)
                 keyword_only |= {name} if by_name or settings.get("kw_only") == "True" else set()
     return Signature(
         classes[0].path,

@@ -33,7 +33,9 @@ class Reading:
 
     def __init__(self, plugin: Files, release: Release, earlier: "Reading | None" = None) -> None:
         self.label = release.label
-        self.world = World(Modules(release.read()), Modules(plugin), earlier and earlier.world)
+        self.world: World = World(
+            Modules(release.read()), Modules(plugin), earlier.world if earlier else None
+        )
         self.world.plugin.trees = reachable(
             plugin, release.version, lambda path: self.world.resolve(path) is not MISSING
         )
@@ -91,6 +93,6 @@ class Reading:
             yield finding(min(worse.values()), "; ".join([*worse, *(f"`{each}` is new" for each in renamed)]))
         elif old.source and new.source and old.logic != new.logic:
             lines = difflib.unified_diff(
-                *(use.source.splitlines(True) for use in (old, new)), "before", self.label
-            )  # type: ignore[union-attr]
+                old.source.splitlines(True), new.source.splitlines(True), "before", self.label
+            )
             yield finding("review", "the function that it replaces has changed", "".join(lines))

@@ -104,7 +104,7 @@ class Values:
 
     def parameters(self, node: Any, scope: Scope, is_method: bool) -> dict[str, Any]:
         arguments = [each for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg)]
-        names = {each.arg: self.annotated(each.annotation, scope) for each in arguments}
+        names: dict[str, Any] = {each.arg: self.annotated(each.annotation, scope) for each in arguments}
         names |= {each.arg: None for each in (node.args.vararg, node.args.kwarg) if each}
         if is_method and "self" in names:
             names["self"] = self.instance(scope.cls)

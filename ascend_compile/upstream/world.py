@@ -123,7 +123,8 @@ class World:
         return next(iter(difflib.get_close_matches(path, candidates, 1, 0)), None)
 
     def _in_module(self, module: Module, name: str, for_typing: bool) -> Any:
-        is_lazy, member = "__getattr__" in module.members, module.members.get(name)
+        is_lazy = "__getattr__" in module.members
+        member: Any = module.members.get(name)
         if member is not None and (member.runtime or is_lazy or for_typing):
             if not member.is_alias:
                 return member

@@ -108,13 +108,15 @@ class HostAttention(AttentionImpl):
         if (batch := attn_metadata) is None:  # a run that only compiles
             return output.zero_()
         if self._is_cached:
-            source = *kv_cache.transpose(1, 2).tensor_split([self.head_size], -1), batch.table
+            keys, values = kv_cache.transpose(1, 2).tensor_split([self.head_size], -1)
         else:
-            source = key[None], value[None], None
+            keys, values = key[None], value[None]
         attend(
             output,
             query,
-            *source,
+            keys,
+            values,
+            batch.table if self._is_cached else None,
             batch.lengths,
             batch.starts,
             batch.spans,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
 from ascend_compile.devices.host.native import recorded_whole
@@ -14,7 +14,7 @@ from ascend_compile.devices.host.native import recorded_whole
 
 @recorded_whole(writes="x")
 def sum_over_ranks(x: Tensor, group: str) -> None:
-    torch.distributed.all_reduce(x, group=_resolve_process_group(group))
+    torch.distributed.all_reduce(x, group=_resolve_process_group(GroupName(group)))
 
 
 class HostCommunicator(CpuCommunicator):

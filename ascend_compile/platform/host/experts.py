@@ -10,7 +10,11 @@ from vllm.triton_utils.dispatcher import register_kernels
 
 from ascend_compile.devices.host.experts import routed_linear
 
-_ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
 
 
 class HostExperts(UnquantizedFusedMoEMethod):
