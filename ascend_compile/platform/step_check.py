@@ -75,8 +75,8 @@ class StepChecker:
             self._check_writes(name, before, caches, states, real, padded)
 
             def from_the_start() -> Any:
-                before.restore()
-                given_before.restore()
+                unwatched(before.restore)
+                unwatched(given_before.restore)
                 with without_layer_hooks():
                     return _plain(eager())
 
