@@ -34,10 +34,12 @@ def settings_in(report):
 @contextlib.contextmanager
 def failing(llm, error, match):
     """Expects a step to fail, and then clears the engine for the next test."""
-    with pytest.raises(error, match=match):
-        yield
     engine = llm.llm_engine
-    engine.abort_request(list(engine.output_processor.request_states), internal=True)
+    try:
+        with pytest.raises(error, match=match):
+            yield
+    finally:
+        engine.abort_request(list(engine.output_processor.request_states), internal=True)
     assert llm.reset_prefix_cache()
 
 

@@ -144,9 +144,9 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
     def run_fullgraph(batch: Any) -> Any:
         tokens, runner = batch.num_tokens, checker.runner
         inputs, graph = checker.model_inputs[tokens], runner.cudagraph_manager.graphs[batch].ascend_compile
+        across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
 
         def eager() -> Any:
-            across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
             with set_forward_context(
                 checker.guarded.metadata,
                 runner.vllm_config,
