@@ -139,13 +139,16 @@ class HostLatentAttention(MLAAttentionImpl):
         self.kv_lora_rank, self.kv_cache_dtype = kv_lora_rank, kv_cache_dtype
 
     def do_kv_cache_update(
-        self, latent: Tensor, rotated: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *_: Any, **__: Any
+        self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *_: Any, **__: Any
     ) -> None:
         if kv_cache.numel():
-            write_kv(self._one_head(kv_cache), latent[:, None], rotated, slot_mapping)
+            write_kv(self._one_head(kv_cache), kv_c_normed[:, None], k_pe, slot_mapping)
 
-    def forward_mqa(self, q: Any, kv_cache: Tensor, batch: HostMetadata, layer: Any) -> tuple[Tensor, None]:
-        query, keys = torch.cat(q, -1) if isinstance(q, tuple) else q, self._one_head(kv_cache)
+    def forward_mqa(
+        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: HostMetadata, layer: Any
+    ) -> tuple[Tensor, None]:
+        batch, keys = attn_metadata, self._one_head(kv_c_and_k_pe_cache)
+        query = torch.cat(q, -1) if isinstance(q, tuple) else q
         out, values = query.new_empty(*query.shape[:2], self.kv_lora_rank), keys[..., : self.kv_lora_rank]
         attend(
             out,
