@@ -44,6 +44,7 @@ def test_a_bad_earlier_result_is_refused_before_the_run(tmp_path, content, cause
 def test_a_wrong_contender_is_a_finding_and_the_result_is_saved(tmp_path):
     flags = ["--skip-tokenizer-init", "--worker-extension-cls=tests.planted.stale_graph.Extension"]
     flags += ["--only=O3,no-graphs", "--rounds=2", "--starts=1", "--out", tmp_path]
+    flags += ["-cc.cudagraph_capture_sizes=[4,32]"]
     done = ascend_compile("bench", write_tiny_model("qwen3", tmp_path / "model"), "--dtype=float32", *flags)
     (saved,) = tmp_path.glob("bench_*.json")
     result = json.loads(saved.read_text())

@@ -78,7 +78,7 @@ def test_a_steady_engine_neither_repacks_nor_recaptures(llm, qwen3):
     guarded = worker_of(llm).ascend_compile
     with (
         spying(runner_of(llm), "capture_model", []) as captures,
-        replaced(guarded, "follow_weights", lambda: None),
+        replaced(guarded, "follow_weights", lambda request_joins: None),
     ):
         assert_serves(llm, qwen3)
     assert (guarded.session.compiler.derived.refresh(), guarded.state.changes(thorough=True), captures) == (
