@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         print(
             f"{name:8}{row['sizes']:>6}{row['padded_tokens']:>15}{row['waste']:>8.1%}{row['uncaptured_steps']:>18}"
         )
-    print(f"\n{result['flag']}")
+    print(f"\nUse this in place of your own capture sizes, since vLLM joins two lists:\n{result['flag']}")
     return 0
 
 

@@ -235,5 +235,7 @@ def _print(result: dict[str, Any]) -> None:
     print(f"The prompts ran {result['graphs_run']} of the {result['graphs_captured']} captured graphs.")
     if fault:
         print(f"\nAt fault:     {fault['what']}\nTurn it off:  {fault['flag']}")
+        if "capture_sizes" in fault["flag"]:
+            print(" " * 14 + "in place of your own capture sizes: vLLM joins two lists")
         if fault["script"]:
             print(f"Reproduce it: python {shlex.quote(fault['script'])}")

@@ -86,7 +86,7 @@ def test_a_missing_file_is_named(tmp_path, capsys):
 
 def test_the_table_has_the_waste_and_the_flag(plan):
     _, out, _ = plan(CLEAN + "900,7\n", "--multiple-of", "4", "--current", "32")
-    assert [line.split() for line in out.splitlines()[3:]] == [
+    assert [line.split() for line in out.splitlines()[3:] if "in place of" not in line] == [
         ["before", "1", "41610", "71.2%", "7"],
         ["after", "2", "2850", "14.5%", "7"],
         [],

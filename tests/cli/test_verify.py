@@ -11,12 +11,12 @@ from tools.forked import private_vllm_cache
 from tools.host import MOE_MODEL, REAL_MODEL, write_tiny_model
 
 TINY = ["--dtype=float32", "--skip-tokenizer-init", "--max-num-seqs=8", "--kv-cache-memory-bytes=1M"]
-TINY += ["-cc.cudagraph_capture_sizes=[2,4,8]", "-cc.inductor_compile_config.ascend_compile.self_check=false"]
+TINY += ["-cc.inductor_compile_config.ascend_compile.self_check=false"]
 
 
-def verify(folder, plant, *flags):
+def verify(folder, plant, sizes="-cc.cudagraph_capture_sizes=[2,4,8]"):
     model, extension = write_tiny_model("qwen3", folder / "model"), f"tests.planted.{plant}.Extension"
-    arguments = model, "-O3", *TINY, f"--worker-extension-cls={extension}", *flags, "--json"
+    arguments = model, "-O3", *TINY, f"--worker-extension-cls={extension}", sizes, "--json"
     return ascend_compile(
         "verify", *arguments, cwd=folder, VLLM_CACHE_ROOT=private_vllm_cache(folder / "cache")
     )
