@@ -59,11 +59,6 @@ class Step:
 class Watch(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Captured code is already compiled, and torch's guard against Dynamo costs more than an op."""
-        return False
-
     def __init__(self, device_type: str, check: bool = False, capturing: bool = True) -> None:
         """With `check`, every op is logged, and memory that nothing has written holds NaN."""
         super().__init__()
