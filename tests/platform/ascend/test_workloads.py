@@ -113,7 +113,7 @@ def replays_around_sleep(folder):
     llm, counts = start(folder, "qwen3", enable_sleep_mode=True, additional_config={"weight_nz_mode": 0}), []
     for _ in range(2):
         before = len(LaunchLog.read(folder).lines)
-        generate(llm, PROMPTS, 3)
+        assert generate(llm, PROMPTS, 3) == [[0] * 3] * 3
         counts.append(LaunchLog.read(folder).lines[before:].count("aclmdlRIExecuteAsync"))
         llm.sleep(level=1)
         llm.wake_up()

@@ -51,6 +51,9 @@ def launch_triton(kernel: Any, *args: Any, warmup: bool = False, **kwargs: Any) 
         # The scheduler reads these counts. If no step sampled a token, no request would ever end.
         for counts, value in zip(args, (1, 0), strict=False):
             (ctypes.c_int32 * len(counts)).from_address(counts.data_ptr())[:] = [value] * len(counts)
+    elif name == "_categorical_sample_kernel":
+        # It chooses token 0. Whatever its memory held before could stop the scheduler.
+        ctypes.memset(args[0].data_ptr(), 0, args[0].nbytes)
 
 
 def stand_in_for_triton_ascend() -> None:
