@@ -1,10 +1,12 @@
 """What a compilation did and why, as `report.json`."""
 
 import contextlib
+import functools
 import json
+import operator
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -35,6 +37,8 @@ class Remark:
     """The rules whose results this fusion took in."""
     cost: int | None = None
     """The launches that a miss costs, where the whole pattern was found."""
+    tokens: Sequence[int | None] | None = None
+    """The smallest and the largest batch that its piece was compiled for."""
 
 
 @dataclass(frozen=True)
@@ -101,9 +105,17 @@ class Report:
     def set(self, setting: Setting) -> None:
         self.settings = [old for old in self.settings if old.name != setting.name] + [setting]
 
+    def count(self, status: str, keys: Callable[[Remark], Iterable[T]]) -> Counter[T]:
+        """The model is compiled for each range of batch sizes, so a key counts in its best range only."""
+        by_range: dict[str, Counter[T]] = defaultdict(Counter)
+        for remark in self.remarks:
+            if remark.status == status:
+                by_range[str(remark.tokens)].update(keys(remark))
+        return functools.reduce(operator.or_, by_range.values(), Counter())
+
     def summary(self) -> str:
         def tally(status: str) -> str:
-            counts = Counter(remark.rule for remark in self.remarks if remark.status == status)
+            counts = self.count(status, lambda remark: [remark.rule])
             rules = ", ".join(f"{rule} {count}" for rule, count in counts.most_common())
             return f"{status} {counts.total()}" + (f" ({rules})" if rules else "")
 

@@ -89,7 +89,7 @@ class Compiler:
             self._programs[key or f"piece {piece}"] = program
         else:
             program = self._programs[key]
-        self._record(program.compilation, piece)
+        self._record(program.compilation, piece, job)
         if self.dump and program.compilation.history:
             with self.report.timed("this dump"):
                 self.dump.add(piece, program.compilation.history, job.tokens)
@@ -187,10 +187,12 @@ class Compiler:
         else:
             self._passed.add(identity)
 
-    def _record(self, compilation: Compilation, piece: int) -> None:
+    def _record(self, compilation: Compilation, piece: int, job: Job) -> None:
         report = self.report
         report.pieces, report.distinct_pieces = piece + 1, len(self._programs)
-        report.remarks += [dataclasses.replace(remark, piece=piece) for remark in compilation.remarks]
+        report.remarks += [
+            dataclasses.replace(remark, piece=piece, tokens=job.tokens) for remark in compilation.remarks
+        ]
         report.memory.before = max(report.memory.before, compilation.peak_bytes[0])
         report.memory.after = max(report.memory.after, compilation.peak_bytes[1])
         if self._uncached or not self.cache:

@@ -56,8 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _fused(report: Report) -> Counter[str]:
     """A fusion that became part of a larger one is not lost."""
-    fused = (remark for remark in report.remarks if remark.status == "fused")
-    return Counter(rule for remark in fused for rule in (remark.rule, *remark.includes))
+    return report.count("fused", lambda remark: (remark.rule, *remark.includes))
 
 
 def _read(path: Path) -> Report:

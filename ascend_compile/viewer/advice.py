@@ -11,7 +11,7 @@ _BY_REASON = {
         "A larger --tensor-parallel-size leaves each rank fewer columns."
     ),
     r"smallest batch of this compile range": "Nothing: it fires in the prefill range, where it is faster.",
-    r"the dtype is \S+, and must be": "Serve with one of those as --dtype.",
+    r"the dtype is \S+, and must be": "Serve with a --dtype that the kernel takes.",
     r"it is not installed": "Install vllm-ascend with its custom ops and triton-ascend.",
     r"no C compiler": "Install a C compiler, or point CC at one.",
     r"two tensors, which would need a copy": "Compute gate and up with one matmul, and split its result.",

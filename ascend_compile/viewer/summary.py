@@ -1,6 +1,5 @@
 """A report's remarks, grouped for reading."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from ascend_compile.report import Report
@@ -26,14 +25,15 @@ class Miss:
 
 
 def fusions(report: Report) -> list[Fusion]:
-    counts = Counter((remark.rule, remark.kernel) for remark in report.remarks if remark.status == "fused")
+    counts = report.count("fused", lambda remark: [(remark.rule, remark.kernel)])
     return [Fusion(rule, kernel, count) for (rule, kernel), count in counts.most_common()]
 
 
 def misses(report: Report) -> list[Miss]:
     """The costliest first. Where the cost is not known, a miss ranks as one launch."""
-    missed = (remark for remark in report.remarks if remark.status == "missed")
-    counts = Counter((remark.rule, remark.reason or "", remark.source, remark.cost) for remark in missed)
+    counts = report.count(
+        "missed", lambda remark: [(remark.rule, remark.reason or "", remark.source, remark.cost)]
+    )
     found = [
         Miss(rule, reason, source, count, cost and cost * count, advice(reason))
         for (rule, reason, source, cost), count in counts.items()

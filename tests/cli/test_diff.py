@@ -43,6 +43,15 @@ def test_more_launches_are_a_loss_and_a_servers_folder_is_found(dumped, tmp_path
     assert ascend_compile("diff", tmp_path / "server", tmp_path / "more.json").status == 1
 
 
+def test_another_compile_range_is_neither_a_gain_nor_a_loss(dumped, tmp_path):
+    one = dumped()
+    report = json.loads((one / "report.json").read_text())
+    report["remarks"] += [remark | {"tokens": [513, 2048]} for remark in report["remarks"]]
+    (tmp_path / "two.json").write_text(json.dumps(report))
+    done = ascend_compile("diff", tmp_path / "two.json", one, "--json")
+    assert (done.status, done.json["gained"], done.json["lost"]) == (0, {}, {})
+
+
 def test_a_report_with_only_the_promised_fields_opens(tmp_path):
     remark = {"rule": "rope", "status": "fused", "reason": None, "source": "model.py:1"}
     graph = {"mode": "FULL", "tokens": 8, "launches": 244}
