@@ -101,12 +101,11 @@ def _torch_is_faster(x: Tensor, is_packed: bool) -> bool:
         return False
     if is_packed and _in_pairs(x):  # we then have the same instructions, and they must still pack
         return bool(torch.cpu._is_amx_tile_supported())
-    native = (
-        torch.ops.mkldnn._is_mkldnn_bf16_supported
-        if x.dtype == torch.bfloat16
-        else torch.ops.mkldnn._is_mkldnn_fp16_supported
-    )
-    return x.dtype == torch.float32 or native()
+    if x.dtype == torch.bfloat16:
+        # oneDNN accepts bf16 on any AVX-512 processor, and emulates the instructions that are missing.
+        is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not is_emulated
+    return x.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
 def _multiply(
