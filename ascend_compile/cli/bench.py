@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli.bench_result import FORMAT, Result, chart, print_result, read_result
-from ascend_compile.cli.logits import TOLERANCES, largest_error
+from ascend_compile.cli.logits import TOLERANCES, typical_error
 from ascend_compile.cli.remote import Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError, write_atomically
@@ -184,7 +184,7 @@ class _Race:
         for name, engine in engines.items():
             for kind, size in engine.call("probe", "memory").items():
                 self._note({"graphs": "graph_memory", "peak": "peak_memory"}[kind], name, size)
-        errors = {name: largest_error(each, logits["O0"]) for name, each in logits.items()}
+        errors = {name: max(map(typical_error, each, logits["O0"])) for name, each in logits.items()}
         return {name: error if math.isfinite(error) else None for name, error in errors.items()}
 
     def _start(self, contender: _Contender, env: dict[str, str]) -> Remote:

@@ -1,6 +1,7 @@
 """How far two engines' logits are apart."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 Request = Sequence[tuple[int, Sequence[float]]]
@@ -24,6 +25,12 @@ def largest_error(got: Sequence[Request], want: Sequence[Request]) -> float:
             if token != wanted:
                 break
     return worst
+
+
+def typical_error(got: Sequence[Request], want: Sequence[Request]) -> float:
+    """The median request's. Among prompts of random tokens, one can magnify bf16's rounding tenfold."""
+    errors = [largest_error([ours], [theirs]) for ours, theirs in zip(got, want, strict=True)]
+    return math.inf if math.inf in errors else statistics.median(errors)
 
 
 def _centred(logits: Sequence[float]) -> list[float]:

@@ -78,9 +78,9 @@ class BenchedEngine(OfflineEngine):
         return self.in_workers(getattr(probes, name))
 
     def sample_logits(self) -> Any:
-        """From the graphs that are timed, and with padding."""
+        """For each of three batches, which run the graphs that are timed, with padding."""
         rng = random.Random(0)
-        return self.logits([[self._prompt(3 + i % 5, rng) for i in range(n)] for n in (1, 7, 31)], 3)
+        return [self.logits([[self._prompt(3 + i % 5, rng) for i in range(n)]], 3) for n in (1, 7, 31)]
 
     def decode(self, batch: int, context: int, steps: int) -> float:
         """The median step. The prompts are the same every time, so that the prefix cache holds them."""

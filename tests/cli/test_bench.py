@@ -1,9 +1,11 @@
 import json
+import math
 from xml.etree import ElementTree
 
 import pytest
 
 from ascend_compile.cli.bench_result import chart, print_result
+from ascend_compile.cli.logits import typical_error
 from tests.commands import ascend_compile
 from tests.workloads import slow
 from tools.host import write_tiny_model
@@ -26,6 +28,13 @@ def test_ratios_are_taken_round_by_round_and_changes_within_the_noise_are_marked
     words = " ".join(capsys.readouterr().out.split())
     for wanted in "11.0 ms ±45% 44.0 ms ±45%", "0.3 WRONG 0.01", "batch 1 4.00 ±0%", "batch 1 -50% ~+10%":
         assert wanted in words
+
+
+def test_one_sensitive_request_is_no_alarm_but_most_of_a_batch_or_one_nan_is():
+    right, wrong, nan = ([(1, logits)] for logits in ([0.0, 2.0], [1.0, 1.0], [math.nan, 2.0]))
+    assert [
+        typical_error([right, *rest], [right] * 3) for rest in ([right, wrong], [wrong, wrong], [right, nan])
+    ] == [0, 1, math.inf]
 
 
 def test_a_models_name_stays_text_in_the_chart():
