@@ -22,7 +22,12 @@ def soak(folder: Path, model: Path, level: int) -> dict[str, Any]:
     from vllm import SamplingParams
 
     # Too few blocks for the requests that run at once, so some are preempted.
-    limits = {"max_num_seqs": 16, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 40}
+    limits = {
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 64,
+        "block_size": 16,
+        "num_gpu_blocks_override": 24,
+    }
     llm = start(
         folder, model, optimization_level=level, async_scheduling=True, disable_log_stats=False, **limits
     )
