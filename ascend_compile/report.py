@@ -37,7 +37,7 @@ class Remark:
     """The rules whose results this fusion took in."""
     cost: int | None = None
     """The launches that a miss costs, where the whole pattern was found."""
-    tokens: Sequence[int | None] | None = None
+    tokens: Sequence[int] | None = None
     """The smallest and the largest batch that its piece was compiled for."""
 
 

@@ -86,9 +86,11 @@ def test_a_missing_file_is_named(tmp_path, capsys):
 
 def test_the_table_has_the_waste_and_the_flag(plan):
     _, out, _ = plan(CLEAN + "900,7\n", "--multiple-of", "4", "--current", "32")
-    assert [line.split() for line in out.splitlines()[3:] if "in place of" not in line] == [
+    advice = "Use this in place of your own capture sizes, since vLLM joins two lists:"
+    assert [line.split() for line in out.splitlines()[3:]] == [
         ["before", "1", "41610", "71.2%", "7"],
         ["after", "2", "2850", "14.5%", "7"],
         [],
+        advice.split(),
         ["-cc.cudagraph_capture_sizes='[4,20]'"],
     ]
