@@ -6,12 +6,18 @@
 #include <stdint.h>
 #include <string.h>
 
+/* EXTEND gives each 16-bit value a lane. On x86, GCC would spend four shuffles on the portable spelling. */
 #if defined(__AVX512F__)
+#include <immintrin.h>
 #define LANES 16
+#define EXTEND(shorts) _mm512_cvtepu16_epi32((__m256i)(shorts))
 #elif defined(__AVX2__)
+#include <immintrin.h>
 #define LANES 8
+#define EXTEND(shorts) _mm256_cvtepu16_epi32((__m128i)(shorts))
 #else
 #define LANES 4
+#define EXTEND(shorts) __builtin_convertvector(shorts, Words)
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -56,7 +62,7 @@ INLINE Floats widen(Words upper, const int dtype) {
 }
 INLINE Floats load_lanes(const char *from, i64 i, const int dtype) {
     if (dtype == F32) return *(const Floats *)(from + 4 * i);
-    return widen(__builtin_convertvector(*(const Shorts *)(from + 2 * i), Words) << 16, dtype);
+    return widen((Words)EXTEND(*(const Shorts *)(from + 2 * i)) << 16, dtype);
 }
 INLINE float load_one(const char *from, i64 i, const int dtype) {
     if (dtype == F32) return ((const float *)from)[i];

@@ -15,7 +15,6 @@
  * Such PAIRS are laid out, loaded and counted just as fp32 values are. */
 enum { PAIRS = OTHER + 1 };
 #if defined(__AVX512BF16__)
-#include <immintrin.h>
 const i64 multiplies_pairs = 1;
 #define PAIR_PRODUCTS(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
 #else
@@ -38,6 +37,7 @@ static __attribute__((noinline)) void store_sums(const Launch *l, char *to, i64 
     if (bias->data)
         for (i64 j = 0; j < count; j++) sums[j] += BY_DTYPE(bias->dtype, load_one, bias->data, column + j);
     if (count == PANEL) store(to + column * y->step[3], sums, PANEL, y->dtype); /* a constant length unrolls */
+    else if (count == 4) store(to + column * y->step[3], sums, 4, y->dtype);
     else store(to + column * y->step[3], sums, count, y->dtype);
 }
 
@@ -51,8 +51,9 @@ INLINE void dot_tile(const Launch *l, const Block *b, i64 r, i64 column, const i
     UNROLLED for (int j = 0; j < 4; j++) w[j] = at(weight, 0, b->expert, MIN(column + j, weight->size[2] - 1));
     i64 k = 0;
     for (; k + LANES <= n; k += LANES) {
+        for (int line = 0; line < 4 * LANES * lane_bytes(dtype); line += 64) /* the next four rows, as one stream */
+            __builtin_prefetch(w[0] + 4 * weight->step[2] + 4 * k * lane_bytes(dtype) + line);
         UNROLLED for (int j = 0; j < 4; j++) {
-            __builtin_prefetch(w[j] + 4 * weight->step[2] + k * lane_bytes(dtype));
             const Floats lanes = load_lanes(w[j], k, dtype == PAIRS ? F32 : dtype);
             UNROLLED for (int m = 0; m < height; m++)
                 sums[m][j] = add_products(sums[m][j], *(const Floats *)(x + m * n + k), lanes, dtype);
@@ -100,7 +101,8 @@ INLINE void multiply_block(const Launch *l, const Block *b, const int packed, co
         i64 r = 0;
 #define TILES(tile, height) for (; r + (height) <= b->count; r += (height)) tile(l, b, r, column, (height), dtype)
         if (packed) {
-            TILES(panel_tile, TALLEST); TILES(panel_tile, 2 * TALLEST / 3); TILES(panel_tile, TALLEST / 3); TILES(panel_tile, 1);
+            TILES(panel_tile, TALLEST); TILES(panel_tile, 2 * TALLEST / 3); TILES(panel_tile, 4);
+            TILES(panel_tile, 3); TILES(panel_tile, 2); TILES(panel_tile, 1);
         } else {
             TILES(dot_tile, TALLEST / 2); TILES(dot_tile, 2); TILES(dot_tile, 1);
         }
