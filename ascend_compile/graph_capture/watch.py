@@ -1,7 +1,7 @@
 """Sees each op as it is captured: refuses what no graph can hold, and counts and logs the rest."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,7 @@ _PLAIN_VIEWS = {
     for name in packet.overloads()
     if getattr(packet, name).is_view
 }
+_CONTAINERS = (list, tuple, dict)
 _HOST_READS = ("item", "is_nonzero", "equal", "allclose", "_local_scalar_dense")
 _DATA_DEPENDENT = ("nonzero_numpy", "argwhere", "masked_select", "unique_consecutive")
 
@@ -69,12 +70,14 @@ class Watch(TorchDispatchMode):
         self.used: set[int] = set()
         """The storages from before the graph that it reads or writes."""
         self._made: set[int] = set()
+        key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device_type))
+        self._device_key = torch._C.DispatchKeySet(key)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in _PLAIN_VIEWS:
             return op(*args, **kwargs)
-        inputs = list(tensors_in((args, kwargs)))
+        inputs = tensors_in((args, kwargs))
         given = set(map(storage_id, inputs))
         self.used |= given - self._made
         if isinstance(op, HigherOrderOperator):
@@ -85,7 +88,7 @@ class Watch(TorchDispatchMode):
             return args[0]  # such as the two that end vllm-ascend's attention, where no pass can see them
         if self.capturing and (reason := self._refusal(op, args, kwargs)):
             raise CaptureError(f"{op} at {model_line()} {reason}, which a captured graph cannot do")
-        written = list(tensors_in(written_arguments(op, args, kwargs)))
+        written = tensors_in(written_arguments(op, args, kwargs))
         outside = [signature(t) for t in inputs if not self.made_here(t)] if self.check else []
         result = self.run(op, args, kwargs, written)
 
@@ -101,12 +104,9 @@ class Watch(TorchDispatchMode):
         return result
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        key = torch._C._dispatch_key_for_device(self.device_type)
         before = self.launches
         with self:
-            result = op.redispatch(
-                torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key)), *args, **kwargs
-            )
+            result = op.redispatch(self._device_key, *args, **kwargs)
         if self.launches == before and any(tensor.numel() for tensor in tensors_in(result)):
             self.launches += 1  # a Triton kernel, which does not pass through torch
         return result
@@ -118,7 +118,7 @@ class Watch(TorchDispatchMode):
 
     def launch(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         """A kernel that does not pass through torch, and returns nothing."""
-        inputs = list(tensors_in((args, kwargs)))
+        inputs = tensors_in((args, kwargs))
         self.used |= set(map(storage_id, inputs)) - self._made
         self.launches += 1
         if self.check:
@@ -137,7 +137,7 @@ class Watch(TorchDispatchMode):
         self._log(f"kernel {named.pop('kernel')}" if "kernel" in named else str(op), named, outside)
 
     def _log(self, name: str, named: dict[str, Any], outside: list[Any]) -> None:
-        scalars = {key: value for key, value in named.items() if not any(True for _ in tensors_in(value))}
+        scalars = {key: value for key, value in named.items() if not tensors_in(value)}
         self.steps.append(Step(name, model_line(), scalars, outside))
 
     def made_here(self, tensor: Tensor) -> bool:
@@ -149,7 +149,9 @@ class Watch(TorchDispatchMode):
             self.run(torch.ops.aten.fill_.Scalar, (tensor, value), {}, [tensor])
 
     def _refusal(self, op: OpOverload, args: Any, kwargs: Any) -> str | None:
-        if op.namespace != "aten" or not any(t.device.type == self.device_type for t in tensors_in(args)):
+        if op.namespace != "aten" or only_allocates(op):
+            return None
+        if not any(t.device.type == self.device_type for t in tensors_in(args)):
             return None
         if op._opname in _HOST_READS or self._moves_to_host(op, args, kwargs):
             return "reads a value on the host"
@@ -202,12 +204,17 @@ def _size_depends_on_data(op: OpOverload, args: Any, kwargs: Any) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+def tensors_in(value: Any) -> list[Tensor]:
+    """A capture calls this several times for each op, so it makes no call for a leaf."""
+    if not isinstance(value, _CONTAINERS):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _CONTAINERS):
+            found += tensors_in(item)
+        elif isinstance(item, Tensor):
+            found.append(item)
+    return found
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -1,5 +1,6 @@
 """What a torch op does to memory, where its schema is silent or wrong."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,16 +24,22 @@ def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    schema = op._schema
-    names = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    names += _HIDDEN_WRITES.get(schema.name, ())
-    updates_statistics = op.namespace == "aten" and schema.name.endswith(("batch_norm", "instance_norm"))
-    if not names and not updates_statistics:
-        return []
-    named = arguments_by_name(op, args, kwargs)
-    if updates_statistics and (named.get("training") or named.get("use_input_stats")):
-        names += ["running_mean", "running_var"]
-    return [named.get(name) for name in names]
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _always_written(op)]
+    if op.namespace == "aten" and op._opname.endswith(("batch_norm", "instance_norm")):
+        named = arguments_by_name(op, args, kwargs)
+        if named.get("training") or named.get("use_input_stats"):
+            written += [named.get("running_mean"), named.get("running_var")]
+    return written
+
+
+@functools.cache
+def _always_written(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    hidden = _HIDDEN_WRITES.get(op._schema.name, ())
+    return tuple(
+        (i, argument.name)
+        for i, argument in enumerate(op._schema.arguments)
+        if argument.name in hidden or (argument.alias_info and argument.alias_info.is_write)
+    )
 
 
 def only_allocates(op: OpOverload) -> bool:

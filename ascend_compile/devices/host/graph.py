@@ -86,16 +86,20 @@ class _Recorder(Watch):
         raise CaptureError(f"{op} at {model_line()} runs code that a host graph cannot see")
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op.namespace == "ascend_compile_host":  # these read no values, and looking slows them threefold
+            return super().expand(op, args, kwargs)
         with _NoHostReads():
             return super().expand(op, args, kwargs)
 
     def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
-        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
-            raise CaptureError(f"{op} at {model_line()} changes a tensor's shape or storage in place")
         if op is native.launch:  # it has no result to learn from
             self._calls.append(native.encode(*args, **kwargs))
             self._kept_alive += [x.detach() for x in tensors_in(args) if not self._arena.holds(x)]
             return None
+        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+            raise CaptureError(f"{op} at {model_line()} changes a tensor's shape or storage in place")
+        if only_allocates(op) and not written:
+            return self._allocate(op(*args, **kwargs))
         if op is aten.lift_fresh.default:  # a literal, which the graph may go on to write to
             op = aten.clone.default
         result = self._run_harmlessly(op, args, kwargs, written)
@@ -108,19 +112,23 @@ class _Recorder(Watch):
                 return tensor
             pooled = self._arena.like(self._plain(tensor))
             moved.append(self._freeze(pooled))
-            if not only_allocates(op):
-                unexpanded(pooled).copy_(unexpanded(tensor))
-            elif not pooled.is_floating_point():  # its writer may not run now, and its reader may index by it
-                pooled.zero_()
+            unexpanded(pooled).copy_(unexpanded(tensor))
             return pooled
 
-        result = tree_map_only(Tensor, into_pool, result)
+        result = into_pool(result) if isinstance(result, Tensor) else tree_map_only(Tensor, into_pool, result)
         if not only_allocates(op) and (
             written or any(t is not None for t in moved) or not op._schema.returns
         ):
             args, kwargs = tree_map_only(Tensor, self._freeze, (args, kwargs))
             self._record(op, args, kwargs, moved)
         return result
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        if not like.numel():
+            return like
+        pooled = self._arena.like(self._plain(like))
+        # Its writer may not run now, and its reader may index by it.
+        return pooled if pooled.is_floating_point() else pooled.zero_()
 
     def _run_harmlessly(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         foreign = [tensor for tensor in written if not self.made_here(tensor)]

@@ -14,8 +14,8 @@ from ascend_compile.graph_capture.inputs import address
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # These mirror csrc/common.h.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int32, torch.int64))}
-_TENSORS, _TENSOR_FIELDS = 8, 10
-_LAUNCH = struct.Struct(f"4q2d{_TENSORS * _TENSOR_FIELDS}q")
+_HEAD, _TENSOR = struct.Struct("4q2d"), struct.Struct("10q")
+_LAUNCH_BYTES = _HEAD.size + 8 * _TENSOR.size
 
 OPS = torch.library.Library("ascend_compile", "DEF")
 """Ops that a capture records whole."""
@@ -42,19 +42,18 @@ def encode(
     floats: Sequence[float],
 ) -> bytes:
     """A `Launch` struct. It holds addresses, so the caller must keep the tensors alive."""
-    fields = []
+    function = ctypes.c_void_p.from_buffer(getattr(library(), kernel)).value
+    parts = [_HEAD.pack(function, 0, *(*ints, 0, 0)[:2], *(*floats, 0, 0)[:2])]
     for i, tensor in enumerate((*outputs, *inputs)):
         if tensor is None:
-            fields += [0] * _TENSOR_FIELDS
+            parts.append(bytes(_TENSOR.size))
             continue
         assert is_rowwise(tensor), f"{kernel} cannot take shape {tensor.shape} with strides {tensor.stride()}"
-        missing, size = 4 - tensor.ndim, tensor.element_size()
         data = tensor.data_ptr() if i < len(outputs) else address(tensor)
-        fields += [data, _DTYPE_CODES.get(tensor.dtype, len(_DTYPE_CODES)), *[1] * missing, *tensor.shape]
-        fields += [*[0] * missing, *(step * size for step in tensor.stride()[:-1]), size]
-    fields += [0] * (_TENSORS * _TENSOR_FIELDS - len(fields))
-    function = ctypes.cast(getattr(library(), kernel), ctypes.c_void_p).value
-    return _LAUNCH.pack(function, 0, *(*ints, 0, 0)[:2], *(*floats, 0, 0)[:2], *fields)
+        code, size = _DTYPE_CODES.get(tensor.dtype, len(_DTYPE_CODES)), tensor.element_size()
+        shape, (a, b, c) = (1, 1, 1, *tensor.shape)[-4:], (0, 0, 0, *tensor.stride())[-4:-1]
+        parts.append(_TENSOR.pack(data, code, *shape, a * size, b * size, c * size, size))
+    return b"".join(parts).ljust(_LAUNCH_BYTES, b"\0")
 
 
 def is_rowwise(tensor: Tensor) -> bool:
