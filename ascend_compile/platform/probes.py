@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ascend_compile.devices.host.build import library
+from ascend_compile.devices.host.native import Batch, encode
 from ascend_compile.platform import compat, patches
 
 
@@ -51,24 +53,26 @@ def stop_timing_the_model(worker: Any) -> list[float]:
 
 @torch.inference_mode()
 def seconds_to_read_the_weights(worker: Any) -> float:
-    """An embedding table counts only as the LM head, since a step reads one row of it otherwise."""
-    named = worker.get_model().named_parameters(remove_duplicate=False)
-    weights = {
-        id(w): w for name, w in named if "embed_tokens" not in name and w.is_contiguous() and not w.nbytes % 4
-    }
-    words, wait, best = (
-        [w.view(-1).view(torch.float32) if w.is_cpu else w for w in weights.values()],
-        _waiter(worker),
-        [],
-    )
+    weights, stopwatch = weights_of_one_token(worker.get_model()), Stopwatch(_waiter(worker))
+    if worker.device.type == "cpu" and library():  # torch's sum is slower than our matmul
+        read: Callable[[], Any] = Batch([encode("read_through", [], [w.view(-1)], [], []) for w in weights])
+    else:
+        read = lambda: [w.sum() for w in weights]  # noqa: E731
     for _ in range(5):
-        wait()
-        start = time.perf_counter()
-        for each in words:
-            each.sum()
-        wait()
-        best.append(time.perf_counter() - start)
-    return min(best)
+        timed(stopwatch, read)()
+    return min(stopwatch.laps)
+
+
+def weights_of_one_token(model: torch.nn.Module) -> list[torch.Tensor]:
+    """An embedding table counts only as the LM head, and a mixture only with as many experts as it picks."""
+    return list(
+        {
+            id(weight): weight[: module.top_k] if weight.ndim == 3 and hasattr(module, "top_k") else weight
+            for name, module in model.named_modules(remove_duplicate=False)
+            for weight in module.parameters(recurse=False)
+            if "embed_tokens" not in name and weight.is_contiguous()
+        }.values()
+    )
 
 
 def memory(worker: Any) -> dict[str, int]:

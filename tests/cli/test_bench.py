@@ -3,11 +3,14 @@ import math
 from xml.etree import ElementTree
 
 import pytest
+import transformers
 
 from ascend_compile.cli.bench_result import chart, print_result
 from ascend_compile.cli.logits import typical_error
+from ascend_compile.platform import probes
 from tests.commands import ascend_compile
-from tests.workloads import slow
+from tests.engines import worker_of
+from tests.workloads import QWEN3_MOE, serve, slow
 from tools.host import write_tiny_model
 
 RESULT = {
@@ -67,3 +70,22 @@ def test_a_wrong_contender_is_a_finding_and_the_result_is_saved(tmp_path):
         "O0",
         "O3",
     }
+
+
+def floor_of(llm):
+    worker = worker_of(llm)
+    read = probes.weights_of_one_token(worker.get_model())
+    sizes = [sum(weight.numel() for weight in each) for each in (worker.get_model().parameters(), read)]
+    return sizes, probes.seconds_to_read_the_weights(worker)
+
+
+@slow
+def test_the_floor_leaves_out_the_embeddings_and_the_experts_that_a_token_does_not_pick(tmp_path):
+    model = write_tiny_model("qwen3_moe", tmp_path / "model", **QWEN3_MOE)
+    (stored, read), seconds = serve(tmp_path, model, 0, floor_of).result
+    config = transformers.AutoConfig.from_pretrained(model)
+    unpicked = config.num_hidden_layers * (config.num_experts - config.num_experts_per_tok)
+    assert stored - read == config.hidden_size * (
+        config.vocab_size + unpicked * 3 * config.moe_intermediate_size
+    )
+    assert seconds > 0

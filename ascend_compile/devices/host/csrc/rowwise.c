@@ -8,6 +8,16 @@ void copy(Launch *l) {
     EACH_ROW(r, to) memmove(row(to, r), row(from, r), width(to) * to->step[3]);
 }
 
+/* Brings each cache line in, and computes nothing: the benchmark's floor. */
+void read_through(Launch *l) {
+    const Tensor *x = &l->t[0];
+#pragma omp for schedule(static) nowait
+    for (i64 byte = 0; byte < width(x) * x->step[3]; byte += 64) {
+        __builtin_prefetch(x->data + byte + 4096);
+        (void)*(volatile char *)(x->data + byte);
+    }
+}
+
 void rms_norm(Launch *l) {
     const Tensor *y = &l->t[0], *total = &l->t[1], *x = &l->t[2], *residual = &l->t[3], *weight = &l->t[4];
     const i64 n = width(x);
