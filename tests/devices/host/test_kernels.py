@@ -87,6 +87,24 @@ def test_paged_attention_equals_plain_attention(requests, window, cap, dtype):
         assert_same(out[:-2], torch.cat(wanted))
 
 
+@settings(max_examples=40)
+@given(st.integers(0, 20), st.integers(2, 60), st.sampled_from([1, 3, 50]), st.sampled_from([0, 21]), dtypes)
+def test_a_prefill_gives_each_token_the_bits_of_its_own_step(old, new, group, window, dtype):
+    """The last token is NaN, which those before it must not see."""
+    cache, query = torch.randn(20, 4, 2, 24).to(dtype), torch.randn(new, 2 * group, 12).to(dtype)
+    cache.flatten(0, 1)[old + new - 1] = torch.nan
+
+    def attend(start, stop):
+        out, table = torch.empty_like(query[start:stop]), torch.arange(20).int()[None]
+        bounds = torch.tensor([old + stop]).int(), torch.tensor([0, stop - start]).int()
+        attention.attend(out, query[start:stop], *cache.chunk(2, -1), table, *bounds, None, 0.3, window, 0)
+        return out
+
+    whole = attend(0, new)
+    assert torch.equal(whole[:-1], torch.cat([attend(i, i + 1) for i in range(new - 1)]))
+    assert whole[-1].isnan().all()
+
+
 @pytest.mark.parametrize("attend", [attention.attend, attention.attend_in_torch], ids=["c", "torch"])
 def test_an_encoder_sees_both_ways_and_a_span_sees_all_of_itself(attend):
     (query, key, value), out = torch.randn(3, 7, 2, 10), torch.empty(7, 2, 10)
@@ -138,9 +156,9 @@ PROCESSOR = Path("/proc/cpuinfo").read_text().split()
 # The build for this very processor, which is AVX512-bf16 where it has that, is what the other tests use.
 @pytest.mark.parametrize("path", [name for name, (flag, _) in PATHS.items() if (flag or "sse2") in PROCESSOR])
 def test_each_narrower_path_that_this_processor_runs(path):
-    tests = "equals_its_reference or plain_attention or own_expert"
+    tests = "equals_its_reference or plain_attention or own_expert or own_step"
     done = run(sys.executable, "-m", "pytest", "-q", __file__, "-k", tests, CFLAGS=PATHS[path][1])
-    assert done.status == 0 and "11 passed" in done.out, done.out
+    assert done.status == 0 and "12 passed" in done.out, done.out
 
 
 @pytest.mark.parametrize("write", [attention.write_kv, attention.write_kv_in_torch], ids=["c", "torch"])

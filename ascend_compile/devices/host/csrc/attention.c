@@ -2,7 +2,8 @@
 #include "common.h"
 
 enum { OUT, QUERY, KEYS, VALUES, TABLE, LENGTHS, STARTS, SPANS };
-#define CHUNK 16 /* positions that are converted to fp32 together, for all the query heads that share them */
+#define CHUNK 16   /* positions that are converted to fp32 together, for all the queries that share them */
+#define QUERIES 48 /* how many to gather for that, from the heads of a request's neighbouring tokens */
 
 void write_kv(Launch *l) {
     const Tensor *cache = &l->t[0], *key = &l->t[1], *value = &l->t[2], *slots = &l->t[3];
@@ -53,63 +54,95 @@ INLINE void softmax(float *scores, i64 length, float scale, float cap) {
     for (i64 i = 0; i < length; i++) scores[i] *= 1 / total;
 }
 
-/* One token's query heads that share a KV head, over positions `first` to `last`. */
-INLINE void attend(Launch *l, i64 token, i64 head, const int32_t *blocks, i64 first, i64 last, const int dtype) {
+/* The query heads that share a KV head, of `count` tokens. Token t sees `first` to `lasts[t]`, which never fall.
+ * Its result is the same, bit for bit, whichever tokens are beside it. */
+INLINE void attend(Launch *l, i64 token, i64 count, i64 head, const int32_t *blocks, i64 first, const i64 *lasts, const int dtype) {
     const Tensor *out = &l->t[OUT], *query = &l->t[QUERY], *keys = &l->t[KEYS], *values = &l->t[VALUES];
     const i64 n = whole_vectors(width(keys)), m = whole_vectors(width(values)), widest = MAX(n, m);
-    const i64 group = query->size[2] / keys->size[2], length = last - first + 1, room = (length + CHUNK - 1) / CHUNK * CHUNK;
-    float *q = scratch((group + CHUNK) * widest + group * room), *chunk = q + group * widest, *scores = chunk + CHUNK * widest;
+    const i64 group = query->size[2] / keys->size[2], queries = count * group;
+    const i64 last = lasts[count - 1], room = (last - first + CHUNK) / CHUNK * CHUNK;
+    float *q = scratch((queries + CHUNK) * widest + queries * room), *chunk = q + queries * widest, *scores = chunk + CHUNK * widest;
 
-    memset(q, 0, group * n * 4);
-    for (i64 g = 0; g < group; g++) load_as(q + g * n, at(query, 0, token, head * group + g), width(query), dtype);
-    for (i64 p = 0; p < length; p += CHUNK) {
+    memset(q, 0, queries * n * 4);
+    for (i64 g = 0; g < queries; g++) load_as(q + g * n, at(query, 0, token + g / group, head * group + g % group), width(query), dtype);
+    for (i64 p = 0; p < room; p += CHUNK) {
         load_chunk(chunk, keys, blocks, head, first + p, last, dtype);
         prefetch_chunk(keys, blocks, head, first + p + 2 * CHUNK, last);
         prefetch_chunk(values, blocks, head, first + p, last);
-        for (i64 g = 0; g < group; g++) {
+        for (i64 g = 0; g < queries; g++) {
             Floats dots[CHUNK] = {0};
             for (i64 i = 0; i < n; i += LANES)
                 for (int j = 0; j < CHUNK; j++) dots[j] += *(Floats *)(q + g * n + i) * *(Floats *)(chunk + j * n + i);
             for (int j = 0; j < CHUNK; j += 4) sum_lanes_of_four(scores + g * room + p + j, dots + j);
         }
     }
-    for (i64 g = 0; g < group; g++) softmax(scores + g * room, length, l->floats[0], l->floats[1]);
-    float *sums = memset(q, 0, group * m * 4);
-    for (i64 p = 0; p < length; p += CHUNK) {
-        load_chunk(chunk, values, blocks, head, first + p, last, dtype);
-        for (i64 g = 0; g < group; g++)
-            for (i64 i = 0; i < m; i += LANES) {
-                Floats parts[4] = {*(Floats *)(sums + g * m + i)};
-                for (int j = 0; j < CHUNK; j++) parts[j % 4] += scores[g * room + p + j] * *(Floats *)(chunk + j * m + i);
-                *(Floats *)(sums + g * m + i) = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-            }
+    for (i64 g = 0; g < queries; g++) {
+        const i64 length = lasts[g / group] - first + 1;
+        softmax(scores + g * room, length, l->floats[0], l->floats[1]);
+        memset(scores + g * room + length, 0, (room - length) * 4);
     }
-    for (i64 g = 0; g < group; g++) store(at(out, 0, token, head * group + g), sums + g * m, width(out), dtype);
+    float *sums = memset(q, 0, queries * m * 4);
+    for (i64 p = 0; p < room; p += CHUNK) {
+        load_chunk(chunk, values, blocks, head, first + p, last, dtype);
+        for (i64 t = count - 1, seen; t >= 0 && (seen = lasts[t] - first - p + 1) > 0; t--) {
+            if (seen < CHUNK) memset(chunk + seen * m, 0, (CHUNK - seen) * m * 4); /* a weight of 0 would not stop a NaN */
+            for (i64 g = t * group; g < (t + 1) * group; g++)
+                for (i64 i = 0; i < m; i += LANES) {
+                    Floats parts[4] = {*(Floats *)(sums + g * m + i)};
+                    for (int j = 0; j < CHUNK; j++) parts[j % 4] += scores[g * room + p + j] * *(Floats *)(chunk + j * m + i);
+                    *(Floats *)(sums + g * m + i) = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+                }
+        }
+    }
+    for (i64 g = 0; g < queries; g++) store(at(out, 0, token + g / group, head * group + g % group), sums + g * m, width(out), dtype);
 }
 
-/* attention.py says which positions a token sees. */
+/* attention.py says which positions a token sees. Padding sees none. */
+INLINE void find_positions(const Launch *l, i64 request, i64 token, i64 *first, i64 *last) {
+    const Tensor *starts = &l->t[STARTS], *spans = &l->t[SPANS], *lengths = &l->t[LENGTHS];
+    const i64 window = l->ints[0];
+    *first = 0, *last = -1;
+    if (request < width(lengths) && l->t[TABLE].data) {
+        const i64 length = integer(lengths, 0, request);
+        *last = length - integer(starts, 0, request + 1) + token;
+        if (window) *first = MAX(0, *last - window + 1);
+        if (spans->data && integer(spans, token, 0) >= 0)
+            *first = MIN(*first, integer(spans, token, 0)), *last = MIN(integer(spans, token, 1), length - 1);
+    } else if (request < width(lengths)) {
+        *first = integer(starts, 0, request), *last = integer(starts, 0, request + 1) - 1;
+        if (window) *first = MAX(*first, token - window + 1), *last = MIN(*last, token + window - 1);
+    }
+}
+
+/* Takes `count` tokens of one request in runs that `attend` can take together. */
+static void attend_in_runs(Launch *l, i64 request, i64 token, i64 count, i64 head) {
+    const Tensor *out = &l->t[OUT], *keys = &l->t[KEYS], *table = &l->t[TABLE];
+    const i64 group = out->size[2] / keys->size[2];
+    i64 firsts[QUERIES], lasts[QUERIES];
+    for (i64 t = 0; t < count; t++) find_positions(l, request, token + t, &firsts[t], &lasts[t]);
+    for (i64 t = 0, end = 1; t < count; t = end++) {
+        if (lasts[t] < firsts[t]) {
+            for (i64 g = 0; g < group; g++) memset(at(out, 0, token + t, head * group + g), 0, width(out) * out->step[3]);
+            continue;
+        }
+        while (end < count && firsts[end] == firsts[t] && lasts[end] >= lasts[end - 1]) end++;
+        const int32_t *blocks = table->data ? (const int32_t *)row(table, request) : NULL;
+        if (lasts[end - 1] >= (blocks ? width(table) : 1) * keys->size[1]) l->bad_index = 1;
+        else BY_DTYPE(out->dtype, attend, l, token + t, end - t, head, blocks, firsts[t], lasts + t);
+    }
+}
+
 void attention(Launch *l) {
-    const Tensor *out = &l->t[OUT], *keys = &l->t[KEYS], *table = &l->t[TABLE], *starts = &l->t[STARTS], *spans = &l->t[SPANS];
-    const i64 heads = keys->size[2], group = out->size[2] / heads, window = l->ints[0], requests = width(&l->t[LENGTHS]);
+    const Tensor *out = &l->t[OUT], *starts = &l->t[STARTS];
+    const i64 tokens = out->size[1], heads = l->t[KEYS].size[2], requests = width(&l->t[LENGTHS]);
+    const i64 together = MAX(1, QUERIES * heads / out->size[2]);
     i64 request = 0;
 #pragma omp for schedule(monotonic : dynamic) nowait
-    for (i64 item = 0; item < out->size[1] * heads; item++) {
+    for (i64 item = 0; item < tokens * heads; item++) {
         const i64 token = item / heads, head = item % heads;
         while (request < requests && integer(starts, 0, request + 1) <= token) request++;
-        i64 first = 0, last = -1;
-        if (request < requests && table->data) {
-            const i64 length = integer(&l->t[LENGTHS], 0, request);
-            last = length - integer(starts, 0, request + 1) + token;
-            if (window) first = MAX(0, last - window + 1);
-            if (spans->data && integer(spans, token, 0) >= 0)
-                first = MIN(first, integer(spans, token, 0)), last = MIN(integer(spans, token, 1), length - 1);
-        } else if (request < requests) {
-            first = integer(starts, 0, request), last = integer(starts, 0, request + 1) - 1;
-            if (window) first = MAX(first, token - window + 1), last = MIN(last, token + window - 1);
-        }
-        if (last >= (table->data ? width(table) : 1) * keys->size[1]) l->bad_index = 1;
-        else if (last >= first) BY_DTYPE(out->dtype, attend, l, token, head, table->data ? (const int32_t *)row(table, request) : NULL, first, last);
-        else /* padding */
-            for (i64 g = 0; g < group; g++) memset(at(out, 0, token, head * group + g), 0, width(out) * out->step[3]);
+        if (request == requests) attend_in_runs(l, request, token, 1, head);
+        else if ((token - integer(starts, 0, request)) % together == 0)
+            attend_in_runs(l, request, token, MIN(together, MIN(tokens, integer(starts, 0, request + 1)) - token), head);
     }
 }

@@ -77,6 +77,7 @@ INLINE void panel_tile(const Launch *l, const Block *b, i64 r, i64 column, const
     const char *w = at(&l->t[2], 0, column / PANEL, 0);
     const int whole = lane_bytes(dtype) == 4;
     Floats sums[TALLEST][2] = {0};
+    UNROLLED for (int m = 0; m < height; m++) __builtin_prefetch(b->y[r + m] + column * l->t[0].step[3], 1);
     for (i64 k = 0; k < n; k++, w += PANEL * lane_bytes(dtype)) {
         for (int line = 0; line < PANEL * lane_bytes(dtype); line += 64) __builtin_prefetch(w + 4096 + line);
         const Words lanes = *(const Words *)w;
