@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ascend_compile.cli import sizes_flag
 from ascend_compile.graph_capture.sizes import least_padding, padding
 from ascend_compile.graph_capture.traffic import TrafficError, parse_traffic
 
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         "steps": sum(traffic.steps.values()) + traffic.unsized,
         "before": _waste(traffic.steps, traffic.unsized, args.current),
         "after": _waste(traffic.steps, traffic.unsized, sizes),
-        "flag": f"-cc.cudagraph_capture_sizes='{json.dumps(sizes, separators=(',', ':'))}'",
+        "flag": sizes_flag.of(sizes),
     }
     if args.json:
         print(json.dumps(result, indent=1))
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         print(
             f"{name:8}{row['sizes']:>6}{row['padded_tokens']:>15}{row['waste']:>8.1%}{row['uncaptured_steps']:>18}"
         )
-    print(f"\nUse this in place of your own capture sizes, since vLLM joins two lists:\n{result['flag']}")
+    print(f"\n{sizes_flag.ADVICE}:\n{result['flag']}")
     return 0
 
 

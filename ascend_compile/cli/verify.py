@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ascend_compile.cli import reproducers
+from ascend_compile.cli import reproducers, sizes_flag
 from ascend_compile.cli.logits import TOLERANCES, is_informative, largest_error
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
@@ -122,9 +122,7 @@ class _Trial:
         other_sizes = sorted({size for _, size in captured} - {tokens})
         other_modes = [graph for graph in used if graph[0] != mode]
         if other_sizes and not fails([graph for graph in used if graph[1] != tokens]):
-            flag = (
-                f"-cc.cudagraph_capture_sizes={shlex.quote(json.dumps(other_sizes, separators=(',', ':')))}"
-            )
+            flag = sizes_flag.of(other_sizes)
         elif other_modes and not fails(other_modes):
             flag = f"-cc.cudagraph_mode={'PIECEWISE' if mode == 'FULL' else 'FULL_DECODE_ONLY'}"
         else:
@@ -235,7 +233,7 @@ def _print(result: dict[str, Any]) -> None:
     print(f"The prompts ran {result['graphs_run']} of the {result['graphs_captured']} captured graphs.")
     if fault:
         print(f"\nAt fault:     {fault['what']}\nTurn it off:  {fault['flag']}")
-        if "capture_sizes" in fault["flag"]:
-            print(" " * 14 + "in place of your own capture sizes: vLLM joins two lists")
+        if fault["flag"].startswith(sizes_flag.PREFIX):
+            print(" " * 14 + sizes_flag.ADVICE)
         if fault["script"]:
             print(f"Reproduce it: python {shlex.quote(fault['script'])}")
