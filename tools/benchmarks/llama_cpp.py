@@ -2,6 +2,8 @@
 
 micromamba create -y -p .venvs/llama -c conda-forge 'llama.cpp=*=cpu*'
 tools/run host python -m tools.benchmarks.llama_cpp .venvs/llama/bin/llama-bench
+
+conda-forge's x86 build uses no AVX. For llama.cpp at its best, also name one built with -DGGML_NATIVE=ON.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import os
 import statistics
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import gguf
@@ -20,6 +23,7 @@ from ascend_compile.cli.remote import Remote
 from tools.host import REAL_MODEL
 
 ROUNDS, STEPS = 5, 32
+WHOLE_STEP = "-O3, whole step"
 
 
 def write_gguf(path: Path) -> None:
@@ -50,42 +54,38 @@ def write_gguf(path: Path) -> None:
     writer.close()
 
 
+def llama_cpp_step(program: str, model: Path) -> float:
+    """Seconds for a token, with flash attention or without, whichever is faster."""
+    threads = len(os.sched_getaffinity(0))
+    flags = f"-p 0 -n {STEPS} -r 3 -t {threads} -fa 0,1 -o json".split()
+    results = json.loads(
+        subprocess.run([program, "-m", model, *flags], check=True, capture_output=True).stdout
+    )
+    return min(statistics.median(result["samples_ns"]) for result in results) / STEPS / 1e9
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("program", help="the path of llama-bench")
-    program, rows = parser.parse_args().program, []
+    parser.add_argument("programs", nargs="+", help="the path of each build's llama-bench")
+    programs = parser.parse_args().programs
+    seconds = defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as scratch,
         Remote("benched:BenchedEngine", REAL_MODEL, [], 3, {}, None) as ours,
     ):
-        write_gguf(path := Path(scratch, "model.gguf"))
-        flags = [
-            "-m",
-            str(path),
-            "-p",
-            "0",
-            "-n",
-            str(STEPS),
-            "-r",
-            "3",
-            "-t",
-            str(len(os.sched_getaffinity(0))),
-            "-o",
-            "json",
-        ]
+        write_gguf(model := Path(scratch, "model.gguf"))
         for _ in range(ROUNDS):
-            (result,) = json.loads(subprocess.run([program, *flags], check=True, capture_output=True).stdout)
-            theirs = statistics.median(result["samples_ns"]) / STEPS / 1e9
-            rows.append((theirs, ours.call("decode", 1, 4, STEPS), ours.call("model_part", 4, STEPS)))
-    for name, times in zip(
-        ("llama.cpp", "-O3, whole step", "-O3, model's part"), zip(*rows, strict=True), strict=True
-    ):
-        ratios = [time / row[0] for time, row in zip(times, rows, strict=True)]
+            seconds[WHOLE_STEP].append(ours.call("decode", 1, 4, STEPS))
+            seconds["-O3, model's part"].append(ours.call("model_part", 4, STEPS))
+            for program in programs:
+                seconds[program].append(llama_cpp_step(program, model))
+    for name, times in seconds.items():
+        ratios = [time / step for time, step in zip(times, seconds[WHOLE_STEP], strict=True)]
         print(
-            f"{name:18}{statistics.median(times) * 1e3:6.1f} ms, "
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of llama.cpp's"
+            f"{statistics.median(times) * 1e3:6.1f} ms, {statistics.median(ratios):.2f} "
+            f"({min(ratios):.2f} to {max(ratios):.2f}) of -O3's step: {name}"
         )
 
 
