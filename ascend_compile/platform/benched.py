@@ -1,5 +1,6 @@
 """One contender of `ascend-compile bench`. Times are in seconds."""
 
+import math
 import random
 import statistics
 import time
@@ -12,6 +13,8 @@ from ascend_compile.platform.offline import OfflineEngine
 
 _CACHED_TOKENS = 8192
 _WARM_UP_STEPS = 2
+_FEWEST_CHECKED = 7
+"""Requests for each batch size. Their median is judged, so one that magnifies rounding must not decide it."""
 
 
 class BenchedEngine(OfflineEngine):
@@ -78,9 +81,13 @@ class BenchedEngine(OfflineEngine):
         return self.in_workers(getattr(probes, name))
 
     def sample_logits(self) -> Any:
-        """For each of three batches, which run the graphs that are timed, with padding."""
-        rng = random.Random(0)
-        return [self.logits([[self._prompt(3 + i % 5, rng) for i in range(n)]], 3) for n in (1, 7, 31)]
+        """For each of three batch sizes, which run the graphs that are timed, with padding."""
+        rng, samples = random.Random(0), []
+        for size in 1, 7, 31:
+            repeats = math.ceil(_FEWEST_CHECKED / size)
+            batches = [[self._prompt(3 + i % 5, rng) for i in range(size)] for _ in range(repeats)]
+            samples.append(self.logits(batches, 3))
+        return samples
 
     def decode(self, batch: int, context: int, steps: int) -> float:
         """The median step. The prompts are the same every time, so that the prefix cache holds them."""

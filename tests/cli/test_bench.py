@@ -7,6 +7,7 @@ import transformers
 
 from ascend_compile.cli.bench_result import chart, print_result
 from ascend_compile.cli.logits import typical_error
+from ascend_compile.cli.remote import Remote
 from ascend_compile.platform import probes
 from tests.commands import ascend_compile
 from tests.engines import worker_of
@@ -38,6 +39,17 @@ def test_one_sensitive_request_is_no_alarm_but_most_of_a_batch_or_one_nan_is():
     assert [
         typical_error([right, *rest], [right] * 3) for rest in ([right, wrong], [wrong, wrong], [right, nan])
     ] == [0, 1, math.inf]
+
+
+@slow
+def test_no_batch_size_is_judged_by_one_request(tmp_path):
+    model = str(write_tiny_model("qwen3", tmp_path / "model"))
+    with Remote("benched:BenchedEngine", model, ["--skip-tokenizer-init"], 0, {}, None) as engine:
+        samples = engine.call("sample_logits")
+    for requests in samples:
+        sensitive = [(token, logits[::-1]) for token, logits in requests[0]]
+        assert typical_error([sensitive, *requests[1:]], requests) == 0
+    assert len(samples) == 3
 
 
 def test_a_models_name_stays_text_in_the_chart():
