@@ -51,7 +51,9 @@ class Buffers:
 
     def _values(self) -> list[Any]:
         now = dict(self._find())
-        return [*map(now.get, self._names), *(holder.get(key) for _, holder, key in self._others)]
+        # Each step may leave a slice of another shape in these places, so only their memory must stay.
+        others = (holder.get(key) for _, holder, key in self._others)
+        return [*map(now.get, self._names), *(x if x is None else storage_id(x) for x in others)]
 
     def _find(self) -> Iterator[tuple[str, Tensor]]:
         runner = self._runner

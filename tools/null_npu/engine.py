@@ -55,6 +55,7 @@ def start(
     from vllm import LLM
 
     compilation = {"cudagraph_capture_sizes": [4], **engine_args.pop("compilation_config", {})}
+    compilation = {name: value for name, value in compilation.items() if value is not None}
     if os.environ.get("ASCEND_COMPILE") != "off":
         # No kernel computes anything here, so there is nothing for the self-check to compare.
         ours = {"self_check": False, "dump_dir": str(folder), **(options or {})}

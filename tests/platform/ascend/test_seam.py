@@ -113,6 +113,15 @@ def test_vllm_ascend_can_clear_our_graphs(llm):
     assert set(_acl_graph_wrappers) == set(worker_of(llm).ascend_compile.session.wrappers) != set()
 
 
+def serve_one_request_and_then_three(folder):
+    llm = start(folder, "qwen3", compilation_config={"cudagraph_capture_sizes": None})
+    return [len(tokens) for prompts in (PROMPTS[:1], PROMPTS) for tokens in generate(llm, prompts, 4)]
+
+
+def test_requests_decode_together_at_the_default_capture_sizes(tmp_path):
+    assert run_forked(serve_one_request_and_then_three, tmp_path).result == [4] * 4
+
+
 def start_with_a_waiting_drafter(folder):
     from vllm.model_executor.models.llama import LlamaMLP  # the target runs transformers' own
 
