@@ -2,7 +2,7 @@
 
     python build.py FOLDER
 
-The names come from the wheels' own ELF tables and strings, and the behaviour from device.c.
+The names come from the wheels' own ELF tables and strings, and the behaviour from device/.
 """
 
 import importlib.util
@@ -11,16 +11,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-DEVICE = Path(__file__).with_name("device.c")
+DEVICE = Path(__file__).parent / "device" / "library.c"
 LINKED = re.compile(
     r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)"
 )
 LOOKED_UP = re.compile(rb"(?<!\w)(?:acl(?:nn|rt|mdl|op|Create|Destroy|Get|Set|sys)|Hccl)\w+(?=\0)")
 OPENED = {"libopapi.so", "libnnopbase.so"}
-LOGGED = re.compile(
-    r"aclnn(?!.*Get(Max)?WorkspaceSize)|aclopCompileAndExecute|aclrtLaunchKernel|aclrtSynchronize"
-    r"|aclmdlRI(Execute|CaptureTask)|Hccl(All|Reduce|Broadcast)"
+LAUNCHES = re.compile(
+    r"aclnn|aclopCompileAndExecute|aclrtLaunch|aclrtlaunch|rtKernelLaunch|aclrtMemcpyBatch"
+    r"|Hccl(All|Reduce|Broadcast|Send|Recv|Batch|Scatter)"
 )
+# Opaque objects that nothing here reads.
+HANDLES = {"aclCreateDataBuffer", "aclCreateGraphDumpOpt", "aclCreateTensorDesc", "aclopCreateAttr"}
+# Every handler's name must be in the library, though an older torch_npu never asks for some.
+HANDLED = re.compile(r'(?:^def |")((?:acl|Hccl)[A-Za-z0-9]+)[("]', re.MULTILINE)
 # GE, which torchair drives, is a compiler of its own. It gets just enough to refuse to start.
 GRAPH_ENGINE = {
     "_ZN2ge12GEInitialize": 'null_npu_log("GEInitialize"); return (void *)-1;',
@@ -30,7 +34,7 @@ GRAPH_ENGINE = {
     "_ZN2ge13GEGetErrorMsg": "static long text[4] = {0, 0, 1 << 30}; out[0] = text + 3; return out;",
     "_ZNK2ge12AscendString9GetString": 'return "";',
 }
-PRELUDE = "int null_npu_log(const char *); void *null_npu_handle(void); int null_npu_object(void **);"
+PRELUDE = "void null_npu_log(const char *); void *null_npu_handle(void); int null_npu_object(void **);"
 
 
 def run(*command: str | Path) -> str:
@@ -51,10 +55,9 @@ def definition(name: str) -> str:
     for prefix, body in GRAPH_ENGINE.items():
         if name.startswith(prefix):
             return f"void *{name}(void **out) {{ {body} }}"
-    if name.startswith("aclCreate") or name == "aclopCreateAttr":
+    if name in HANDLES:
         return f"void *{name}(void) {{ return null_npu_handle(); }}"
-    result = f'null_npu_log("{name}")' if LOGGED.match(name) else "0"
-    return f"long {name}(void) {{ return {result}; }}"
+    return f"long {name}(void) {{ return 0; }}"
 
 
 def missing_symbols(objects: list[Path]) -> set[str]:
@@ -67,6 +70,7 @@ def missing_symbols(objects: list[Path]) -> set[str]:
             kind, name = line.split()[-2:]
             (undefined if kind in "Uwv" else defined).add(name)
     symbols |= {name for name in undefined - defined if "@" not in name and LINKED.match(name)}
+    symbols |= {name for path in DEVICE.parent.glob("*.py") for name in HANDLED.findall(path.read_text())}
     kernels = {name.removesuffix("GetWorkspaceSize") for name in symbols if name.startswith("aclnn")}
     symbols |= kernels | {kernel + "GetWorkspaceSize" for kernel in kernels}
     return symbols - set(re.findall(r"^\w[^(\n]*\b((?:acl|Hccl)\w+)\(", DEVICE.read_text(), re.MULTILINE))
@@ -86,8 +90,13 @@ def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     objects = shared_objects("torch_npu", "**/*.so") + shared_objects("vllm_ascend", "*.so")
     generated = folder / "generated.c"
-    generated.write_text("\n".join([PRELUDE, *map(definition, sorted(missing_symbols(objects))), ""]))
-    run("cc", "-shared", "-fPIC", "-o", folder / "libnull_npu.so", generated, DEVICE)
+    symbols = missing_symbols(objects)
+    forwarded = {name for name in symbols - HANDLES if name.startswith(("acl", "Hccl", "rt"))}
+    (folder / "forwarded.h").write_text(
+        "".join(f"FORWARD({name}, {int(bool(LAUNCHES.match(name)))})\n" for name in sorted(forwarded))
+    )
+    generated.write_text("\n".join([PRELUDE, *map(definition, sorted(symbols - forwarded)), ""]))
+    run("cc", "-shared", "-fPIC", f"-I{folder}", "-o", folder / "libnull_npu.so", generated, DEVICE)
     for library in missing_libraries(objects):
         linking = f"-Wl,-soname,{library},--no-as-needed,-rpath,$ORIGIN"
         run("cc", "-shared", "-o", folder / library, linking, f"-L{folder}", "-lnull_npu")

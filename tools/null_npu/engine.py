@@ -1,4 +1,4 @@
-"""Starts real vLLM and vllm-ascend on the null NPU. Its tokens mean nothing."""
+"""Starts real vLLM and vllm-ascend on the null NPU, whose tokens mean nothing, or on the simulated NPU."""
 
 import json
 import os
@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tools.forked import private_vllm_cache, run_forked
+from tools.null_npu.device import settings
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 
+SIMULATED = {"NULL_NPU_COMPUTE": "1", "NULL_NPU_LATE": "1", "NULL_NPU_POISON": "1"}
+"""The environment of the simulated NPU at its strictest."""
 SERVER_FLAGS = [
     "--load-format=dummy",
     "--skip-tokenizer-init",
@@ -54,24 +57,25 @@ def start(
     os.chdir(folder)  # vllm-ascend writes its run-time settings to the working folder
     from vllm import LLM
 
-    compilation = {"cudagraph_capture_sizes": [4], **engine_args.pop("compilation_config", {})}
-    compilation = {name: value for name, value in compilation.items() if value is not None}
+    compilation = dict(engine_args.pop("compilation_config", {}))
     if os.environ.get("ASCEND_COMPILE") != "off":
-        # No kernel computes anything here, so there is nothing for the self-check to compare.
-        ours = {"self_check": False, "dump_dir": str(folder), **(options or {})}
+        # On the null NPU there is nothing for the self-check to compare.
+        ours = {"self_check": settings.computes(), "dump_dir": str(folder), **(options or {})}
         compilation["inductor_compile_config"] = {"ascend_compile": ours}
     additional = {"enable_cpu_binding": False, **engine_args.pop("additional_config", {})}
     defaults = {
         "optimization_level": 3,
+        "load_format": "auto" if settings.computes() else "dummy",
         "max_model_len": 256,
-        "max_num_seqs": 4,
+        "max_num_seqs": 8,
         "max_num_batched_tokens": 256,
+        "kv_cache_memory_bytes": 64 << 20,
         "skip_tokenizer_init": True,
+        "disable_log_stats": False,
+        "cudagraph_metrics": True,
     }
     return LLM(
         str(model if isinstance(model, Path) else write_model(model, folder / "model", **(config or {}))),
-        load_format="dummy",
-        kv_cache_memory_bytes=64 << 20,
         compilation_config=compilation,
         additional_config=additional,
         **defaults | engine_args,

@@ -1,0 +1,77 @@
+"""Random checkpoints for the simulated NPU, in which a wrong position, head or norm changes the tokens."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tools.null_npu.models import write_model
+
+UNQUANTISED = "unquantised"
+"""The subfolder in which a quantised checkpoint keeps the weights that it was made from."""
+_INPUT_SCALE, _INPUT_OFFSET = 0.046875, 3
+
+
+def write_checkpoint(name: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
+    """`name` is one of `models.py`, whose config `changes` alters."""
+    write_model(name, folder, **changes)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
+    model.save_pretrained(folder / UNQUANTISED)
+    weights = load_file(folder / UNQUANTISED / "model.safetensors")
+    for linear, scheme in schemes(folder).items():
+        parts = quantise(weights[f"{linear}.weight"].float(), scheme)
+        weights |= {f"{linear}.{part}": value for part, value in parts.items()}
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@torch.no_grad()
+def randomise(model: Any, seed: int = 0) -> Any:
+    torch.manual_seed(seed)
+    is_tied = model.config.tie_word_embeddings
+    for name, weight in model.state_dict().items():
+        if "norm" in name:
+            weight.add_(torch.rand_like(weight) - 0.5)  # some norms start at 1, and some at 0
+        elif "embed_tokens" in name or (is_tied and "lm_head" in name):
+            weight.normal_(0, 0.02 if is_tied else 1)  # any larger, and a tied model repeats its input
+        elif weight.ndim > 1:
+            inputs = weight[0].numel() if "conv" in name or "patch" in name else weight.shape[-1]
+            weight.normal_(0, inputs**-0.5 * (3 if "lm_head" in name else 1))
+        else:
+            weight.normal_(0, 0.1)
+    return model.bfloat16()
+
+
+def schemes(folder: Path) -> dict[str, str]:
+    """The quantised linear layers of a checkpoint, and how each is quantised."""
+    path = folder / "quant_model_description.json"
+    described = json.loads(path.read_text()) if path.exists() else {}
+    return {key.removesuffix(".weight"): scheme for key, scheme in described.items() if scheme != "FLOAT"}
+
+
+def quantise(weight: Tensor, scheme: str) -> dict[str, Tensor]:
+    """The tensors that vllm-ascend loads for one W8A8 layer."""
+    scale = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
+    rounded = (weight / scale).round().clamp(-127, 127)
+    parts = {"weight": rounded.to(torch.int8), "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
+    if scheme == "W8A8":
+        parts |= {
+            "input_scale": torch.tensor([_INPUT_SCALE]).bfloat16(),
+            "input_offset": torch.tensor([_INPUT_OFFSET]).to(torch.int8),
+            "deq_scale": scale.float()[:, 0] * _INPUT_SCALE,
+            "quant_bias": (-_INPUT_OFFSET * rounded.sum(1)).int(),
+        }
+    return parts
+
+
+def round_trip(x: Tensor, scheme: str) -> Tensor:
+    """What a quantised layer sees of its input."""
+    is_static = scheme == "W8A8"
+    scale = _INPUT_SCALE if is_static else x.float().abs().amax(-1, keepdim=True) / 127
+    offset = _INPUT_OFFSET if is_static else 0
+    return (((x.float() / scale + offset).round().clamp(-128, 127) - offset) * scale).to(x.dtype)

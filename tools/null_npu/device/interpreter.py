@@ -1,0 +1,170 @@
+"""Runs a Triton kernel's own source in Triton's interpreter, taught what triton-ascend has and it lacks.
+
+The interpreter keeps bf16 as 16-bit integers, so it truncates casts and does integer arithmetic. It also has
+neither triton-ascend's slices nor its blocks of any size.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter as stock
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tools.null_npu.device.memory import require_reachable
+
+_builder = stock.interpreter_builder
+
+
+def freeze_launch(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], int]:
+    """A call that runs the launch, by its addresses and scalars alone, and returns the bytes that it moved."""
+    function = _as_python(kernel.fn)
+    bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
+    bound.apply_defaults()
+    sizes = [int(size) for size in (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]]
+    frozen = {
+        parameter.name: value if parameter.is_constexpr else _freeze(value)
+        for parameter, value in zip(kernel.params, bound.arguments.values(), strict=True)
+    }
+
+    def run() -> int:
+        _builder.bytes_moved = 0
+        _builder.set_grid_dim(*sizes)
+        with np.errstate(all="ignore"):
+            for program in np.ndindex(*sizes):
+                _builder.set_grid_idx(*program)
+                function(**frozen)
+        return int(_builder.bytes_moved)
+
+    return run
+
+
+def extract_slice(ful: Any, offsets: Any, sizes: Any, strides: Any) -> Any:
+    return _block(ful.handle.data[_window(offsets, sizes, strides)].copy(), ful.dtype)
+
+
+def insert_slice(ful: Any, sub: Any, offsets: Any, sizes: Any, strides: Any) -> Any:
+    assert ful.dtype == sub.dtype, f"a slice of {sub.dtype} in a block of {ful.dtype}"
+    data = ful.handle.data.copy()
+    data[_window(offsets, sizes, strides)] = sub.handle.data
+    return _block(data, ful.dtype)
+
+
+def get_element(src: Any, indice: Any) -> Any:
+    element = src.handle.data[tuple(map(_number, indice))]
+    return tl.tensor(TensorHandle(np.array([element]), src.dtype), src.dtype)
+
+
+def _block(data: Any, dtype: Any) -> Any:
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def _number(value: Any) -> int:
+    return int(value.handle.data.item() if isinstance(value, tl.tensor) else tl.core._unwrap_if_constexpr(value))
+
+
+def _window(offsets: Any, sizes: Any, strides: Any) -> tuple[slice, ...]:
+    dims = zip(*(map(_number, values) for values in (offsets, sizes, strides)), strict=True)
+    return tuple(slice(start, start + size * step, step) for start, size, step in dims)
+
+
+def _freeze(value: Any) -> Any:
+    if isinstance(value, float):
+        return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+    return stock._implicit_cvt(value)
+
+
+@functools.cache
+def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
+    return stock.FunctionRewriter(function).rewrite_ast()
+
+
+def _widen(handle: Any) -> Any:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrow(values: Any) -> Any:
+    """Rounds to the nearest bf16, and ties to even."""
+    data = np.ascontiguousarray(values, np.float32)
+    bits = data.view(np.uint32)
+    rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return TensorHandle(np.where(np.isnan(data), np.uint16(0x7FC0), rounded), tl.bfloat16)
+
+
+def _teach_bf16() -> None:
+    builder = InterpreterBuilder
+    cast, binary, unary, dot = builder.cast_impl, builder.binary_op, builder.unary_op, builder.create_dot
+    reduce = stock.ReduceScanOpInterface.apply
+
+    def like(operand: Any, result: Any) -> Any:
+        if result.data.dtype == bool:  # the interpreter gives a comparison the type of its operands
+            return TensorHandle(result.data, tl.int1)
+        return _narrow(result.data) if operand.dtype.scalar == tl.bfloat16 else result
+
+    def cast_impl(self: Any, x: Any, to: Any) -> Any:
+        return _narrow(_widen(x).data) if to.scalar == tl.bfloat16 else cast(self, _widen(x), to)
+
+    def apply(self: Any, x: Any) -> Any:
+        if isinstance(x, tuple) or x.dtype != tl.bfloat16:
+            return reduce(self, x)
+        return reduce(self, x.to(tl.float32)).to(tl.bfloat16)
+
+    builder.cast_impl = cast_impl
+    builder.create_fp_to_fp = lambda self, x, to, rounding: cast_impl(self, x, to)
+    builder.binary_op = lambda self, x, y, op: like(x, binary(self, _widen(x), _widen(y), op))
+    builder.unary_op = lambda self, x, op: like(x, unary(self, _widen(x), op))
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
+    builder.get_bf16 = lambda self, value: _narrow([value])
+    stock.ReduceScanOpInterface.apply = apply
+
+
+def _watch_memory() -> None:
+    """A stray access then fails with the kernel's name, and does not crash the process."""
+
+    def watched(access: Any, mask_at: int) -> Any:
+        def call(self: Any, *args: Any) -> Any:
+            addresses = args[0].data[args[mask_at].data.astype(bool)]
+            if addresses.size:
+                require_reachable(int(addresses.min()))
+                require_reachable(int(addresses.max()))
+                self.bytes_moved += addresses.size * args[0].get_element_ty().primitive_bitwidth // 8
+            return access(self, *args)
+
+        return call
+
+    InterpreterBuilder.create_masked_load = watched(InterpreterBuilder.create_masked_load, 1)
+    InterpreterBuilder.create_masked_store = watched(InterpreterBuilder.create_masked_store, 2)
+
+
+def _teach_any_block_size() -> None:
+    def arange(self: Any, start: int, end: int, *, ret_ty: Any = None) -> Any:
+        return _block(np.arange(start, end, dtype=np.int32), tl.int32)
+
+    triton._utils.is_power_of_two = lambda size: True
+    type(stock.interpreter_semantic).arange = arange
+
+
+def _patch_language() -> None:
+    """Once and for good. The interpreter would do it at each call of a function, and undo it after a launch."""
+    object.__setattr__(_builder.options, "sanitize_overflow", False)
+    triton.JITFunction.__call__ = lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs)
+    stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    for name in dir(tl.tensor):  # such as x.sum(), which holds the JITFunction itself
+        if isinstance(function := getattr(tl.standard, name, None), triton.JITFunction):
+            setattr(tl.tensor, name, functools.partialmethod(_call_as_method, function))
+
+
+def _call_as_method(x: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(x, *args, **kwargs)
+
+
+_teach_bf16()
+_watch_memory()
+_teach_any_block_size()
+_patch_language()

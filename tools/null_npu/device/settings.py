@@ -1,0 +1,45 @@
+"""The device's settings. Each is read when it is needed, so a forked process can still change it."""
+
+import os
+
+
+def computes() -> bool:
+    """Whether this is the simulated NPU. `tools/run sim` sets it."""
+    return _is_on("NULL_NPU_COMPUTE")
+
+
+def streams_run_late() -> bool:
+    """Whether work waits until the host needs its result, which exposes a missing wait."""
+    return _is_on("NULL_NPU_LATE")
+
+
+def poisons_memory() -> bool:
+    """Whether fresh and freed device memory holds 0xFF bytes, which read as NaN or -1."""
+    return _is_on("NULL_NPU_POISON") and computes()
+
+
+def slowdown(kernel: str) -> float:
+    """How many times longer the clock says that a kernel takes: `NULL_NPU_SLOW=aclnnSwiGlu=50,...`."""
+    entries = (entry.rpartition("=") for entry in os.environ.get("NULL_NPU_SLOW", "").split(","))
+    return next((float(factor) for name, _, factor in entries if name == kernel), 1)
+
+
+def max_graphs() -> float:
+    """How many captures succeed before the device runs out of streams."""
+    return float(os.environ.get("NULL_NPU_MAX_GRAPHS", "inf"))
+
+
+def vector_cores() -> int:
+    """An A2 has 40. Many Triton kernels start a program on each, and the interpreter runs them in turn."""
+    return int(os.environ.get("NULL_NPU_VECTOR_CORES", 2 if computes() else 40))
+
+
+def log(word: str) -> None:
+    if folder := os.environ.get("NULL_NPU_LOG"):
+        file = os.open(f"{folder}/{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        os.write(file, f"{word}\n".encode())
+        os.close(file)
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "0") not in ("", "0")
