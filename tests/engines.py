@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +49,17 @@ def replaced(owner, name, value):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, value)
         yield
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    messages, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("ascend_compile")
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
 
 
 def _planted(x: torch.Tensor) -> torch.Tensor:

@@ -46,6 +46,10 @@ class GraphPool(ABC):
         """Record what runs inside. After a failure the pool and the process are still usable."""
 
     @abstractmethod
+    def is_capturing(self) -> bool:
+        """Whether anyone's capture is open, so that work launched now is recorded and not done."""
+
+    @abstractmethod
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same memory, without keeping later captures from using it."""
 

@@ -31,6 +31,8 @@ def unexpanded(tensor: Tensor) -> Tensor:
 
 
 def difference(then: Any, now: Any) -> str:
+    if now is None and isinstance(then, tuple):
+        return "is gone"
     if not (isinstance(then, tuple) and isinstance(now, tuple)):
         return f"was {then!r} at capture and is now {now!r}"
 

@@ -52,7 +52,8 @@ class Replayer:
         self.graphs: OrderedDict[Any, _Captured | None] = OrderedDict()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        if self._refused or self._copy_would_hide_a_write(args):
+        # Inside the caller's own capture, the kernels must be launched so that its graph holds them.
+        if self._refused or self._pool.is_capturing() or self._copy_would_hide_a_write(args):
             return self._function(*args)
         key = tuple(
             (arg.shape, arg.stride(), arg.dtype) if self._is_copied(i, arg) else signature(arg)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -67,8 +68,8 @@ class Watch(TorchDispatchMode):
         self.launches = 0
         self.bytes_allocated = 0
         self.steps: list[Step] = []
-        self.used: set[int] = set()
-        """The storages from before the graph that it reads or writes."""
+        self.used: dict[int, StorageWeakRef] = {}
+        """The storages from before the graph that it reads or writes. A weak reference keeps each id unique."""
         self._made: set[int] = set()
         key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device_type))
         self._device_key = torch._C.DispatchKeySet(key)
@@ -79,7 +80,7 @@ class Watch(TorchDispatchMode):
             return op(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         given = set(map(storage_id, inputs))
-        self.used |= given - self._made
+        self._note_use(inputs)
         if isinstance(op, HigherOrderOperator):
             return self.run_whole(op, args, kwargs)
         if op.namespace in _EXPANDED:
@@ -98,32 +99,35 @@ class Watch(TorchDispatchMode):
         if only_allocates(op):
             self._poison(fresh)
         elif any(tensor.device.type == self.device_type for tensor in (*fresh, *written)):
-            self.launches += 1
+            self.launches += self.launches_of(op, args, kwargs, fresh, written)
             if self.check:
                 self.log(op, args, kwargs, outside, [*fresh, *written])
         return result
 
+    def launches_of(self, op: OpOverload, args: Any, kwargs: Any, fresh: list[Tensor], written: list[Tensor]) -> int:
+        return 1
+
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        before = self.launches
         with self:
-            result = op.redispatch(self._device_key, *args, **kwargs)
-        if self.launches == before and any(tensor.numel() for tensor in tensors_in(result)):
-            self.launches += 1  # a Triton kernel, which does not pass through torch
-        return result
+            return op.redispatch(self._device_key, *args, **kwargs)
 
     def run_whole(self, op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
         """Such as a Triton kernel that Dynamo found in the model. It counts as one launch."""
         self.launches += 1
         return op(*args, **kwargs)
 
-    def launch(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        """A kernel that does not pass through torch, and returns nothing."""
+    def note_launch(self, name: str, args: Any, kwargs: dict[str, Any], launches: int = 1) -> None:
+        """Takes note of a kernel that does not pass through torch."""
         inputs = tensors_in((args, kwargs))
-        self.used |= set(map(storage_id, inputs)) - self._made
-        self.launches += 1
+        self._note_use(inputs)
+        self.launches += launches
         if self.check:
             named = {**{f"argument {i}": value for i, value in enumerate(args)}, **kwargs}
             self._log(f"kernel {name}", named, [signature(t) for t in inputs if not self.made_here(t)])
+
+    def launch(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        """Runs such a kernel, which must return nothing."""
+        self.note_launch(name, args, kwargs)
         unwatched(lambda: self.run_kernel(kernel, args, kwargs))
 
     def run_kernel(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
@@ -142,6 +146,11 @@ class Watch(TorchDispatchMode):
 
     def made_here(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self._made
+
+    def _note_use(self, tensors: list[Tensor]) -> None:
+        for storage in map(Tensor.untyped_storage, tensors):
+            if storage._cdata not in self._made and storage._cdata not in self.used:
+                self.used[storage._cdata] = StorageWeakRef(storage)
 
     def _poison(self, tensors: list[Tensor]) -> None:
         for tensor in tensors if self.check else ():

@@ -1,6 +1,7 @@
 """The seam with vllm-ascend. Its platform, worker, attention and FULL graphs all stay its own."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.platforms import current_platform
+from vllm.triton_utils import HAS_TRITON
 
+from ascend_compile.devices.ascend.launches import AclWatch
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import Graph
-from ascend_compile.graph_capture.watch import Watch
-from ascend_compile.platform import request
+from ascend_compile.platform import patches, request
+from ascend_compile.platform.kernel_libraries import fla_imports
 from ascend_compile.platform.request import request_of
 
 Hook = Callable[..., Any]
@@ -100,7 +103,7 @@ class AscendIntegration:
         self.device: Device = AscendDevice.detect(
             torch_device, groups=groups, batch_invariant=envs.VLLM_BATCH_INVARIANT
         )
-        self.pool = AclGraphPool(current_platform.get_global_graph_pool)
+        self.pool = AclGraphPool(torch_device, current_platform.get_global_graph_pool)
         self.token_multiple = group.world_size if enable_sp(vllm_config) else 1
         self.versions = {"vllm-ascend": version("vllm-ascend")}
 
@@ -110,8 +113,13 @@ class AscendIntegration:
     ) -> Iterator[Graph]:
         from ascend_compile.devices.ascend.graph import advice
 
-        with advice(), original(npu_graph, *args, **kwargs), Watch("npu", check) as watch:
+        with advice(), original(npu_graph, *args, **kwargs), AclWatch(check) as watch:
             yield Graph(npu_graph.replay, watch)
+
+    def watch_kernel_libraries(self) -> None:
+        if HAS_TRITON:
+            patches.apply([patches.TRITON])
+        patches.apply([dataclasses.replace(patches.FLA_NPU, target=target) for target in fla_imports()])
 
     def adopt(self, wrapper: Any) -> None:
         from vllm_ascend.compilation.acl_graph import _acl_graph_wrappers

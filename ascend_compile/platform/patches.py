@@ -44,6 +44,12 @@ ASCEND = (
     Patch(f"{_PLATFORM}.apply_config_platform_defaults", "ascend:config_defaults", _SEAM),
     Patch(f"{_PLATFORM}.check_and_update_config", "ascend:config_update", _SEAM),
 )
+_BYPASSES_TORCH = "Its launches bypass torch, so a capture would not see what they read."
+TRITON = Patch("triton.runtime.jit:JITFunction.run", "kernel_libraries:watched_triton_launch", _BYPASSES_TORCH)
+# The same goes for each other name under which vllm-ascend has imported one of fla_npu's kernels.
+FLA_NPU = Patch(
+    "vllm_ascend.attention.gdn:causal_conv1d_update", "kernel_libraries:watched_fla_launch", _BYPASSES_TORCH
+)
 HOST = (
     Patch("torch.cuda:CUDAGraph", "host.graphs:full_graph_class", "vLLM names this class for FULL graphs."),
     Patch("torch.accelerator:synchronize", "host.graphs:refuse_in_capture", _NO_WAITING),
@@ -53,6 +59,11 @@ HOST = (
         "triton.runtime.interpreter:InterpretedFunction.run",
         "host.graphs:recorded_triton_launch",
         "The interpreter bypasses torch, so a capture would not see the launch.",
+    ),
+    Patch(
+        "triton.runtime.jit:JITFunction.__call__",
+        "host.graphs:interpreted_call",
+        "If Triton was imported before us, as by Dynamo, its own library was defined for a GPU.",
     ),
     Patch(
         "triton.runtime.autotuner:Autotuner._bench",
@@ -188,9 +199,15 @@ WITH_CHECK = (
 
 
 def apply(patches: Sequence[Patch], *context: Any, to: Any = None) -> None:
+    """A patch that has no context serves every engine of the process, and so is applied only once."""
     for patch in patches:
         owner, name = _locate(patch, to)
-        setattr(owner, name, _replacement(patch)(*context, getattr(owner, name)))
+        original = getattr(owner, name)
+        if context or getattr(original, "ascend_compile_patch", None) != patch:
+            replacement = _replacement(patch)(*context, original)
+            if not context:
+                getattr(replacement, "__func__", replacement).ascend_compile_patch = patch
+            setattr(owner, name, replacement)
 
 
 def obstacle(patches: Sequence[Patch]) -> str | None:
@@ -208,8 +225,8 @@ def obstacle(patches: Sequence[Patch]) -> str | None:
 def applied(patches: Sequence[Patch], *context: Any, to: Any = None) -> Iterator[None]:
     places = [_locate(patch, to) for patch in patches]
     originals = [getattr(*place) for place in places]
-    apply(patches, *context, to=to)
     try:
+        apply(patches, *context, to=to)
         yield
     finally:
         for place, original in zip(places, originals, strict=True):

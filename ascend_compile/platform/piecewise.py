@@ -1,6 +1,7 @@
 """PIECEWISE graphs: one for each piece of the model and each capture size."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,6 @@ from torch.utils._pytree import tree_map_only
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.forward_context import get_forward_context, is_forward_context_available
-from vllm.logger import init_logger
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.platforms import current_platform
 
@@ -21,7 +21,7 @@ from ascend_compile.graph_capture.inputs import FrozenInputs
 from ascend_compile.platform import compat
 from ascend_compile.platform.session import GraphSize, session_of
 
-logger = init_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class PiecewiseGraphs:
         self._session.wrappers.append(self)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["runnable"], name)
+        if name == "runnable":  # as in a copy that has no attributes yet
+            raise AttributeError(name)
+        return getattr(self.runnable, name)
 
     def unwrap(self) -> Callable[..., Any]:
         return self.runnable
@@ -68,14 +70,20 @@ class PiecewiseGraphs:
             return self._capture(context, args, kwargs)
         names, values = self._inputs(args, kwargs)
         if names != entry.names:
-            differing = ", ".join(sorted({*names} ^ {*entry.names}))
-            logger.warning_once(
-                "A step runs without its %s, which has other inputs: %s", self._name, differing
-            )
-            return self.runnable(*args, **kwargs)
+            changes = [f"its inputs differ in {', '.join(sorted({*names} ^ {*entry.names}))}"]
+        else:
+            changes = entry.inputs.changes(values)
         # Capturing again in mid-step is not safe: the pool counts the earlier pieces' results as free.
-        if changes := entry.inputs.changes(values):
-            raise StaleGraphError(f"{self._describe(context)} cannot replay: {'; '.join(changes)}")
+        if changes:
+            if self._session.has_other_ranks_in_graphs():
+                raise StaleGraphError(
+                    f"{self._describe(context)} cannot replay, and the other ranks would: {'; '.join(changes)}. "
+                    "Write to such a tensor in place, or start with -cc.cudagraph_mode=NONE"
+                )
+            if not self._session.has_skipped_a_graph:  # the later pieces follow, since their inputs then move
+                logger.warning("%s does not replay in steps where %s", self._describe(context), changes[0])
+            self._session.has_skipped_a_graph = True
+            return self.runnable(*args, **kwargs)
         if self._compares:
             self._replay_and_compare(entry, context, args)
         else:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +14,8 @@ from ascend_compile.platform import compat, patches
 from ascend_compile.platform.breakable import BreakableGraphs
 from ascend_compile.platform.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.connectors import layer_hooks
-from ascend_compile.platform.graph_inputs import Buffers, ModelState
+from ascend_compile.platform.graph_inputs import GraphInputs, runner_slots
+from ascend_compile.platform.piecewise import PiecewiseGraphs
 from ascend_compile.platform.session import Session, first_of_any_rank
 from ascend_compile.platform.step_check import StepChecker
 
@@ -31,64 +31,91 @@ class GuardedRunner:
         self.has_managers = compat.has_graph_managers(runner)
         self.weights_may_have_changed = self.was_called = False
         self.checker: StepChecker | None = None
-        self.buffers: Buffers | None = None
-        self.state: ModelState | None = None
-        self._derived_from: list[Any] = []
+        self.inputs: GraphInputs | None = None
+        """None while there are no graphs to guard."""
+        session.target = lambda: runner.model
         self.sizes_are_planned = False
         self.batch: Any = None
         self.metadata: Any = None
         """This step's, which a replay is not told of."""
 
-    def note_graph_inputs(self) -> None:
+    @contextlib.contextmanager
+    def noting_graph_inputs(self) -> Iterator[None]:
+        """Wraps a capture, to guard what its graphs read from then on."""
+        ours = GuardedRunner, Session, StepChecker, PiecewiseGraphs
+        before = runner_slots(self.runner, ours)
+        yield
         watches = [watch for watches in self.session.watches().values() for watch in watches]
-        used = {storage for watch in watches for storage in watch.used}
-        self.state = ModelState(self.runner, used)
-        self._derived_from = self.session.compiler.derived.weights()
-        self.buffers = Buffers(self.runner, used) if self.has_managers else None
+        read = {storage for watch in watches for storage in watch.used}
+        sources = self.session.compiler.derived.weights()
+        self.inputs = GraphInputs(before, runner_slots(self.runner, ours), read, sources) if watches else None
 
-    def follow_weights(self, has_new_requests: bool) -> None:
-        """Runs between steps, which is the one time when capturing again is safe.
+    def before_step(self, has_new_requests: bool) -> None:
+        """Brings the graphs up to date. Between steps is the one time when capturing again is safe.
 
         Other code runs in a worker only by a remote call or, with an engine in the caller's own process,
-        between generations. So a plain decode step can skip this look at every weight.
+        between generations. So a plain decode step can skip the look at every weight.
         """
-        if not (has_new_requests or self.was_called or self.weights_may_have_changed):
-            return
-        announced = self.weights_may_have_changed
-        derived, stamps = self.session.compiler.derived, self.session.integration.device.stamps
-        if announced or self.state is None or not stamps.untouched(self._derived_from):
-            derived.refresh(everything=announced and not stamps.sees_every_write)
-        changes = "; ".join(self.state.changes(thorough=announced)[:4]) or None if self.state else None
-        self.weights_may_have_changed = False
-        self.was_called = bool(changes)  # so an error below is raised at every step
-        if announced and self.state:
-            changes = first_of_any_rank(changes)
-        if not changes:
-            return
-        if not self.has_managers:
-            raise StaleGraphError(
-                f"The graphs cannot replay, and this model runner captures only once: {changes}"
-            )
+        announced, inputs = self.weights_may_have_changed, self.inputs
+        changes = inputs.buffers.changes() if inputs else []
+        if has_new_requests or self.was_called or announced:
+            derived, stamps = self.session.compiler.derived, self.session.integration.device.stamps
+            if announced or not inputs or not stamps.untouched(inputs.sources):
+                derived.refresh(everything=announced and not stamps.sees_every_write)
+            changes += inputs.changed_weights(thorough=announced) if inputs else []
+        self.weights_may_have_changed = self.was_called = False
+        cause = "; ".join(changes[:4]) or None
+        if announced and inputs:
+            cause = first_of_any_rank(cause)
+        if cause:
+            self._replace_stale_graphs(cause, announced)
+
+    def _replace_stale_graphs(self, cause: str, all_ranks_know: bool) -> None:
+        """Capture runs collectives, so ranks may start it only together. Pipeline stages share none."""
         parallel = self.session.vllm_config.parallel_config
-        # Capture runs collectives, so ranks may start it only when they all know to.
-        if parallel.world_size_across_dp > (parallel.tensor_parallel_size if announced else 1):
+        replica = parallel.world_size // parallel.pipeline_parallel_size
+        if replica > (parallel.tensor_parallel_size if all_ranks_know else 1):
+            self.was_called = True  # so that every later step fails too
             raise StaleGraphError(
-                f"The graphs cannot replay, and the other ranks would not join in a new capture: {changes}"
+                f"The graphs cannot replay, and this rank cannot tell the others: {cause}. Write to such a tensor "
+                "in place, or replace it inside apply_model, reload_weights or update_weights"
             )
-        logger.warning("Capturing the graphs again, because %s", changes)
-        self.recapture()
+        if self.has_managers and parallel.data_parallel_size == 1:
+            logger.warning("Capturing the graphs again, because %s", cause)
+            self.recapture()
+            return
+        # vLLM has data-parallel ranks agree on each step's mode, so the others follow this one.
+        why = "other data-parallel ranks would not join in" if self.has_managers else "this vLLM captures only once"
+        logger.warning("Serving without graphs until a restart, because %s, and %s", cause, why)
+        self._release_graphs()
+        if not self.has_managers:
+            self.runner.cudagraph_dispatcher.keys_initialized = False
+        self.session.write_report()
 
     def recapture(self) -> None:
-        runner = self.runner
+        self._release_graphs()
+        # A pool whose graphs have all gone may not be used again.
+        current_platform.reset_global_graph_pool()
+        for manager in self.session.managers:
+            manager.pool = current_platform.get_global_graph_pool()
+        self.runner.capture_model()
+        self.session.write_report()
+
+    def _release_graphs(self) -> None:
+        self.inputs, self.session.has_skipped_a_graph = None, False
+        self.session.wrapped.clear()
         for wrapper in self.session.wrappers:
             wrapper.clear_graphs()
-        # A pool whose graphs have all gone may not be used again.
-        type(current_platform)._global_graph_pool = None
         for manager in self.session.managers:
             manager.release_graphs()
-            manager.pool = current_platform.get_global_graph_pool()
-        runner.capture_model()
-        self.session.write_report()
+
+
+def moved_in_mid_step(batch: Any, changes: list[str]) -> StaleGraphError:
+    """The step's values are already in the new tensor, and vLLM has chosen the graph."""
+    return StaleGraphError(
+        f"The FULL graph for {batch.num_tokens} tokens cannot replay, because in this very step "
+        f"{'; '.join(changes)}. Write to such a tensor in place, or start with -cc.cudagraph_mode=PIECEWISE"
+    )
 
 
 def plan_sizes(guarded: GuardedRunner, original: Method) -> Method:
@@ -105,7 +132,7 @@ def plan_sizes(guarded: GuardedRunner, original: Method) -> Method:
                 variants,
             )
             guarded.sizes_are_planned = True
-        guarded.state = None
+        guarded.inputs = None
         session.managers.clear()
         return original(*args, **kwargs)
 
@@ -114,16 +141,14 @@ def plan_sizes(guarded: GuardedRunner, original: Method) -> Method:
 
 def capture_model(guarded: GuardedRunner, original: Method) -> Method:
     def capture(*args: Any, **kwargs: Any) -> Any:
-        guarded.state = None
+        guarded.inputs = None
         with (
             guarded.session.report.timed("capture"),
             patches.applied(patches.DURING_CAPTURE * guarded.has_managers, guarded),
             guarded.checker.capturing() if guarded.checker else contextlib.nullcontext(),
+            contextlib.nullcontext() if kwargs.get("profile_only") else guarded.noting_graph_inputs(),
         ):
-            result = original(*args, **kwargs)
-        if not kwargs.get("profile_only"):
-            guarded.note_graph_inputs()
-        return result
+            return original(*args, **kwargs)
 
     return capture
 
@@ -161,19 +186,19 @@ def watched_capture(session: Session, original: Method) -> Method:
 def before_each_step(guarded: GuardedRunner, original: Method) -> Method:
     @functools.wraps(original)
     def execute_model(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        guarded.follow_weights(bool(scheduler_output.scheduled_new_reqs))
+        guarded.before_step(bool(scheduler_output.scheduled_new_reqs))
         return original(scheduler_output, *args, **kwargs)
 
     return execute_model
 
 
-def note_remote_calls(guarded: GuardedRunner, original: Method) -> Method:
+def note_remote_calls(original: Method) -> Method:
     """Each call, by name or as a function, has to get something from the worker through its wrapper."""
-    alive = weakref.ref(guarded)
 
     def __getattr__(wrapper: Any, name: str) -> Any:
-        if name not in _OF_EVERY_STEP and (runner := alive()):
-            runner.was_called = True
+        guarded = getattr(vars(wrapper).get("worker"), "ascend_compile", None)
+        if guarded and name not in _OF_EVERY_STEP:
+            guarded.was_called = True
         return original(wrapper, name)
 
     return __getattr__
@@ -209,11 +234,8 @@ def remember_batch(guarded: GuardedRunner, original: Method) -> Method:
 
 def checked_full_replay(guarded: GuardedRunner, is_target: bool, original: Method) -> Method:
     def run_fullgraph(batch: Any, *args: Any, **kwargs: Any) -> Any:
-        # This step's values are already in the new buffer, and we cannot tell who else holds the old one.
-        if guarded.buffers and guarded.state and (changes := guarded.buffers.changes()):
-            raise StaleGraphError(
-                f"The FULL graph for {batch.num_tokens} tokens cannot replay: {'; '.join(changes)}"
-            )
+        if guarded.inputs and (changes := guarded.inputs.buffers.changes()):
+            raise moved_in_mid_step(batch, changes)
         with layer_hooks(guarded.session.vllm_config, guarded.metadata if is_target else None):
             return original(batch, *args, **kwargs)
 

@@ -51,6 +51,9 @@ class Integration(Protocol):
     ) -> AbstractContextManager[Graph]:
         """Stands in for `torch.cuda.graph`, which is `original`."""
 
+    def watch_kernel_libraries(self) -> None:
+        """Has captures see the launches that bypass torch. It is called once the model's code is loaded."""
+
     def adopt(self, wrapper: "PiecewiseGraphs") -> None:
         """Let whoever clears PIECEWISE graphs know of these."""
 
@@ -87,6 +90,9 @@ class Session:
         self.wrapped: dict[GraphSize, Watch] = {}
         """The FULL graphs of a runner that has no managers."""
         self.capturing_for: Model = "target"
+        self.has_skipped_a_graph = False
+        self.target: Callable[[], Any] = lambda: None
+        """Gives the model that is served, as opposed to a drafter, with any wrapper round it."""
         vllm_config.compilation_config.ascend_compile_session = self
 
     def __deepcopy__(self, memo: Any) -> "Session":
@@ -95,6 +101,11 @@ class Session:
     def __reduce__(self) -> Any:
         """A config that leaves this process leaves the session behind."""
         return type(None), ()
+
+    def has_other_ranks_in_graphs(self) -> bool:
+        """Whether the graphs may hold collectives, which all ranks must either replay or launch."""
+        parallel = self.vllm_config.parallel_config
+        return bool(parallel.world_size_across_dp > parallel.pipeline_parallel_size)
 
     def watches(self) -> dict[GraphSize, list[Watch]]:
         """What was seen of each capture size's graphs."""

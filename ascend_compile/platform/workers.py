@@ -31,15 +31,16 @@ def __getattr__(name: str) -> type:
             )
             # Each step's mode and padding then reach the front end, for our metrics.
             self.model_runner.observability_config.cudagraph_metrics = True
-            patches.apply(patches.WORKER, self.ascend_compile)
+            patches.apply(patches.WORKER)
             patches.apply(patches.RUNNER, self.ascend_compile, to=self.model_runner)
 
         def load_model(self, *args: Any, **kwargs: Any) -> None:
             super().load_model(*args, **kwargs)
             guarded = self.ascend_compile
             patches.apply(patches.MODEL, guarded, to=self.model_runner.get_model())
+            guarded.session.integration.watch_kernel_libraries()
             if not guarded.has_managers:
-                patches.apply(patches.FIRST_RUNNER, guarded)
+                patches.apply(patches.FIRST_RUNNER)
                 request_of(self.vllm_config).reasons["check"] = (
                     "this model runner allows it only for PIECEWISE pieces"
                 )

@@ -1,4 +1,5 @@
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,23 @@ def test_a_missing_name_is_found_without_importing_it(tmp_path):
         compat.obstacle("ascend", "0.36.0", package)
         == "vLLM 0.36.0 lacks vllm.compilation.counter.compilation_counter"
     )
+
+
+def test_a_second_engine_does_not_stack_a_patch_on_the_first():
+    owner = types.SimpleNamespace(call=lambda wrapper, name: name)
+    patch = patches.Patch(":call", "runner:note_remote_calls", "")
+    patches.apply([patch], to=owner)
+    once = owner.call
+    patches.apply([patch], to=owner)
+    assert owner.call is once and once(owner, "asked") == "asked"
+
+
+def test_patches_are_undone_when_one_of_them_fails():
+    owner = types.SimpleNamespace(good=len, bad=len)
+    both = [patches.Patch(":good", "runner:note_remote_calls", ""), patches.Patch(":bad", "runner:gone", "")]
+    with pytest.raises(AttributeError, match="gone"), patches.applied(both, to=owner):
+        pass
+    assert owner.good is len
 
 
 def test_a_missing_patch_target_is_named():

@@ -27,12 +27,12 @@ def main() -> None:
         guarded = llm.llm_engine.model_executor.driver_worker.worker.ascend_compile
         steps, weights, buffers = Stopwatch(), Stopwatch(), Stopwatch()
         llm.llm_engine.step = timed(steps, llm.llm_engine.step)
-        guarded.follow_weights = timed(weights, guarded.follow_weights)
-        guarded.buffers.changes = timed(buffers, guarded.buffers.changes)
+        guarded.before_step = timed(weights, guarded.before_step)
+        guarded.inputs.buffers.changes = timed(buffers, guarded.inputs.buffers.changes)
         generate(llm, [[1, 2, 3]], STEPS)
     step, *checks = (statistics.median(watch.laps) * 1e3 for watch in (steps, weights, buffers))
     print(
-        f"{sum(checks) / step:.2%} of {step:.1f} ms: weights {checks[0]:.3f} ms, buffers {checks[1]:.3f} ms"
+        f"{sum(checks) / step:.2%} of {step:.1f} ms: before the step {checks[0]:.3f} ms, before the replay {checks[1]:.3f} ms"
     )
 
 

@@ -69,10 +69,10 @@ class AscendDevice(Device):
     def new_pool(self) -> GraphPool:
         from ascend_compile.devices.ascend.graph import AclGraphPool
 
-        return AclGraphPool()
+        return AclGraphPool(self.torch_device)
 
     def synchronize(self) -> None:
-        torch.get_device_module(self.torch_device).synchronize()
+        torch.get_device_module(self.torch_device).synchronize(self.torch_device)
 
     def is_best_kernel(self, target: Any) -> bool:
         return not target._schema.name.startswith(_SEVERAL_LAUNCHES)

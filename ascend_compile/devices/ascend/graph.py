@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch_npu
 
+from ascend_compile.devices.ascend.launches import AclWatch
 from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
-from ascend_compile.graph_capture.watch import Watch, unwatched
+from ascend_compile.graph_capture.watch import unwatched
 
 _FEWER_GRAPHS = (
     "The device has no streams left for another graph. Capture fewer sizes (see `ascend-compile plan`), "
@@ -47,8 +48,8 @@ def advice() -> Iterator[None]:
 class _Segments:
     """One aclgraph, or several with the calls that interrupted the capture between them."""
 
-    def __init__(self, pool: Any) -> None:
-        self._pool = pool
+    def __init__(self, card: torch.device, pool: Any) -> None:
+        self._card, self._pool = card, pool
         self._calls: list[Callable[[], Any]] = []
         self._open: Any = None
 
@@ -71,23 +72,27 @@ class _Segments:
         return result
 
     def replay(self) -> None:
+        if torch_npu.npu.current_device() != self._card.index:
+            with torch_npu.npu.device(self._card):
+                return self.replay()
         for call in self._calls:
             call()
+        return None
 
 
 class AclGraphPool(GraphPool):
-    def __init__(self, handle: Callable[[], Any] | None = None) -> None:
+    def __init__(self, card: torch.device, handle: Callable[[], Any] | None = None) -> None:
         """`handle` gives vLLM's pool, which it replaces while profiling and after a fault."""
         own = None if handle else torch_npu.npu.graph_pool_handle()
         self._handle: Callable[[], Any] = handle or (lambda: own)
-        self._stream = torch_npu.npu.Stream()
+        self._card, self._stream = card, torch_npu.npu.Stream(card)
 
     @contextlib.contextmanager
     def capture(self, check: bool = False) -> Iterator[Graph]:
         # Not torch.npu.graph: that empties both caches for every piece, and a failure leaves its stream set.
-        segments, watch = _Segments(self._handle()), Watch("npu", check)
-        torch_npu.npu.synchronize()
-        with advice(), torch_npu.npu.stream(self._stream):
+        segments, watch = _Segments(self._card, self._handle()), AclWatch(check)
+        torch_npu.npu.synchronize(self._card)
+        with advice(), torch_npu.npu.device(self._card), torch_npu.npu.stream(self._stream):
             segments.begin()
             try:
                 with watch:
@@ -95,8 +100,12 @@ class AclGraphPool(GraphPool):
             finally:
                 segments.end()
 
+    def is_capturing(self) -> bool:
+        return bool(torch_npu.npu.is_current_stream_capturing())
+
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if tensor.is_cpu else torch_npu._C._weak_ref_tensor(tensor)
+        with torch_npu.npu.device(self._card):
+            return tensor if tensor.is_cpu else torch_npu._C._weak_ref_tensor(tensor)
 
     def size(self) -> int:
         segments = torch_npu.npu.memory_snapshot()

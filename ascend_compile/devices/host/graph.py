@@ -17,7 +17,7 @@ from ascend_compile.devices.host.build import library
 from ascend_compile.devices.host.memory import Arena
 from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
 from ascend_compile.graph_capture.inputs import unexpanded
-from ascend_compile.graph_capture.watch import Watch, storage_id, tensors_in, unwatched
+from ascend_compile.graph_capture.watch import Watch, active_watch, storage_id, tensors_in, unwatched
 from ascend_compile.ops.effects import only_allocates
 
 aten = torch.ops.aten
@@ -34,6 +34,9 @@ class HostPool(GraphPool):
         with _NoHostReads(), recorder:
             yield Graph(recorder.replay, recorder, recorder.interrupt)
         recorder.finish()
+
+    def is_capturing(self) -> bool:
+        return bool((watch := active_watch()) and watch.capturing)
 
     def borrow(self, tensor: Tensor) -> Tensor:
         return tensor if (borrowed := self._arena.borrow(tensor)) is None else borrowed

@@ -29,6 +29,9 @@ class HostIntegration:
             yield graph
         full_graph.replay = graph.replay
 
+    def watch_kernel_libraries(self) -> None:
+        """The host's worker has already patched Triton's interpreter."""
+
     def adopt(self, wrapper: Any) -> None:
         """vLLM's own list of wrappers is the only one here."""
 
@@ -64,6 +67,12 @@ def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]
             launch(*args, **kwargs)
 
     return run
+
+
+def interpreted_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return lambda function, *args, **kwargs: InterpretedFunction(function.fn)(*args, **kwargs)
 
 
 def no_tuning(original: Callable[..., Any]) -> Callable[..., Any]:

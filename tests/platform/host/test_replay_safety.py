@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from ascend_compile.graph_capture.graph import CaptureError, StaleGraphError
-from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, worker_of
+from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, warnings_logged, worker_of
 from tools.forked import Forked
 from tools.host import expected_tokens, generate, start, write_tiny_model
 
@@ -78,14 +78,11 @@ def test_a_steady_engine_neither_repacks_nor_recaptures(llm, qwen3):
     guarded = worker_of(llm).ascend_compile
     with (
         spying(runner_of(llm), "capture_model", []) as captures,
-        replaced(guarded, "follow_weights", lambda request_joins: None),
+        replaced(guarded, "before_step", lambda request_joins: None),
     ):
         assert_serves(llm, qwen3)
-    assert (guarded.session.compiler.derived.refresh(), guarded.state.changes(thorough=True), captures) == (
-        0,
-        [],
-        [],
-    )
+    changes = guarded.inputs.changed_weights(thorough=True) + guarded.inputs.buffers.changes(thorough=True)
+    assert (guarded.session.compiler.derived.refresh(), changes, captures) == (0, [], [])
 
 
 def test_decoding_to_the_models_maximum(llm, qwen3):
@@ -127,23 +124,44 @@ def test_a_padded_row_does_not_write_to_the_last_slot(llm):
 @pytest.mark.parametrize(
     ("holder", "name"), [("input_buffers", "seq_lens"), ("block_tables", "slot_mappings")]
 )
-def test_a_moved_buffer_under_full_is_an_error_that_names_it(llm, qwen3, holder, name):
+def test_a_moved_buffer_is_captured_again_with_a_warning_that_names_it(llm, qwen3, holder, name):
     owner = getattr(runner_of(llm), holder)
-    with (
-        replaced(owner, name, getattr(owner, name).clone()),
-        failing(llm, StaleGraphError, f"FULL graph for 4 tokens.*{holder}.{name} changed its address"),
-    ):
+    setattr(owner, name, getattr(owner, name).clone())
+    with warnings_logged() as warnings:
+        assert_serves(llm, qwen3)
+    assert len(warnings) == 1 and f"again, because {holder}.{name} changed its address" in warnings[0]
+
+
+def moving_in_each_step(runner, name):
+    prepare = runner.prepare_inputs
+
+    def move_and_prepare(*args):
+        setattr(runner.input_buffers, name, getattr(runner.input_buffers, name).clone())
+        return prepare(*args)
+
+    return replaced(runner, "prepare_inputs", move_and_prepare)
+
+
+def test_a_buffer_that_moves_in_a_full_step_is_an_error_with_a_way_out(llm, qwen3):
+    match = "FULL graph for 4 tokens.*input_buffers.seq_lens changed its address.*cudagraph_mode=PIECEWISE"
+    with moving_in_each_step(runner_of(llm), "seq_lens"), failing(llm, StaleGraphError, match):
         generate(llm, PROMPTS, 3)
     assert_serves(llm, qwen3)
 
 
-def test_a_moved_input_under_piecewise_is_an_error_that_names_it(llm):
-    buffers = runner_of(llm).input_buffers
-    with (
-        replaced(buffers, "positions", buffers.positions.clone()),
-        failing(llm, StaleGraphError, "PIECEWISE graph of piece 0.*positions changed its address"),
-    ):
-        generate(llm, [[7] * 5], 1)
+def test_a_piece_whose_input_moves_in_its_step_runs_without_its_graph(llm, qwen3):
+    with moving_in_each_step(runner_of(llm), "positions"), warnings_logged() as warnings:
+        assert generate(llm, [[7, 3, 9, 4, 8]], 1) == expected_tokens(qwen3, [[7, 3, 9, 4, 8]], 1)
+    assert len(warnings) == 1 and "piece 0 for 8 tokens does not replay in steps where positions" in warnings[0]
+    assert_serves(llm, qwen3)
+
+
+def test_a_tensor_that_no_graph_reads_may_be_replaced(llm, qwen3):
+    head = runner_of(llm).get_model().lm_head
+    head.weight.data = head.weight.data.clone()
+    with spying(runner_of(llm), "capture_model", []) as captures:
+        assert_serves(llm, qwen3)
+    assert not captures
 
 
 def test_a_reallocated_kv_cache_is_captured_again(llm, qwen3):

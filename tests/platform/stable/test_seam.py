@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 
-from ascend_compile.graph_capture.graph import StaleGraphError
-from tests.engines import failing, replaced, runner_of
+from tests.engines import runner_of, warnings_logged
 from tools.forked import Forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
+from tools.null_npu.traffic import serve_traffic
 from tools.served import serve
 
 pytestmark = pytest.mark.slow
@@ -43,15 +43,14 @@ def llm(tmp_path):
         yield engine
 
 
-def test_a_moved_buffer_or_weight_is_an_error_that_names_it(llm):
+@pytest.mark.parametrize("moved", ["positions", "model.norm.weight"])
+def test_after_a_tensor_moves_the_engine_serves_without_graphs(llm, tmp_path, moved):
     runner = runner_of(llm)
-    assert len(generate(llm, [[1, 2, 3]], 3)[0]) == 3
-    with (
-        replaced(runner, "positions", runner.positions.clone()),
-        failing(llm, StaleGraphError, "FULL graph for 4 tokens.*positions.*changed its address"),
-    ):
-        generate(llm, [[1] * 9], 3)
-    weight = runner.get_model().model.norm.weight
-    weight.data = weight.data.clone()
-    with pytest.raises(StaleGraphError, match=r"model\.norm\.weight changed its address"):
-        generate(llm, [[1, 2, 3]], 3)
+    assert serve_traffic(llm, logprobs=False).sizes("FULL")
+    tensor = runner.positions if moved == "positions" else runner.get_model().model.norm.weight
+    tensor.data = tensor.data.clone()
+    before = LaunchLog.read(tmp_path).lines.count("aclmdlRIExecuteAsync")
+    with warnings_logged() as warnings:
+        assert len(generate(llm, [[1] * 9], 3)[0]) == 3
+    assert len(warnings) == 1 and f"without graphs until a restart, because {moved} changed" in warnings[0]
+    assert LaunchLog.read(tmp_path).lines.count("aclmdlRIExecuteAsync") == before

@@ -1,8 +1,7 @@
 """Breakable graphs get the same capture, checks, report and metrics, with no Dynamo graph."""
 
 from ascend_compile.graph_capture.check import CheckFailure
-from ascend_compile.graph_capture.graph import StaleGraphError
-from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of
+from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, warnings_logged
 from tests.workloads import greedy, serve
 from tools.host import expected_tokens, generate
 
@@ -12,11 +11,10 @@ def healthy_and_then_faulty(llm):
     with replaced(FAULT, "scale", 2.0), failing(llm, CheckFailure, "PIECEWISE graph for 48.*a frozen scalar"):
         generate(llm, [[3] * 9], 1)
     buffers = runner_of(llm).input_buffers
-    with (
-        replaced(buffers, "positions", buffers.positions.clone()),
-        failing(llm, StaleGraphError, "breakable graph for 48 tokens.*positions.* changed its address"),
-    ):
-        generate(llm, [[3] * 9], 1)
+    buffers.positions = buffers.positions.clone()
+    with warnings_logged() as warnings:
+        assert llm.reset_prefix_cache() and greedy(llm) == tokens
+    assert len(warnings) == 1 and "again, because input_buffers.positions changed its address" in warnings[0]
     return tokens
 
 

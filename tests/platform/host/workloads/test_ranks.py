@@ -6,10 +6,12 @@ import os
 import time
 
 import pytest
+import torch
 
 from tests.engines import PROMPTS, report_in
-from tests.workloads import LEVELS, QWEN3_MOE, serve, slow
+from tests.workloads import LEVELS, QWEN3_MOE, greedy, serve, slow
 from tools import served
+from tools.forked import ForkedError
 from tools.host import expected_tokens, write_tiny_model
 
 pytestmark = slow
@@ -20,6 +22,39 @@ pytestmark = slow
 def test_two_ranks(tmp_path, level, qwen3, split):
     result = serve(tmp_path, qwen3, level, **{f"{split}_parallel_size": 2})
     assert result.result == expected_tokens(qwen3, PROMPTS, 6) and result.replayed(level)
+
+
+def move_a_weight(model):
+    for weight in model.parameters():
+        old, weight.data = weight.data, weight.data.clone()
+        old.fill_(torch.nan)
+
+
+def move_one_unannounced(worker):
+    move_a_weight(worker.get_model())
+
+
+def after_weights_move(llm):
+    llm.apply_model(move_a_weight)
+    return greedy(llm)
+
+
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_two_ranks_capture_again_after_weights_move(tmp_path, qwen3, split, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    result = serve(tmp_path, qwen3, 3, after_weights_move, **{f"{split}_parallel_size": 2})
+    assert result.result == expected_tokens(qwen3, PROMPTS, 6) and result.replayed(3)
+    assert result.output.count("Capturing the graphs again") == 2
+
+
+def after_an_unannounced_move(llm):
+    llm.collective_rpc(move_one_unannounced)
+    greedy(llm)
+
+
+def test_a_rank_that_cannot_tell_the_others_stops_with_a_way_out(tmp_path, qwen3):
+    with pytest.raises(ForkedError, match=r"cannot tell the others: .*weight changed its address.*apply_model"):
+        serve(tmp_path, qwen3, 3, after_an_unannounced_move, tensor_parallel_size=2)
 
 
 def start_ray():
