@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 from tools.host import VOCABULARY, tiny_config, write_random
 
 
-def words_tokenizer(special, **settings):
+def words_tokenizer(special, size=VOCABULARY, **settings):
     """The words w0, w1 and so on, with `special` in the last places."""
-    words = [*(f"w{i}" for i in range(VOCABULARY - len(special))), *special]
+    words = [*(f"w{i}" for i in range(size - len(special))), *special]
     model = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w0"))
     model.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     model.add_special_tokens(special)
@@ -18,7 +18,7 @@ def words_tokenizer(special, **settings):
     )
 
 
-def qwen2_5_vl(folder, head_dim=16):
+def qwen2_5_vl(folder, head_dim=16, write=write_random, **changes):
     special = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     rope = {
         "rope_type": "default",
@@ -32,6 +32,7 @@ def qwen2_5_vl(folder, head_dim=16):
         hidden_size=4 * head_dim,
         bos_token_id=2,
         eos_token_id=1,
+        **changes,
     )
     vision = {
         "depth": 1,
@@ -43,7 +44,7 @@ def qwen2_5_vl(folder, head_dim=16):
     names = "vision_start", "vision_end", "image", "video"
     ids = {f"{name}_token_id": VOCABULARY - 4 + i for i, name in enumerate(names)}
     config = transformers.Qwen2_5_VLConfig(text_config=text.to_dict(), vision_config=vision, **ids)
-    write_random(transformers.Qwen2_5_VLForConditionalGeneration, config, folder)
+    write(transformers.Qwen2_5_VLForConditionalGeneration, config, folder)
     images = transformers.Qwen2VLImageProcessor(min_pixels=28 * 28, max_pixels=112 * 112)
     videos = transformers.Qwen2VLVideoProcessor()
     transformers.Qwen2_5_VLProcessor(images, words_tokenizer(special), videos).save_pretrained(folder)

@@ -16,11 +16,11 @@ UNQUANTISED = "unquantised"
 _INPUT_SCALE, _INPUT_OFFSET = 0.046875, 3
 
 
-def write_checkpoint(name: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
-    """`name` is one of `models.py`, whose config `changes` alters."""
+def write_checkpoint(name: str, folder: Path, seed: int = 0, mixing: float = 1, **changes: Any) -> Path:
+    """`name` is one of `models.py`, whose config `changes` alters. `mixing` scales what each layer adds."""
     write_model(name, folder, **changes)
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config), seed, mixing)
     model.save_pretrained(folder / UNQUANTISED)
     weights = load_file(folder / UNQUANTISED / "model.safetensors")
     for linear, scheme in schemes(folder).items():
@@ -31,7 +31,7 @@ def write_checkpoint(name: str, folder: Path, seed: int = 0, **changes: Any) -> 
 
 
 @torch.no_grad()
-def randomise(model: Any, seed: int = 0) -> Any:
+def randomise(model: Any, seed: int = 0, mixing: float = 1) -> Any:
     torch.manual_seed(seed)
     is_tied = model.config.tie_word_embeddings
     for name, weight in model.state_dict().items():
@@ -41,7 +41,8 @@ def randomise(model: Any, seed: int = 0) -> Any:
             weight.normal_(0, 0.02 if is_tied else 1)  # any larger, and a tied model repeats its input
         elif weight.ndim > 1:
             inputs = weight[0].numel() if "conv" in name or "patch" in name else weight.shape[-1]
-            weight.normal_(0, inputs**-0.5 * (3 if "lm_head" in name else 1))
+            scale = 3 if "lm_head" in name else mixing if "o_proj" in name or "down_proj" in name else 1
+            weight.normal_(0, scale * inputs**-0.5)
         else:
             weight.normal_(0, 0.1)
     return model.bfloat16()

@@ -11,6 +11,7 @@ from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.device import settings
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
+from tools.null_npu.traffic import Served, serve_traffic
 
 SIMULATED = {"NULL_NPU_COMPUTE": "1", "NULL_NPU_LATE": "1", "NULL_NPU_POISON": "1"}
 """The environment of the simulated NPU at its strictest."""
@@ -28,6 +29,7 @@ NO_SELF_CHECK = "-cc.inductor_compile_config.ascend_compile.self_check=false"
 class Run:
     folder: Path
     output: str
+    served: Served | None = None
 
     @property
     def log(self) -> LaunchLog:
@@ -42,9 +44,12 @@ class Run:
         return json.loads((self.folder / "rank_0_dp_0" / "report.json").read_text())
 
 
-def run_engine(folder: Path, model: str | Path, env: dict[str, str] | None = None, **engine_args: Any) -> Run:
-    output = run_forked(_start_and_time, folder, model, engine_args, env=env).output
-    return Run(folder, output)
+def run_engine(
+    folder: Path, model: str | Path, env: dict[str, str] | None = None, traffic: bool = False, **engine_args: Any
+) -> Run:
+    """Starts an engine in a process of its own. With `traffic`, it then serves overlapping requests."""
+    finished = run_forked(_start_and_time, folder, model, traffic, engine_args, env=env)
+    return Run(folder, finished.output, finished.result)
 
 
 def start(
@@ -99,8 +104,9 @@ def _time_the_compiler(seconds: list[float]) -> None:
     VllmBackend.configure_post_pass = timed(VllmBackend.configure_post_pass)
 
 
-def _start_and_time(folder: Path, model: str | Path, engine_args: dict[str, Any]) -> None:
+def _start_and_time(folder: Path, model: str | Path, traffic: bool, engine_args: dict[str, Any]) -> Served | None:
     seconds: list[float] = []
     _time_the_compiler(seconds)
-    start(folder, model, **engine_args)
+    llm = start(folder, model, **engine_args)
     (folder / "compile_seconds").write_text(str(sum(seconds)))
+    return serve_traffic(llm, logprobs=False) if traffic else None

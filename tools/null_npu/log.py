@@ -26,8 +26,12 @@ class LaunchLog:
         """Only these hold attention, which vllm-ascend marks as a task group so that it can update it."""
         return [graph for graph in self.graphs() if "aclmdlRICaptureTaskGrpBegin" in graph]
 
+    def captured(self) -> int:
+        """The launches of all graphs together."""
+        return sum(len(kernels(graph)) for graph in self.graphs())
+
     def layer(self) -> list[str]:
-        """The launches from one attention call to the next, in the first FULL graph."""
+        """The launches from one attention call to the next, in the first FULL graph, which is the largest."""
         return kernels(" ".join(self.full_graphs()[0]).split("aclmdlRICaptureTaskGrpBegin")[1].split())
 
 

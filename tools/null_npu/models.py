@@ -105,6 +105,26 @@ _LINEARS = [
 ]
 
 
+_MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+_TEXT_ONLY = {"language_model_only": True}
+FLEET: dict[str, dict[str, Any]] = {
+    "deepseek-v3.2": _MTP,
+    "glm-4.7": _MTP,
+    "gpt-oss-120b": {},
+    "qwen3-235b-w8a8": {"quantization": "ascend", "tensor_parallel_size": 2, "enable_expert_parallel": True},
+    "qwen3-32b": {},
+    "qwen3-32b-w8a8": {"quantization": "ascend", "tensor_parallel_size": 4},
+    "qwen3-vl-30b": _TEXT_ONLY,
+    "qwen3.5-27b": _MTP | _TEXT_ONLY,
+}
+"""Models that people serve, with the engine arguments that they use. Their configs are in `fleet/`, with real
+widths but few layers, few experts and a small vocabulary."""
+
+
+def fleet_folder(name: str) -> Path:
+    return Path(__file__).with_name("fleet") / name
+
+
 def write_model(name: str, folder: Path, **changes: Any) -> Path:
     config = {**_BASE, **(MODELS | OTHER_MODELS)[name], **changes}
     folder.mkdir(parents=True, exist_ok=True)

@@ -262,6 +262,9 @@ def mrope(
     rotary_mode: str,
 ) -> Any:
     assert query.ndim == key.ndim == 2 and query.dtype == key.dtype == cos_sin_cache.dtype
+    # CANN's aclnn_rope_with_sin_cos_cache.cpp passes on raw positions, and only the row strides of q and k.
+    assert positions.dtype == torch.int64 and positions.is_contiguous(), "it misreads these positions"
+    assert query.stride(1) == key.stride(1) == 1, "it misreads strided columns"
     cos, sin = cos_sin_cache[positions].float().chunk(2, -1)
     if any(mrope_section or ()):
         row = torch.arange(len(mrope_section)).repeat_interleave(torch.tensor(mrope_section))
@@ -289,7 +292,8 @@ def rotary_embedding(
     is_neox_style: bool,
 ) -> Any:
     mode = "half" if is_neox_style else "interleave"
-    q, k = mrope(positions, query.flatten(1), key.flatten(1), cos_sin_cache, head_size, None, mode)
+    flat = (x.flatten(1).contiguous() for x in (query, key))
+    q, k = mrope(positions.long().contiguous(), *flat, cos_sin_cache, head_size, None, mode)
     return q.view(query.shape), k.view(key.shape)
 
 
@@ -316,7 +320,8 @@ def _split_norm_rope(normalise_v: bool) -> Function:
         q, k, v = input.split([q_hidden_size, kv_hidden_size, kv_hidden_size], -1)
         q, k = norm(q, q_weight, q_bias), norm(k, k_weight, k_bias)
         v = norm(v, torch.ones_like(k_weight), None) if normalise_v else v.clone().contiguous()
-        return *mrope(positions, q, k, cos_sin_cache, head_dim, None, "half"), v
+        assert positions.is_contiguous(), "the kernel takes no stride for the positions"
+        return *mrope(positions.long(), q, k, cos_sin_cache, head_dim, None, "half"), v
 
     return compute
 

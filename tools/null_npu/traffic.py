@@ -1,10 +1,15 @@
 """Requests of unequal length that arrive, overlap and leave, so that several graphs of each kind replay."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from tools.served import Server
+
+_SECONDS_A_STEP = 0.2
 TOP = 5
 """How many tokens' logprobs each step reports."""
 # The step at which a request arrives, the length of its prompt, and that of its answer. Short prompts join
@@ -35,8 +40,10 @@ class Answer:
 @dataclass(frozen=True)
 class Served:
     answers: list[Answer]
-    steps: Counter[tuple[str, int]]
+    steps: Counter[tuple[str, int]] = field(default_factory=Counter)
     """How many steps ran in each graph mode and padded size."""
+    drafts: Counter[str] = field(default_factory=Counter)
+    """How many draft tokens were proposed, and how many accepted."""
 
     def sizes(self, mode: str) -> set[int]:
         return {tokens for kind, tokens in self.steps if kind == mode}
@@ -54,9 +61,8 @@ def serve_traffic(llm: Any, given: Sequence[Request] | None = None, logprobs: bo
     from vllm import SamplingParams
 
     engine, waiting = llm.llm_engine, list(enumerate(given or requests()))
-    steps: Counter[tuple[str, int]] = Counter()
-    record = engine.logger_manager.record
-    engine.logger_manager.record = _counting(record, steps)
+    served, record = Served([]), engine.logger_manager.record
+    engine.logger_manager.record = _counting(record, served)
     finished, step = {}, 0
     try:
         while waiting or engine.has_unfinished_requests():
@@ -71,13 +77,30 @@ def serve_traffic(llm: Any, given: Sequence[Request] | None = None, logprobs: bo
             step += 1
     finally:
         engine.logger_manager.record = record
-    return Served([finished[n] for n in sorted(finished)], steps)
+    served.answers.extend(finished[n] for n in sorted(finished))
+    return served
 
 
-def _counting(record: Callable[..., None], steps: Counter[tuple[str, int]]) -> Callable[..., None]:
+def serve_traffic_over_http(server: Server, logprobs: bool = True) -> list[Answer]:
+    def ask(request: Request) -> Answer:
+        time.sleep(request.step * _SECONDS_A_STEP)
+        prompt = request.prompt["prompt_token_ids"]
+        how = {"max_tokens": request.length, "ignore_eos": True, "return_tokens_as_token_ids": True}
+        (choice,) = server.complete(prompt, logprobs=TOP if logprobs else None, **how)
+        steps = choice["logprobs"]["top_logprobs"] if choice["logprobs"] else ()
+        values = [{int(key.removeprefix("token_id:")): value for key, value in step.items()} for step in steps]
+        return Answer(prompt, choice["token_ids"], values)
+
+    with ThreadPoolExecutor(len(_SCHEDULE)) as pool:
+        return list(pool.map(ask, requests()))
+
+
+def _counting(record: Callable[..., None], served: Served) -> Callable[..., None]:
     def count(scheduler_stats: Any, **others: Any) -> None:
         if scheduler_stats and (step := scheduler_stats.cudagraph_stats):
-            steps[step.runtime_mode, step.num_padded_tokens] += 1
+            served.steps[step.runtime_mode, step.num_padded_tokens] += 1
+        if scheduler_stats and (drafts := scheduler_stats.spec_decoding_stats):
+            served.drafts.update(proposed=drafts.num_draft_tokens, accepted=drafts.num_accepted_tokens)
         record(scheduler_stats=scheduler_stats, **others)
 
     return count

@@ -104,6 +104,11 @@ def _nonzero(x: Descriptor, result: Descriptor) -> None:
     _resize_to(result, as_tensors(x).nonzero())
 
 
+@computes("NonzeroV2(x, out result)", **_SIZED)
+def _nonzero_by_dimension(x: Descriptor, result: Descriptor) -> None:
+    _resize_to(result, as_tensors(x).nonzero().T)
+
+
 @computes("MaskedSelect(x, mask, out result)", **_SIZED)
 def _masked_select(x: Descriptor, mask: Descriptor, result: Descriptor) -> None:
     _resize_to(result, as_tensors(x).masked_select(as_tensors(mask)))
