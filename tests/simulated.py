@@ -73,10 +73,16 @@ def mtp(folder):
     write_checkpoint("deepseek-v3", folder, mixing=_WEAK_LAYERS)
     weights = load_file(folder / "model.safetensors")
     extra = {name: torch.ones(512).bfloat16() for name in ("enorm", "hnorm")}
-    copied = {"shared_head.norm": "model.norm", "shared_head.head": "lm_head", "embed_tokens": "model.embed_tokens"}
+    copied = {
+        "shared_head.norm": "model.norm",
+        "shared_head.head": "lm_head",
+        "embed_tokens": "model.embed_tokens",
+    }
     extra |= {name: weights[f"{source}.weight"].clone() for name, source in copied.items()}
     extra["eh_proj"] = _mostly_the_embedding(512)
-    save_file(weights | {f"model.layers.2.{k}.weight": v for k, v in extra.items()}, folder / "model.safetensors")
+    save_file(
+        weights | {f"model.layers.2.{k}.weight": v for k, v in extra.items()}, folder / "model.safetensors"
+    )
     for each in folder, folder / UNQUANTISED:
         change_config(each, num_hidden_layers=2, num_nextn_predict_layers=1)
     return Case(folder, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}})
@@ -88,27 +94,41 @@ def lora(folder):
     adapter, deltas = {}, {}
     for name, weight in load_file(folder / "model.safetensors").items():
         if name.split(".")[-2] in ("q_proj", "v_proj", "o_proj", "up_proj", "down_proj"):
-            a, b = torch.randn(8, weight.shape[1]) * weight.shape[1] ** -0.5, 0.2 * torch.randn(len(weight), 8)
+            a, b = (
+                torch.randn(8, weight.shape[1]) * weight.shape[1] ** -0.5,
+                0.2 * torch.randn(len(weight), 8),
+            )
             stem = f"base_model.model.{name.removesuffix('.weight')}"
             adapter |= {f"{stem}.lora_A.weight": a.bfloat16(), f"{stem}.lora_B.weight": b.bfloat16()}
             deltas[name] = b.bfloat16().float() @ a.bfloat16().float()
     (path := folder / "adapter").mkdir()
     save_file(adapter, path / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]}
+    config = {
+        "peft_type": "LORA",
+        "r": 8,
+        "lora_alpha": 8,
+        "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"],
+    }
     (path / "adapter_config.json").write_text(json.dumps(config))
 
     def serve(llm):
         from vllm.lora.request import LoRARequest
 
         adapted = {"lora_request": LoRARequest("adapter", 1, str(path))}
-        return serve_traffic(llm, [dataclasses.replace(r, how=adapted if i % 2 else {}) for i, r in enumerate(requests())])
+        return serve_traffic(
+            llm, [dataclasses.replace(r, how=adapted if i % 2 else {}) for i, r in enumerate(requests())]
+        )
 
     def logits(model, index, tokens):
         weights = dict(model.named_parameters())
-        merged = {name: (weights[name] + delta).to(model.dtype) for name, delta in deltas.items() if index % 2}
+        merged = {
+            name: (weights[name] + delta).to(model.dtype) for name, delta in deltas.items() if index % 2
+        }
         return torch.func.functional_call(model, merged, tokens).logits
 
-    return Case(folder, {"enable_lora": True, "max_lora_rank": 8}, serve, functools.partial(judge, logits=logits))
+    return Case(
+        folder, {"enable_lora": True, "max_lora_rank": 8}, serve, functools.partial(judge, logits=logits)
+    )
 
 
 def sleep_and_wake(folder):
@@ -132,10 +152,15 @@ def images_and_text(folder):
 
     placeholder = qwen2_5_vl(folder, 128, write, max_position_embeddings=256)
     noise, processor = np.random.default_rng(0), transformers.AutoProcessor.from_pretrained(folder)
-    images = {i: Image.fromarray(noise.integers(0, 256, (56, width, 3), np.uint8)) for i, width in ((0, 56), (6, 84))}
+    images = {
+        i: Image.fromarray(noise.integers(0, 256, (56, width, 3), np.uint8))
+        for i, width in ((0, 56), (6, 84))
+    }
     text, given = f"w5 {placeholder} w7", requests()
     for i, image in images.items():
-        given[i] = dataclasses.replace(given[i], prompt={"prompt": text, "multi_modal_data": {"image": image}})
+        given[i] = dataclasses.replace(
+            given[i], prompt={"prompt": text, "multi_modal_data": {"image": image}}
+        )
 
     def logits(model, index, tokens):
         inputs = processor(text=text, images=images[index], return_tensors="pt") if index in images else {}
@@ -147,7 +172,9 @@ def images_and_text(folder):
         return model(tokens, mm_token_type_ids=kinds, **pixels).logits
 
     engine_args = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0}}
-    return Case(folder, engine_args, lambda llm: serve_traffic(llm, given), functools.partial(judge, logits=logits))
+    return Case(
+        folder, engine_args, lambda llm: serve_traffic(llm, given), functools.partial(judge, logits=logits)
+    )
 
 
 def serve_and_judge(folder, write, choice="auto", env=None, prepare=None, options=None):

@@ -56,7 +56,9 @@ class Slot:
 
 def find_slots(roots: Iterable[tuple[str, Any]], skipped: tuple[type, ...] = ()) -> list[Slot]:
     """Every slot that the named roots lead to, and the global tensors of the code that was met on the way."""
-    pending = collections.deque(Slot(name, value, is_in_module=isinstance(value, nn.Module)) for name, value in roots)
+    pending = collections.deque(
+        Slot(name, value, is_in_module=isinstance(value, nn.Module)) for name, value in roots
+    )
     seen, found, sources = {id(slot.value) for slot in pending}, [], set()
     while pending:
         parent = pending.popleft()

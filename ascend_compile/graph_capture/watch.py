@@ -104,7 +104,9 @@ class Watch(TorchDispatchMode):
                 self.log(op, args, kwargs, outside, [*fresh, *written])
         return result
 
-    def launches_of(self, op: OpOverload, args: Any, kwargs: Any, fresh: list[Tensor], written: list[Tensor]) -> int:
+    def launches_of(
+        self, op: OpOverload, args: Any, kwargs: Any, fresh: list[Tensor], written: list[Tensor]
+    ) -> int:
         return 1
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:

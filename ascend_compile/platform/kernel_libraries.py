@@ -35,7 +35,9 @@ def watched_fla_launch(original: Callable[..., Any]) -> Callable[..., Any]:
 def fla_imports() -> list[str]:
     """Each name under which vllm-ascend's loaded modules hold a kernel of `fla_npu`, as a patch's target."""
     library = sys.modules.get("fla_npu.ops.ascendc")
-    kernels = {name: value for name, value in vars(library).items() if inspect.isfunction(value)} if library else {}
+    kernels = (
+        {name: value for name, value in vars(library).items() if inspect.isfunction(value)} if library else {}
+    )
     return [
         f"{module}:{name}"
         for module in list(sys.modules)

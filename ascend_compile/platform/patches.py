@@ -45,7 +45,9 @@ ASCEND = (
     Patch(f"{_PLATFORM}.check_and_update_config", "ascend:config_update", _SEAM),
 )
 _BYPASSES_TORCH = "Its launches bypass torch, so a capture would not see what they read."
-TRITON = Patch("triton.runtime.jit:JITFunction.run", "kernel_libraries:watched_triton_launch", _BYPASSES_TORCH)
+TRITON = Patch(
+    "triton.runtime.jit:JITFunction.run", "kernel_libraries:watched_triton_launch", _BYPASSES_TORCH
+)
 # The same goes for each other name under which vllm-ascend has imported one of fla_npu's kernels.
 FLA_NPU = Patch(
     "vllm_ascend.attention.gdn:causal_conv1d_update", "kernel_libraries:watched_fla_launch", _BYPASSES_TORCH

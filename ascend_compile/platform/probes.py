@@ -84,7 +84,10 @@ def memory(worker: Any) -> dict[str, int]:
     from ascend_compile.devices.ascend.graph import AclGraphPool
 
     peak = torch.get_device_module(worker.device).max_memory_reserved()
-    return {"graphs": AclGraphPool(worker.device, current_platform.get_global_graph_pool).size(), "peak": peak}
+    return {
+        "graphs": AclGraphPool(worker.device, current_platform.get_global_graph_pool).size(),
+        "peak": peak,
+    }
 
 
 def null_npu_launches(worker: Any) -> int | None:

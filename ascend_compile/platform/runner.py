@@ -85,7 +85,11 @@ class GuardedRunner:
             self.recapture()
             return
         # vLLM has data-parallel ranks agree on each step's mode, so the others follow this one.
-        why = "other data-parallel ranks would not join in" if self.has_managers else "this vLLM captures only once"
+        why = (
+            "other data-parallel ranks would not join in"
+            if self.has_managers
+            else "this vLLM captures only once"
+        )
         logger.warning("Serving without graphs until a restart, because %s, and %s", cause, why)
         self._release_graphs()
         if not self.has_managers:

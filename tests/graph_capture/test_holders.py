@@ -71,12 +71,18 @@ def test_a_step_of_another_size_changes_nothing(runner, slots):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda r: setattr(r.layer.impl, "projection", torch.ones(4)), "layer.impl.projection changed its address"),
+        (
+            lambda r: setattr(r.layer.impl, "projection", torch.ones(4)),
+            "layer.impl.projection changed its address",
+        ),
         (lambda r: setattr(r.layer.bias, "data", torch.ones(4)), "layer.bias changed its address"),
         (lambda r: r.layer.impl.caches["kv"].pop(), "layer.impl.caches['kv'][1] is gone"),
         (lambda r: delattr(r.state, "mask"), "state.mask is gone"),
         (lambda r: setattr(r, "buffers", SimpleNamespace(tokens=torch.ones(8, 4))), "buffers.tokens changed"),
-        (lambda r: setattr(r.layer.weight, "data", r.layer.weight.data.t()), "layer.weight changed its strides"),
+        (
+            lambda r: setattr(r.layer.weight, "data", r.layer.weight.data.t()),
+            "layer.weight changed its strides",
+        ),
     ],
 )
 def test_a_replaced_tensor_is_named(runner, slots, change, named):

@@ -59,7 +59,11 @@ def quantise(weight: Tensor, scheme: str) -> dict[str, Tensor]:
     """The tensors that vllm-ascend loads for one W8A8 layer."""
     scale = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
     rounded = (weight / scale).round().clamp(-127, 127)
-    parts = {"weight": rounded.to(torch.int8), "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
+    parts = {
+        "weight": rounded.to(torch.int8),
+        "weight_scale": scale,
+        "weight_offset": torch.zeros_like(scale),
+    }
     if scheme == "W8A8":
         parts |= {
             "input_scale": torch.tensor([_INPUT_SCALE]).bfloat16(),

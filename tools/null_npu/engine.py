@@ -45,7 +45,11 @@ class Run:
 
 
 def run_engine(
-    folder: Path, model: str | Path, env: dict[str, str] | None = None, traffic: bool = False, **engine_args: Any
+    folder: Path,
+    model: str | Path,
+    env: dict[str, str] | None = None,
+    traffic: bool = False,
+    **engine_args: Any,
 ) -> Run:
     """Starts an engine in a process of its own. With `traffic`, it then serves overlapping requests."""
     finished = run_forked(_start_and_time, folder, model, traffic, engine_args, env=env)
@@ -104,7 +108,9 @@ def _time_the_compiler(seconds: list[float]) -> None:
     VllmBackend.configure_post_pass = timed(VllmBackend.configure_post_pass)
 
 
-def _start_and_time(folder: Path, model: str | Path, traffic: bool, engine_args: dict[str, Any]) -> Served | None:
+def _start_and_time(
+    folder: Path, model: str | Path, traffic: bool, engine_args: dict[str, Any]
+) -> Served | None:
     seconds: list[float] = []
     _time_the_compiler(seconds)
     llm = start(folder, model, **engine_args)

@@ -45,12 +45,18 @@ def _text_only(model: Any, index: int, tokens: Tensor) -> Tensor:
 def judge(folder: Path, answers: Sequence[Answer], logits: Logits = _text_only) -> Verdict:
     def logprobs(model: Any, i: int) -> Tensor:
         prompt, tokens = answers[i].prompt, answers[i].tokens
-        return logits(model, i, torch.tensor([prompt + tokens[:-1]]))[0, len(prompt) - 1 :].float().log_softmax(-1)
+        return (
+            logits(model, i, torch.tensor([prompt + tokens[:-1]]))[0, len(prompt) - 1 :]
+            .float()
+            .log_softmax(-1)
+        )
 
     exact, rounded = (_load(folder, dtype) for dtype in (torch.float32, torch.bfloat16))
     wanted = [logprobs(exact, i) for i in range(len(answers))]
     errors = [_errors(answer, want) for answer, want in zip(answers, wanted, strict=True)]
-    bf16_errors = [(logprobs(rounded, i) - want).abs().gather(1, _likeliest(answers[i])) for i, want in enumerate(wanted)]
+    bf16_errors = [
+        (logprobs(rounded, i) - want).abs().gather(1, _likeliest(answers[i])) for i, want in enumerate(wanted)
+    ]
     bf16_error = torch.cat(bf16_errors).median().item()
 
     def is_far(i: int, want: Tensor) -> Tensor:
@@ -65,7 +71,9 @@ def judge(folder: Path, answers: Sequence[Answer], logits: Logits = _text_only) 
     wrong = int(torch.cat(unexplained).sum())
     behind = torch.cat([_behind(answer, want) for answer, want in zip(answers, wanted, strict=True)])
     error = torch.cat(errors).nan_to_num(torch.inf).median().item()
-    return Verdict(len(behind), int((behind == 0).sum()), error, bf16_error, int(torch.cat(far).sum()) - wrong, wrong)
+    return Verdict(
+        len(behind), int((behind == 0).sum()), error, bf16_error, int(torch.cat(far).sum()) - wrong, wrong
+    )
 
 
 def _likeliest(answer: Answer) -> Tensor:
@@ -85,7 +93,11 @@ def _behind(answer: Answer, want: Tensor) -> Tensor:
 
 def _with_shaken_routers(model: Any) -> Any:
     """Changes only the weights that choose experts, each time anew, and by as little as rounding does."""
-    routers = {weight: weight.clone() for name, weight in model.named_parameters() if name.endswith("mlp.gate.weight")}
+    routers = {
+        weight: weight.clone()
+        for name, weight in model.named_parameters()
+        if name.endswith("mlp.gate.weight")
+    }
     rng = torch.Generator().manual_seed(0)
     for _ in range(_ROUTER_DRAWS if routers else 0):
         for weight, original in routers.items():

@@ -51,7 +51,11 @@ class Served:
 
 def requests(vocabulary: int = 250) -> list[Request]:
     return [
-        Request(step, {"prompt_token_ids": [2 + (7 * i * i + 31 * n) % (vocabulary - 2) for i in range(size)]}, length)
+        Request(
+            step,
+            {"prompt_token_ids": [2 + (7 * i * i + 31 * n) % (vocabulary - 2) for i in range(size)]},
+            length,
+        )
         for n, (step, size, length) in enumerate(_SCHEDULE)
     ]
 
@@ -73,7 +77,9 @@ def serve_traffic(llm: Any, given: Sequence[Request] | None = None, logprobs: bo
                     ignore_eos=True, detokenize=False,
                 )  # fmt: skip
                 engine.add_request(str(n), dict(request.prompt), greedy, **request.how)
-            finished |= {int(output.request_id): _answer(output) for output in engine.step() if output.finished}
+            finished |= {
+                int(output.request_id): _answer(output) for output in engine.step() if output.finished
+            }
             step += 1
     finally:
         engine.logger_manager.record = record
@@ -88,7 +94,9 @@ def serve_traffic_over_http(server: Server, logprobs: bool = True) -> list[Answe
         how = {"max_tokens": request.length, "ignore_eos": True, "return_tokens_as_token_ids": True}
         (choice,) = server.complete(prompt, logprobs=TOP if logprobs else None, **how)
         steps = choice["logprobs"]["top_logprobs"] if choice["logprobs"] else ()
-        values = [{int(key.removeprefix("token_id:")): value for key, value in step.items()} for step in steps]
+        values = [
+            {int(key.removeprefix("token_id:")): value for key, value in step.items()} for step in steps
+        ]
         return Answer(prompt, choice["token_ids"], values)
 
     with ThreadPoolExecutor(len(_SCHEDULE)) as pool:

@@ -12,11 +12,31 @@ from torch._ops import OpOverload
 from ascend_compile.graph_capture.watch import Watch, tensors_in
 from ascend_compile.ops.effects import arguments_by_name
 
-_COPIES = ("copy_", "to", "_to_copy", "type_as", "contiguous", "clone", "reshape", "flatten", "_npu_dtype_cast")
+_COPIES = (
+    "copy_",
+    "to",
+    "_to_copy",
+    "type_as",
+    "contiguous",
+    "clone",
+    "reshape",
+    "flatten",
+    "_npu_dtype_cast",
+)
 # These read no values of the tensors that they are given.
 _FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 # Kernels that take a transposed matrix as it is.
-_MATMULS = ("linear", "mm", "bmm", "addmm", "matmul", "npu_quant_matmul", "npu_grouped_matmul", "npu_mm_", "npu_all_gather")
+_MATMULS = (
+    "linear",
+    "mm",
+    "bmm",
+    "addmm",
+    "matmul",
+    "npu_quant_matmul",
+    "npu_grouped_matmul",
+    "npu_mm_",
+    "npu_all_gather",
+)
 # The arguments whose strides a kernel follows. Every kernel follows those of a KV cache or a recurrent state.
 _STRIDED = {
     "npu_mrope": ("positions", "query", "key"),
@@ -33,7 +53,9 @@ class AclWatch(Watch):
     def __init__(self, check: bool = False) -> None:
         super().__init__("npu", check)
 
-    def launches_of(self, op: OpOverload, args: Any, kwargs: Any, fresh: list[Tensor], written: list[Tensor]) -> int:
+    def launches_of(
+        self, op: OpOverload, args: Any, kwargs: Any, fresh: list[Tensor], written: list[Tensor]
+    ) -> int:
         name, (result, *_) = op._opname, (*written, *fresh)
         if not any(tensor.numel() for tensor in (*fresh, *written)):
             return 0

@@ -20,7 +20,15 @@ BOTH = "FULL", "PIECEWISE"
 CASES = {
     **{
         name: (plain(name), BOTH)
-        for name in ("llama", "qwen3", "qwen3-w8a8", "qwen3-w8a8-dynamic", "qwen3-moe", "deepseek-v3", "qwen3-next")
+        for name in (
+            "llama",
+            "qwen3",
+            "qwen3-w8a8",
+            "qwen3-w8a8-dynamic",
+            "qwen3-moe",
+            "deepseek-v3",
+            "qwen3-next",
+        )
     },
     "gemma3": (simulated.gemma3, BOTH),
     "qwen2.5-vl": (simulated.images_and_text, BOTH),
@@ -35,7 +43,12 @@ CASES = {
     "sleep": (simulated.sleep_and_wake, BOTH),
     "tensor_parallel": (plain("qwen3", tensor_parallel_size=2), BOTH),
 }
-FLAGS = ["-O3", "--max-num-seqs=8", "--max-model-len=256", '--additional-config={"enable_cpu_binding": false}']
+FLAGS = [
+    "-O3",
+    "--max-num-seqs=8",
+    "--max-model-len=256",
+    '--additional-config={"enable_cpu_binding": false}',
+]
 
 
 def assert_right(ours, stock=None):
@@ -51,7 +64,9 @@ def assert_replayed(served, modes):
 
 
 def assert_no_kernel_failed_its_check(folder):
-    assert [remark for remark in report_in(folder)["remarks"] if "self-check" in (remark["reason"] or "")] == []
+    assert [
+        remark for remark in report_in(folder)["remarks"] if "self-check" in (remark["reason"] or "")
+    ] == []
 
 
 @slow
@@ -59,7 +74,9 @@ def assert_no_kernel_failed_its_check(folder):
 def test_tokens(tmp_path, name):
     write, modes = CASES[name]
     env = {"VLLM_USE_BREAKABLE_CUDAGRAPH": str(int(name == "breakable"))}
-    (theirs, stock), (served, ours) = (serve_and_judge(tmp_path, write, choice, env) for choice in ("off", "auto"))
+    (theirs, stock), (served, ours) = (
+        serve_and_judge(tmp_path, write, choice, env) for choice in ("off", "auto")
+    )
     assert_right(ours, stock)
     assert_replayed(served, modes)
     assert_no_kernel_failed_its_check(tmp_path / "auto")
@@ -79,7 +96,9 @@ def test_a_mixture_of_experts(tmp_path):
 def over_http(folder, name, choice, *flags):
     model = write_checkpoint(name, folder / "model")
     words_tokenizer([], 1024).save_pretrained(model)
-    with serve(["vllm", "serve", model, *FLAGS, *flags], folder, {**SIMULATED, "ASCEND_COMPILE": choice}) as server:
+    with serve(
+        ["vllm", "serve", model, *FLAGS, *flags], folder, {**SIMULATED, "ASCEND_COMPILE": choice}
+    ) as server:
         answers = serve_traffic_over_http(server)
         for mode in BOTH if choice == "auto" else ():
             assert server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') > 0

@@ -152,7 +152,9 @@ def test_a_buffer_that_moves_in_a_full_step_is_an_error_with_a_way_out(llm, qwen
 def test_a_piece_whose_input_moves_in_its_step_runs_without_its_graph(llm, qwen3):
     with moving_in_each_step(runner_of(llm), "positions"), warnings_logged() as warnings:
         assert generate(llm, [[7, 3, 9, 4, 8]], 1) == expected_tokens(qwen3, [[7, 3, 9, 4, 8]], 1)
-    assert len(warnings) == 1 and "piece 0 for 8 tokens does not replay in steps where positions" in warnings[0]
+    assert (
+        len(warnings) == 1 and "piece 0 for 8 tokens does not replay in steps where positions" in warnings[0]
+    )
     assert_serves(llm, qwen3)
 
 

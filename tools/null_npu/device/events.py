@@ -21,7 +21,6 @@ class Event:
     """Its latest record."""
 
 
-
 @handles("aclrtCreateEventExWithFlag")
 def aclrtCreateEventWithFlag(out: int, flag: int32) -> None:
     is_external = bool(flag & _EXTERNAL)

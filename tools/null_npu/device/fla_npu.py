@@ -27,13 +27,20 @@ def install() -> None:
     add_package("fla_npu.ops")
     kernels = add_package("fla_npu.ops.ascendc", PartialPackage)
     kernels._get_direct_op = None
-    for entry in causal_conv1d_fn, causal_conv1d_update, recurrent_gated_delta_rule, chunk_gated_delta_rule_fwd:
+    for entry in (
+        causal_conv1d_fn,
+        causal_conv1d_update,
+        recurrent_gated_delta_rule,
+        chunk_gated_delta_rule_fwd,
+    ):
         entry.__module__ = kernels.__name__
         setattr(kernels, entry.__name__, entry)
 
 
 def _launch(name: str, reference: Callable[..., None], **given: Any) -> None:
-    frozen = {key: Descriptor.of(value) if isinstance(value, Tensor) else value for key, value in given.items()}
+    frozen = {
+        key: Descriptor.of(value) if isinstance(value, Tensor) else value for key, value in given.items()
+    }
 
     def compute() -> None:
         reference(**{key: as_tensors(value) for key, value in frozen.items()})
@@ -88,7 +95,9 @@ def _convolve(
         if not (is_decode or (resumes is not None and resumes[i])):
             history = torch.zeros_like(history)
         inputs = torch.cat([history.to(x.dtype), x[first:last]])
-        y = (inputs.float().unfold(0, len(weight), 1) * weight.float().T).sum(-1) + (0 if bias is None else bias)
+        y = (inputs.float().unfold(0, len(weight), 1) * weight.float().T).sum(-1) + (
+            0 if bias is None else bias
+        )
         by_token[first:last] = (F.silu(y) if activation else y).view_as(by_token[first:last])
         latest = inputs[-kept:] if accepted is None else inputs[1:]
         states[slot, : len(latest)] = latest
@@ -156,7 +165,9 @@ def _prefill(
         final[i] = state
 
 
-def _delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+def _delta_step(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor
+) -> tuple[Tensor, Tensor]:
     """One token. The state is [value heads, value size, key size], and several value heads share a key head."""
     q, k = (x.float().repeat_interleave(len(v) // len(x), 0)[:, :, None] for x in (q, k))
     state = state * g.exp()[:, None, None]

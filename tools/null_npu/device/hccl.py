@@ -54,7 +54,9 @@ class Communicator:
 
         def send() -> None:
             for rank, part in parts().items():
-                self._send(rank, name.encode().ljust(32) + part.contiguous().view(torch.uint8).numpy().tobytes())
+                self._send(
+                    rank, name.encode().ljust(32) + part.contiguous().view(torch.uint8).numpy().tobytes()
+                )
 
         def receive(stream: Stream) -> None:
             messages = [inbox.popleft() for inbox in inboxes]
@@ -137,7 +139,9 @@ def _buffer(address: int, count: int, dtype: int, offset: int = 0) -> Callable[[
     return tensor
 
 
-def _slices(address: int, counts: int, offsets: int, dtype: int, group: Communicator) -> list[Callable[[], Tensor]]:
+def _slices(
+    address: int, counts: int, offsets: int, dtype: int, group: Communicator
+) -> list[Callable[[], Tensor]]:
     sizes = zip(array(counts, len(group.ranks)), array(offsets, len(group.ranks)), strict=True)
     return [_buffer(address, count, dtype, offset) for count, offset in sizes]
 
@@ -183,21 +187,39 @@ def HcclGetCommName(group: Communicator, out: int) -> None:
 def HcclAllReduce(
     source: int, to: int, count: int, dtype: int32, how: int32, group: Communicator, stream: Stream
 ) -> None:
-    parts, finish = group.to_all(_buffer(source, count, dtype)), _store_reduced(_buffer(to, count, dtype), how)
+    parts, finish = (
+        group.to_all(_buffer(source, count, dtype)),
+        _store_reduced(_buffer(to, count, dtype), how),
+    )
     start(stream, group.exchange("HcclAllReduce", parts, group.ranks, finish))
 
 
 @handles()
-def HcclAllGather(source: int, to: int, count: int, dtype: int32, group: Communicator, stream: Stream) -> None:
+def HcclAllGather(
+    source: int, to: int, count: int, dtype: int32, group: Communicator, stream: Stream
+) -> None:
     finish = _store([_buffer(to, count, dtype, rank * count) for rank in group.ranks])
-    start(stream, group.exchange("HcclAllGather", group.to_all(_buffer(source, count, dtype)), group.ranks, finish))
+    start(
+        stream,
+        group.exchange("HcclAllGather", group.to_all(_buffer(source, count, dtype)), group.ranks, finish),
+    )
 
 
 @handles()
 def HcclAllGatherV(
-    source: int, count: int, to: int, counts: int, offsets: int, dtype: int32, group: Communicator, stream: Stream
+    source: int,
+    count: int,
+    to: int,
+    counts: int,
+    offsets: int,
+    dtype: int32,
+    group: Communicator,
+    stream: Stream,
 ) -> None:
-    parts, finish = group.to_all(_buffer(source, count, dtype)), _store(_slices(to, counts, offsets, dtype, group))
+    parts, finish = (
+        group.to_all(_buffer(source, count, dtype)),
+        _store(_slices(to, counts, offsets, dtype, group)),
+    )
     start(stream, group.exchange("HcclAllGatherV", parts, group.ranks, finish))
 
 
@@ -241,7 +263,9 @@ def HcclAlltoAllV(
 
 
 @handles()
-def HcclBroadcast(address: int, count: int, dtype: int32, root: int32, group: Communicator, stream: Stream) -> None:
+def HcclBroadcast(
+    address: int, count: int, dtype: int32, root: int32, group: Communicator, stream: Stream
+) -> None:
     buffer = _buffer(address, count, dtype)
     parts = group.to_all(buffer) if group.rank == root else dict
     start(stream, group.exchange("HcclBroadcast", parts, [root], _store([buffer])))
@@ -254,5 +278,7 @@ def HcclSend(address: int, count: int, dtype: int32, to: int32, group: Communica
 
 
 @handles()
-def HcclRecv(address: int, count: int, dtype: int32, source: int32, group: Communicator, stream: Stream) -> None:
+def HcclRecv(
+    address: int, count: int, dtype: int32, source: int32, group: Communicator, stream: Stream
+) -> None:
     start(stream, group.exchange("HcclRecv", dict, [source], _store([_buffer(address, count, dtype)])))

@@ -23,7 +23,9 @@ _builder = stock.interpreter_builder
 def freeze_launch(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], int]:
     """A call that runs the launch, by its addresses and scalars alone, and returns the bytes that it moved."""
     function = _as_python(kernel.fn)
-    bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
+    bound = kernel.signature.bind(
+        *args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names}
+    )
     bound.apply_defaults()
     sizes = [int(size) for size in (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]]
     frozen = {
@@ -64,7 +66,9 @@ def _block(data: Any, dtype: Any) -> Any:
 
 
 def _number(value: Any) -> int:
-    return int(value.handle.data.item() if isinstance(value, tl.tensor) else tl.core._unwrap_if_constexpr(value))
+    return int(
+        value.handle.data.item() if isinstance(value, tl.tensor) else tl.core._unwrap_if_constexpr(value)
+    )
 
 
 def _window(offsets: Any, sizes: Any, strides: Any) -> tuple[slice, ...]:

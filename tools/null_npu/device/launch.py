@@ -49,7 +49,9 @@ def tasks_of(name: str, arguments: Arguments, compute: Callable[[], Any] | None)
     tensors = [(parameter, tensor) for parameter, value in arguments for tensor in descriptors_in(value)]
     if tensors and not any(tensor.nbytes for _, tensor in tensors):
         return []
-    largest = max((tensor.nbytes for parameter, tensor in tensors if "table" not in parameter.words), default=0)
+    largest = max(
+        (tensor.nbytes for parameter, tensor in tensors if "table" not in parameter.words), default=0
+    )
     moved = sum(min(t.nbytes, largest) * (2 if "inout" in parameter.words else 1) for parameter, t in tensors)
     main = kernel_task(name, compute, moved)
     if name == "aclnnInplaceCopy":
@@ -72,7 +74,12 @@ def _hidden_copy(tensor: Descriptor) -> Task:
 
 def _tasks_of_copy(main: Task, to: Descriptor, source: Descriptor) -> list[Task]:
     """CANN gathers, casts, broadcasts and scatters in a kernel each. With none to do it moves the bytes."""
-    steps = (not source.is_contiguous(), to.dtype != source.dtype, to.sizes != source.sizes, not to.is_contiguous())
+    steps = (
+        not source.is_contiguous(),
+        to.dtype != source.dtype,
+        to.sizes != source.sizes,
+        not to.is_contiguous(),
+    )
     if not to.nbytes or (not any(steps) and to.address == source.address):
         return []
     return [*(_hidden_copy(to) for _ in range(sum(steps) - 1)), main]
@@ -81,7 +88,9 @@ def _tasks_of_copy(main: Task, to: Descriptor, source: Descriptor) -> list[Task]
 def _plan_known(name: str, words: Any, reals: Any) -> tuple[_Plan, int]:
     known = KERNELS[name]
     args, used = abi.decode([parameter.kind for parameter in known.parameters], words, reals)
-    require(_is_end(words, used), f"{name} has other parameters than its declaration. {_describe(words, reals)}")
+    require(
+        _is_end(words, used), f"{name} has other parameters than its declaration. {_describe(words, reals)}"
+    )
     if known.exchanges and settings.computes():
         return _Plan(_tasks_of_fused_collective(name, known, args)), used
     compute: Callable[[], Any] | None = functools.partial(known.compute, args)

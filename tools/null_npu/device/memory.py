@@ -50,7 +50,10 @@ def require_reachable(address: int) -> None:
 
 def zero(address: int, size: int) -> None:
     """Whole pages go back to the system, so a KV cache that fills the device costs no real memory."""
-    first, last = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    first, last = (
+        -(-address // mmap.PAGESIZE) * mmap.PAGESIZE,
+        (address + size) // mmap.PAGESIZE * mmap.PAGESIZE,
+    )
     if size < 1 << 20 or address not in _mapped:
         ctypes.memset(address, 0, size)
         return

@@ -18,7 +18,9 @@ def for_kernel(name: str, kernel: Kernel, args: Sequence[Any]) -> Fill | None:
     tensors = [tensor for value in args for tensor in descriptors_in(value)]
     if name in ("aclnnGather", "aclnnArgMax") and tensors[-1].dtype == torch.int64:
         return functools.partial(_fill, tensors[-1:], [0])  # the sampler's choice
-    if name in ("aclnnSub", "aclnnSubs") and all(t.dtype == torch.int32 and len(t.sizes) == 1 for t in tensors):
+    if name in ("aclnnSub", "aclnnSubs") and all(
+        t.dtype == torch.int32 and len(t.sizes) == 1 for t in tensors
+    ):
         return functools.partial(kernel.compute, args)  # Mamba splits a batch by differences of its offsets
     if name == "aclnnUniqueConsecutive":
         tensors[1].sizes[0] = tensors[3].sizes[0] = 1  # one distinct value

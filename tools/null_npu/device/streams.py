@@ -114,7 +114,9 @@ def _step(stream: Stream) -> bool:
     except DeviceError as refusal:
         raise DeviceError(f"{task.name} refuses its arguments: {refusal}", refusal.code) from refusal
     except Exception as error:
-        raise DeviceError(f"{task.name} failed: {''.join(traceback.format_exception(error, limit=-4))}") from error
+        raise DeviceError(
+            f"{task.name} failed: {''.join(traceback.format_exception(error, limit=-4))}"
+        ) from error
     finally:
         if not stream.queue:
             stream.is_urgent = False

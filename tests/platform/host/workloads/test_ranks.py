@@ -53,7 +53,9 @@ def after_an_unannounced_move(llm):
 
 
 def test_a_rank_that_cannot_tell_the_others_stops_with_a_way_out(tmp_path, qwen3):
-    with pytest.raises(ForkedError, match=r"cannot tell the others: .*weight changed its address.*apply_model"):
+    with pytest.raises(
+        ForkedError, match=r"cannot tell the others: .*weight changed its address.*apply_model"
+    ):
         serve(tmp_path, qwen3, 3, after_an_unannounced_move, tensor_parallel_size=2)
 
 

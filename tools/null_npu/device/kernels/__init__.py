@@ -1,5 +1,13 @@
 """The aclnn kernels that the simulated NPU computes. Parameters are in the order in which op-plugin passes them."""
 
-from tools.null_npu.device.kernels import attention, collectives, elementwise, experts, fused, indexing, matmuls
+from tools.null_npu.device.kernels import (
+    attention,
+    collectives,
+    elementwise,
+    experts,
+    fused,
+    indexing,
+    matmuls,
+)
 
 __all__ = ["attention", "collectives", "elementwise", "experts", "fused", "indexing", "matmuls"]

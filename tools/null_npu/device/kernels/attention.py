@@ -20,7 +20,12 @@ _CACHE = "inout strided table"
     "unused offsets)"
 )
 def _scatter(
-    key: Tensor, key_cache: Tensor, slots: Tensor, value: Tensor, value_cache: Tensor, scatter_mode: str | None = None
+    key: Tensor,
+    key_cache: Tensor,
+    slots: Tensor,
+    value: Tensor,
+    value_cache: Tensor,
+    scatter_mode: str | None = None,
 ) -> None:
     require(scatter_mode in (None, "None"), "its reference does not cover scatter_mode")
     require_dtype("the key", key, *HALF, torch.int8)
@@ -54,7 +59,9 @@ def _norm_rope_cache(
     "GatherPaKvCache(strided table key_cache, strided table value_cache, blocks, lengths, out keys, out values, "
     "offsets, str mode='Norm', bool is_cumulative)"
 )
-def _gather(key_cache: Tensor, value_cache: Tensor, blocks: Tensor, lengths: Tensor, offsets: Tensor | None) -> Any:
+def _gather(
+    key_cache: Tensor, value_cache: Tensor, blocks: Tensor, lengths: Tensor, offsets: Tensor | None
+) -> Any:
     starts = [0] * len(lengths) if offsets is None else offsets.tolist()
     spans = list(zip(blocks, starts, lengths.tolist(), strict=False))
     return [
@@ -78,13 +85,17 @@ def _paged(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     return cache[blocks].flatten(0, 1)[:length]
 
 
-def _hidden_keys(queries: int, keys: int, mask: Tensor | None, sparse_mode: int, before: int, after: int) -> Tensor:
+def _hidden_keys(
+    queries: int, keys: int, mask: Tensor | None, sparse_mode: int, before: int, after: int
+) -> Tensor:
     """Modes 3 and 4 align the last query with the last key, and take a fixed triangle as their mask."""
     ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
     if sparse_mode == 0:
         return torch.zeros_like(ahead, dtype=torch.bool) if mask is None else mask[:queries, :keys].bool()
     require(sparse_mode in (3, 4), f"its reference does not cover sparse mode {sparse_mode}")
-    is_triangle = mask is not None and mask.shape[-2:] == (2048, 2048) and mask[..., 0, 1] and not mask[..., 1, 0]
+    is_triangle = (
+        mask is not None and mask.shape[-2:] == (2048, 2048) and mask[..., 0, 1] and not mask[..., 1, 0]
+    )
     require(is_triangle, "this sparse mode needs the triangle of 2048 by 2048 as its mask")
     return ahead > 0 if sparse_mode == 3 else (ahead > after) | (ahead < -before)
 
@@ -104,7 +115,9 @@ _SCALARS = """int heads, double scale, int before, int after, str layout, int kv
 
 
 @computes(f"FusedInferAttentionScoreV3({_TENSORS}, {_SCALARS}, out result, out log_sum)")
-@computes(f"FusedInferAttentionScoreV4({_TENSORS}, q_scale, sink, {_SCALARS}, int q_mode, out result, out log_sum)")
+@computes(
+    f"FusedInferAttentionScoreV4({_TENSORS}, q_scale, sink, {_SCALARS}, int q_mode, out result, out log_sum)"
+)
 def _attention(
     q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor | None, q_lengths: list[int],
     kv_lengths: list[int], blocks: Tensor | None, q_rope: Tensor | None, k_rope: Tensor | None, heads: int,

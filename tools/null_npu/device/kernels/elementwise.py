@@ -35,7 +35,9 @@ for _name in "Sign Sin Sqrt Tanh IsFinite IsInf IsPosInf IsNegInf".split():
 for _name in "Eq Ne Lt Le Gt Ge".split():
     _with_in_place_form(f"{_name}Scalar {_name}Tensor", "y", getattr(torch, _name.lower()))
 for _name in "And", "Or", "Xor":
-    _with_in_place_form(f"Bitwise{_name}Scalar Bitwise{_name}Tensor", "y", getattr(torch, f"bitwise_{_name.lower()}"))
+    _with_in_place_form(
+        f"Bitwise{_name}Scalar Bitwise{_name}Tensor", "y", getattr(torch, f"bitwise_{_name.lower()}")
+    )
     _with_in_place_form(f"Logical{_name}", "y", getattr(torch, f"logical_{_name.lower()}"))
 _FORMS: list[tuple[str, str, Function]] = [
     ("Silu", "", F.silu),
@@ -61,7 +63,11 @@ _FORMS: list[tuple[str, str, Function]] = [
     ("Clamp ClampTensor", "y, z", torch.clamp),
     ("SWhere", "y, z", torch.where),
     ("MaskedFillScalar MaskedFillTensor", "y, z", torch.masked_fill),
-    ("DivMod DivMods", "y, int32 z", lambda x, y, mode: x.div(y, rounding_mode=(None, "trunc", "floor")[mode])),
+    (
+        "DivMod DivMods",
+        "y, int32 z",
+        lambda x, y, mode: x.div(y, rounding_mode=(None, "trunc", "floor")[mode]),
+    ),
     ("Cumsum", "int y, dtype z", lambda x, dim, dtype: x.cumsum(dim, dtype=dtype)),
 ]
 for _form in _FORMS:
@@ -95,8 +101,12 @@ def _reduce(name: str, function: Function, dtype: str = "") -> None:
 
 
 def _choose(name: str, function: Function) -> None:
-    kernel(f"Arg{name}(x, int dim, bool keep, out index)", lambda x, dim, keep: function(x, dim, keep).indices)
-    kernel(f"{name}Dim(x, int dim, bool keep, out value, out index)", lambda x, dim, keep: function(x, dim, keep))
+    kernel(
+        f"Arg{name}(x, int dim, bool keep, out index)", lambda x, dim, keep: function(x, dim, keep).indices
+    )
+    kernel(
+        f"{name}Dim(x, int dim, bool keep, out value, out index)", lambda x, dim, keep: function(x, dim, keep)
+    )
 
 
 for _name in "Any", "All", "Amax", "Amin":

@@ -52,10 +52,14 @@ def _route(x: Tensor, experts: Tensor, count_type: int, local: list[int], rows: 
     "activation_in, activation_scale, activation_offset, unused int split, int group_type, int list_type, "
     "int activation, unused tuning, out results, activation_out, scale_out)"
 )
-def _grouped_matmul(xs: list[Tensor], weights: list[Tensor], groups: Tensor, list_type: int, results: Any) -> None:
+def _grouped_matmul(
+    xs: list[Tensor], weights: list[Tensor], groups: Tensor, list_type: int, results: Any
+) -> None:
     require_dtype("the group list", groups, torch.int64)
     (x,), (result,), ends = xs, results, (groups.cumsum(0) if list_type else groups).tolist()
-    for weight, start, end in zip(weights[0] if len(weights) == 1 else weights, [0, *ends], ends, strict=False):
+    for weight, start, end in zip(
+        weights[0] if len(weights) == 1 else weights, [0, *ends], ends, strict=False
+    ):
         if start < end:
             result[start:end] = matmul(x[start:end], weight)
 

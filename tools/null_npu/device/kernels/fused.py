@@ -18,9 +18,12 @@ FLOATS = *HALF, torch.float32
 kernel("RmsNorm(input, gamma, double epsilon, out y, out rstd)", ref.rms_norm)
 kernel("GemmaRmsNorm(input, gamma, double epsilon, out y, out rstd)", ref.gemma_rms_norm)
 kernel("AddRmsNorm(x1, x2, gamma, double epsilon, out y, out rstd, out total)", ref.add_rms_norm)
-kernel("AddRmsNormBias(x1, x2, gamma, beta, double epsilon, out y, out rstd, out total)", ref.add_rms_norm_bias)
 kernel(
-    "AddRmsNormCast(x1, x2, gamma, double epsilon, out wide, out y, out rstd, out total)", ref.add_rms_norm_cast
+    "AddRmsNormBias(x1, x2, gamma, beta, double epsilon, out y, out rstd, out total)", ref.add_rms_norm_bias
+)
+kernel(
+    "AddRmsNormCast(x1, x2, gamma, double epsilon, out wide, out y, out rstd, out total)",
+    ref.add_rms_norm_cast,
 )
 kernel(
     "AddLayerNorm(x1, x2, gamma, beta, bias, double epsilon, bool additional_output, out y, out mean, out rstd, "
@@ -38,7 +41,14 @@ kernel(
     "bool divides, out y, out y2, out total, unquantised)"
 )
 def _norm_quant(
-    x1: Tensor, x2: Tensor, gamma: Tensor, scales: Tensor, zeros: Tensor, beta: Any, epsilon: float, divides: bool
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    beta: Any,
+    epsilon: float,
+    divides: bool,
 ) -> Any:
     require_dtype("x", x1, *HALF)
     return ref.add_rms_norm_quant(x1, x2, gamma, scales, zeros, beta, epsilon, divides)

@@ -23,7 +23,8 @@ kernel(
     lambda x, repeats, dim: x.repeat_interleave(repeats, dim),
 )
 kernel(
-    "RepeatInterleave(x, repeats, unused int size, out result)", lambda x, repeats: x.repeat_interleave(repeats)
+    "RepeatInterleave(x, repeats, unused int size, out result)",
+    lambda x, repeats: x.repeat_interleave(repeats),
 )
 kernel(
     "RepeatInterleaveWithDim(x, repeats, int dim, unused int size, out result)",
@@ -45,7 +46,9 @@ kernel(
 
 
 @computes("Topk(x, int k, int dim, bool largest, unused bool sort, out values, out indices)")
-@computes("TopkV2(x, int k, int dim, bool largest, unused bool sort, unused int32 how, out values, out indices)")
+@computes(
+    "TopkV2(x, int k, int dim, bool largest, unused bool sort, unused int32 how, out values, out indices)"
+)
 def _top_k(x: Tensor, k: int, dim: int, largest: bool) -> Any:
     return x.topk(k, dim, largest)
 
@@ -119,7 +122,9 @@ def _masked_select(x: Descriptor, mask: Descriptor, result: Descriptor) -> None:
     "out counts)",
     **_SIZED,
 )
-def _unique(x: Descriptor, with_inverse: bool, values: Descriptor, inverse: Descriptor, counts: Descriptor) -> None:
+def _unique(
+    x: Descriptor, with_inverse: bool, values: Descriptor, inverse: Descriptor, counts: Descriptor
+) -> None:
     found = as_tensors(x).unique_consecutive(return_inverse=True, return_counts=True)
     _resize_to(values, found[0])
     _resize_to(counts, found[2])

@@ -37,12 +37,16 @@ def _transpose_bmm(x: Tensor, y: Tensor, x_order: list[int], y_order: list[int],
     "QuantMatmulV5 QuantMatmulWeightNz(matrix x, matrix nz weight, x_scale, scale, y_scale, x_offset, offset, "
     "y_offset, bias, bool x_transposed, bool transposed, int group_size, out result)"
 )
-def quant_matmul(x: Tensor, weight: Tensor, x_scale: Tensor | None, scale: Tensor, bias: Tensor | None) -> Tensor:
+def quant_matmul(
+    x: Tensor, weight: Tensor, x_scale: Tensor | None, scale: Tensor, bias: Tensor | None
+) -> Tensor:
     require_dtype("x", x, torch.int8)
     require_dtype("the weight", weight, torch.int8)
     require_dtype("the scale", scale, torch.float32, torch.bfloat16)
     require_dtype("the tokens' scale", x_scale, torch.float32)
-    require(x_scale is None or x_scale.shape == (x.shape[-2],), "it needs one scale a token, in one dimension")
+    require(
+        x_scale is None or x_scale.shape == (x.shape[-2],), "it needs one scale a token, in one dimension"
+    )
     y = x.double() @ weight.double()
     if bias is not None and bias.dtype == torch.int32:  # a float bias comes after the scales
         y, bias = y + bias, None
@@ -72,5 +76,3 @@ def _format_cast(source: Descriptor, to: Descriptor) -> None:
     tiles = to.tiles()
     rows, columns = tiles.shape[-4] * 16, tiles.shape[-2] * tiles.shape[-1]
     tiles.copy_(F.pad(x, (0, columns - x.shape[-1], 0, rows - x.shape[-2])).reshape(tiles.shape))
-
-
