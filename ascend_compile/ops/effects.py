@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-# torch_npu's schemas do not mark these writes.
+# Writes that the op's schema does not mark.
 _HIDDEN_WRITES = {
     "npu::npu_apply_rotary_pos_emb": ("query", "key"),
     "npu::npu_kv_rmsnorm_rope_cache": ("k_cache", "ckv_cache"),
+    "aten::batch_norm_update_stats": ("running_mean", "running_var"),
+    "aten::batch_norm_gather_stats": ("running_mean", "running_var"),
+    "aten::batch_norm_gather_stats_with_counts": ("running_mean", "running_var"),
 }
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
@@ -38,7 +41,10 @@ def _always_written(op: OpOverload) -> tuple[tuple[int, str], ...]:
     return tuple(
         (i, argument.name)
         for i, argument in enumerate(op._schema.arguments)
-        if argument.name in hidden or (argument.alias_info and argument.alias_info.is_write)
+        if argument.name in hidden
+        or (argument.alias_info and argument.alias_info.is_write)
+        or (argument.name == "out" and argument.kwarg_only)  # unmarked in torch_npu's attention
+        or (i == 0 and op.namespace == "c10d" and op._opname.endswith("_"))  # a collective's results
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.devices.ascend.limits import rope_layout
+from ascend_compile.fx.sizes import static
 from ascend_compile.ops import Args, Op, Results
 from ascend_compile.ops.rotary import widen
 
@@ -167,19 +168,22 @@ def rope_lookup(
     sections: Sequence[int] | None,
 ) -> Results:
     how = {"mrope_section": sections or [0, 0, 0], "rotary_mode": "interleave" if interleaved else "half"}
-    return tuple(npu.npu_mrope(positions, q.flatten(1), k.flatten(1), table, head_size, **how))
+    # CANN reads the positions as contiguous int64, and follows only the row strides of q and k.
+    q, k = (x if static(x.stride(-1)) == 1 else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
+    return tuple(npu.npu_mrope(positions.long().contiguous(), q, k, table, head_size, **how))
 
 
 def _qk_norm_rope(kernel: str) -> Callable[..., Results]:
     def run(qkv: Tensor, q_size: int, head_size: int, offset: float, table: Tensor, **rest: Any) -> Results:
         q, k, v = getattr(torch.ops.vllm, kernel)(
             input=_rows(qkv).contiguous(),
-            cos_sin_cache=table,
+            cos_sin_cache=table.contiguous(),
+            positions=rest["positions"].contiguous(),
             q_hidden_size=q_size,
             kv_hidden_size=(qkv.shape[-1] - q_size) // 2,
             head_dim=head_size,
             **{name: _gamma(rest[name], offset) for name in ("q_weight", "k_weight")},
-            **{name: rest[name] for name in ("positions", "eps", "q_bias", "k_bias")},
+            **{name: rest[name] for name in ("eps", "q_bias", "k_bias")},
         )
         if rest["v_weight"] is not None:  # the kernel's norm of v has no weight, and ours may not be all ones
             v = (v.unflatten(-1, (-1, head_size)) * _gamma(rest["v_weight"], offset)).flatten(-2)

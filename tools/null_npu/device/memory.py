@@ -5,6 +5,8 @@ import ctypes
 import functools
 import mmap
 import os
+import tempfile
+from pathlib import Path
 
 from tools.null_npu.device import settings
 from tools.null_npu.device.abi import DeviceError, handles, int32, put
@@ -72,7 +74,8 @@ def _map(address: int, size: int, file: int = -1) -> int:
 
 @functools.cache
 def _poison() -> int:
-    file = os.memfd_create("poison")
+    file, path = tempfile.mkstemp()
+    Path(path).unlink()
     os.write(file, b"\xff" * _POISON_BYTES)
     return file
 

@@ -11,13 +11,20 @@ from tools.null_npu.device.kernel import Kernel
 
 Fill = Callable[[], Any]
 # The leading arguments of these Triton kernels get these values. Every step then samples token 0.
-_TRITON = {"_get_num_sampled_and_rejected_kernel": (1, 0), "_categorical_sample_kernel": (0,)}
+_TRITON = {
+    "_get_num_sampled_and_rejected_kernel": (1, 0),
+    "_categorical_sample_kernel": (0,),
+    "_probabilistic_rejection_kernel": (0,),
+    "_rejection_kernel": (0,),
+}
+# These give the sampler's choice, and how many drafts were made and verified.
+_INDICES_AND_COUNTS = ("aclnnGather", "aclnnArgMax", "aclnnReduceSum", "aclnnMinimum")
 
 
 def for_kernel(name: str, kernel: Kernel, args: Sequence[Any]) -> Fill | None:
     tensors = [tensor for value in args for tensor in descriptors_in(value)]
-    if name in ("aclnnGather", "aclnnArgMax") and tensors[-1].dtype == torch.int64:
-        return functools.partial(_fill, tensors[-1:], [0])  # the sampler's choice
+    if name in _INDICES_AND_COUNTS and tensors[-1].dtype == torch.int64:
+        return functools.partial(_fill, tensors[-1:], [0])
     if name in ("aclnnSub", "aclnnSubs") and all(
         t.dtype == torch.int32 and len(t.sizes) == 1 for t in tensors
     ):
