@@ -3,16 +3,18 @@
 Nothing that goes wrong here is an error. It costs a compilation and a warning.
 """
 
+import dataclasses
 import functools
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ascend_compile.files import write_atomically
-from ascend_compile.report import CacheStatus
+from ascend_compile.files import InputError, as_type, read_versioned, write_atomically
+from ascend_compile.report import CacheStatus, Timing
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +70,20 @@ class Cache:
         key = digest([FORMAT, graph, factors])
         entry = {"format": FORMAT, "digest": digest([key, compilation]), "compilation": compilation}
         self._write(self._folder / f"{key}.json", entry)
+
+    def load_timings(self, key: str) -> list[Timing] | None:
+        """What an earlier self-check measured of a kernel that gave right results; None if there was none."""
+        if not os.path.exists(path := self._folder / f"verdict-{key}.json"):  # noqa: PTH110  (never raises)
+            return None
+        try:
+            return as_type(list[Timing], read_versioned(path, "verdict", FORMAT).get("timings"), str(path))
+        except InputError as error:
+            logger.warning("Checking a kernel again, because %s", error)
+            return None
+
+    def store_timings(self, key: str, timings: list[Timing]) -> None:
+        content = {"format": FORMAT, "timings": list(map(dataclasses.asdict, timings))}
+        self._write(self._folder / f"verdict-{key}.json", content)
 
     def _remember(self, factors: Mapping[str, Any]) -> None:
         record = {"format": FORMAT, "factors": factors, "context": self._context}

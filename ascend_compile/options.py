@@ -27,6 +27,7 @@ class Options:
     executor: str = "aclgraph"
     max_graphs: int | None = None
     max_graph_bytes: int | None = None
+    enable: frozenset[str] = frozenset()
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], rules: Collection[str]) -> "Options":
@@ -55,8 +56,8 @@ def _parse_value(name: str, value: Any, rules: Collection[str]) -> Any:
             return _integer(name, value, range(4), "0, 1, 2 or 3")
         case "max_graphs" | "max_graph_bytes":
             return _integer(name, value, range(1, 2**63), "a positive whole number")
-        case "disable":
-            return _rule_names(value, rules)
+        case "disable" | "enable":
+            return _rule_names(name, value, rules)
         case "dump_dir" | "cache_dir":
             if not isinstance(value, str | os.PathLike) or value == "":
                 raise OptionError(f"option {name} must be a folder's path, not {value!r}")
@@ -81,10 +82,10 @@ def _boolean(name: str, value: Any) -> bool:
     return text in ("true", "1")
 
 
-def _rule_names(value: Any, rules: Collection[str]) -> frozenset[str]:
+def _rule_names(option: str, value: Any, rules: Collection[str]) -> frozenset[str]:
     names = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(names, list | tuple | set | frozenset):
-        raise OptionError(f"option disable must be a list of rule names, not {value!r}")
+        raise OptionError(f"option {option} must be a list of rule names, not {value!r}")
     for name in names:
         _require_known("rule", name, rules)
     return frozenset(names)

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from ascend_compile.files import InputError, read_versioned, write_atomically
+from ascend_compile.files import InputError, as_type, read_versioned, write_atomically
 
 FORMAT = 1
 T = TypeVar("T")
@@ -56,6 +56,18 @@ class CapturedGraph:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """What the self-check measured on the device, in microseconds of a replayed graph."""
+
+    rule: str
+    kernel: str
+    tokens: int | None
+    kernel_us: float
+    original_us: float
+    """For the nodes that the kernel replaces."""
+
+
+@dataclass(frozen=True)
 class CacheStatus:
     status: Literal["hit", "miss", "off"]
     reason: str | None = None
@@ -93,6 +105,7 @@ class Report:
     launches: Launches = field(default_factory=Launches)
     seconds: dict[str, float] = field(default_factory=dict)
     """Wall time, by what it went on."""
+    timings: list[Timing] = field(default_factory=list)
 
     @contextlib.contextmanager
     def timed(self, what: str) -> Iterator[None]:
@@ -134,20 +147,9 @@ class Report:
     @classmethod
     def read(cls, path: Path) -> "Report":
         data = read_versioned(path, "report", FORMAT)
+        if missing := {"settings", "remarks", "graphs", "cache"} - data.keys():
+            raise InputError(f"{path} is not a whole report: it has no {min(missing)}")
         try:
-            nested = {
-                "settings": [_known(Setting, item) for item in data["settings"]],
-                "remarks": [_known(Remark, item) for item in data["remarks"]],
-                "graphs": [_known(CapturedGraph, item) for item in data["graphs"]],
-                "cache": _known(CacheStatus, data["cache"]),
-                "memory": _known(Memory, data.get("memory", {})),
-                "launches": _known(Launches, data.get("launches", {})),
-            }
-            return _known(cls, {"device": "an unknown device", **data, **nested})
-        except (LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is not a whole report: {error!r}") from error
-
-
-def _known(kind: type[T], data: dict[str, Any]) -> T:
-    """A later release may add fields within one format."""
-    return kind(**{name: value for name, value in data.items() if name in kind.__annotations__})
+            return as_type(cls, {"device": "an unknown device", **data}, "the report")
+        except InputError as error:
+            raise InputError(f"{path} is not a whole report: {error}") from error

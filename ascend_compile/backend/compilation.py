@@ -5,36 +5,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from ascend_compile.backend.kernel_checks import KernelCheck
 from ascend_compile.fx import codec
-from ascend_compile.ops import Args
 from ascend_compile.report import Remark
 from ascend_compile.viewer.history import History
-
-
-@dataclass(frozen=True)
-class KernelCheck:
-    """A kernel in use, at the model's shapes, with the nodes that it replaced."""
-
-    rule: str
-    kernel: str
-    layouts: Args
-    original: list[Any]
-    repeats: dict[str, str]
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "layouts": {name: codec.encode_value(value) for name, value in self.layouts.items()},
-        }
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "KernelCheck":
-        return cls(
-            **{
-                **data,
-                "layouts": {name: codec.decode_value(value) for name, value in data["layouts"].items()},
-            }
-        )
 
 
 @dataclass(frozen=True)
@@ -54,6 +28,10 @@ class Compilation:
     unchanged: bool = False
     """Whether `module` is Dynamo's own graph."""
     history: History | None = None
+
+    @classmethod
+    def leaving_unchanged(cls, dynamo: GraphModule, reason: str) -> "Compilation":
+        return cls(dynamo, remarks=[Remark("compile", "missed", reason, None)], unchanged=True)
 
     def to_json(self) -> dict[str, Any]:
         return {

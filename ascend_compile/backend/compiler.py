@@ -1,7 +1,6 @@
 """Compiles a model's graphs: each distinct one once, through the cache, with every kernel checked."""
 
 import dataclasses
-import json
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,23 +9,23 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from ascend_compile.backend.compilation import Compilation, KernelCheck
+from ascend_compile.backend.checker import Checker
+from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.crash import PassCrash, save_crash
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
 from ascend_compile.backend.pipeline import Pipeline
 from ascend_compile.cache import Cache, code_digest, digest
 from ascend_compile.devices.base import Device
-from ascend_compile.devices.self_check import try_kernel
+from ascend_compile.devices.self_check import Agree, alone
 from ascend_compile.fx import codec
+from ascend_compile.fx.admission import Untraceable, admit
 from ascend_compile.fx.fingerprint import Unidentifiable, fingerprint
-from ascend_compile.fx.trace import Untraceable, refuse_special_semantics
 from ascend_compile.graph_capture.derived import DerivedWeights
-from ascend_compile.ops import Args, Results
 from ascend_compile.options import Options
 from ascend_compile.passes.rule import Gate
 from ascend_compile.passes.rules import LEVELS
-from ascend_compile.report import CacheStatus, Remark, Report
+from ascend_compile.report import CacheStatus, Report
 
 logger = logging.getLogger(__name__)
 
@@ -62,17 +61,15 @@ class Compiler:
         cache: Cache | None,
         rules: Collection[str] | None = None,
         factors: Mapping[str, Any] | None = None,
-        agree: Callable[[str | None], str | None] = lambda failure: failure,
+        agree: Agree = alone,
         dump: Dump | None = None,
     ) -> None:
         """`rules` overrides the level's. `agree` turns this rank's self-check failure into any rank's."""
         self.options, self.device, self.report, self.cache = options, device, report, cache
         self.dump, self.derived = dump, DerivedWeights(device.stamps, device.keep)
         self._rules = enabled_rules(options) if rules is None else rules
-        self._factors, self._agree = factors or {}, agree
+        self._factors, self._checker = factors or {}, Checker(device, report, cache, agree)
         self._programs: dict[str, Program] = {}
-        self._passed: set[str] = set()
-        self._rejected: dict[str, str] = {}
         self._uncached: str | None = None
 
     def compile(self, job: Job, extra_pass: Callable[[Graph], None] | None = None) -> Program:
@@ -80,7 +77,13 @@ class Compiler:
         piece = self.report.pieces
         try:
             key = digest(
-                [fingerprint(job.dynamo, job.inputs), sorted(job.weights), sorted(job.attributes), job.tokens]
+                [
+                    fingerprint(job.dynamo, job.inputs),
+                    sorted(job.weights),
+                    sorted(job.attributes),
+                    job.tokens,
+                    job.exact_results,
+                ]
             )
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
@@ -99,7 +102,7 @@ class Compiler:
     def recompile(self, gate: Gate) -> list[Job]:
         """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
         pipeline = Pipeline(
-            self.device, self._rules, self.options.self_check, self.report, self._rejected, gate=gate
+            self.device, self._rules, self.options.self_check, self.report, self._checker.rejected, gate=gate
         )
         programs = [program for program in self._programs.values() if not program.compilation.unchanged]
         for program in programs:
@@ -109,13 +112,16 @@ class Compiler:
     def _checked(self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None) -> Compilation:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
         while True:
-            rejected = len(self._rejected)
+            rejected = len(self._checker.rejected)
             compilation = self._load_or_build(job, key, extra_pass)
-            for check in compilation.checks if self.options.self_check else ():
-                with self.report.timed("the self-check"):
-                    self._self_check(check)
-            if len(self._rejected) == rejected:
+            self._self_check(compilation)
+            if len(self._checker.rejected) == rejected:
                 return compilation
+
+    def _self_check(self, compilation: Compilation) -> None:
+        for check in compilation.checks:
+            with self.report.timed("the self-check"):
+                self._checker.check(check, self._software())
 
     def _load_or_build(
         self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None
@@ -128,12 +134,12 @@ class Compiler:
             self._rules,
             self.options.self_check,
             self.report,
-            self._rejected,
+            self._checker.rejected,
             extra_pass,
             bool(self.dump),
         )
         try:
-            refuse_special_semantics(job.dynamo)  # these modes are not part of the key
+            admit(job.dynamo)  # the modes that it reads are not part of the key
             with self.report.timed("the cache"):
                 stored = self.cache.load(key, factors, Compilation.from_json) if self.cache and key else None
             if stored and (stored.history or not self.dump):
@@ -145,9 +151,7 @@ class Compiler:
         except Untraceable as obstacle:
             logger.warning("A graph runs unchanged, because %s", obstacle)
             self._uncached = "a graph runs unchanged"
-            return Compilation(
-                job.dynamo, remarks=[Remark("compile", "missed", str(obstacle), None)], unchanged=True
-            )
+            return Compilation.leaving_unchanged(job.dynamo, str(obstacle))
         if self.cache and key:
             try:
                 self.cache.store(key, factors, compilation.to_json())
@@ -159,33 +163,14 @@ class Compiler:
         options = self.options.as_json()
         return {
             **{name: value for name, value in options.items() if not name.endswith("_dir")},
-            **self.device.factors(),
-            **self._factors,
-            **{f"the self-check verdict of {kernel}": "failed" for kernel in self._rejected},
+            **self._software(),
+            **{f"the self-check verdict of {kernel}": "failed" for kernel in self._checker.rejected},
             "the set of rules": sorted(self._rules),
-            "ascend_compile's code": code_digest(),
-            "torch": str(torch.__version__),
         }
 
-    def _self_check(self, check: KernelCheck) -> None:
-        identity = json.dumps([check.kernel, check.to_json()["layouts"], check.original])
-        if identity in self._passed or check.kernel in self._rejected:
-            return
-
-        def original(args: Args) -> Results:
-            return codec.decode(check.original)(*(x for x in args.values() if isinstance(x, torch.Tensor)))
-
-        kernel = next(kernel for kernel in self.device.kernels if kernel.name == check.kernel)
-        # Dynamo may have left its tracing context active, in which ops would not really run.
-        with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
-            failure = self._agree(
-                try_kernel(self.device, check.rule, kernel, check.layouts, original, check.repeats).failure
-            )
-        if failure:
-            logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure)
-            self._rejected[check.kernel] = failure
-        else:
-            self._passed.add(identity)
+    def _software(self) -> dict[str, Any]:
+        versions = {"ascend_compile's code": code_digest(), "torch": str(torch.__version__)}
+        return {**self.device.factors(), **self._factors, **versions}
 
     def _record(self, compilation: Compilation, piece: int, job: Job) -> None:
         report = self.report
@@ -207,4 +192,5 @@ def _runnable(recipe: list[Any]) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def enabled_rules(options: Options) -> set[str]:
-    return {name for name, level in LEVELS.items() if level <= options.level} - options.disable
+    by_level = {name for name, level in LEVELS.items() if level <= options.level}
+    return (by_level | options.enable) - options.disable if options.level else set()

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="ascend", options={...})`."""
 
 import logging
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,14 +16,18 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ascend_compile import devices
 from ascend_compile.backend.compiler import Compiler, Program
+from ascend_compile.backend.crash import CompilerError
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
-from ascend_compile.backend.torchair import run_with_torchair
+from ascend_compile.backend.torchair import TorchairError, run_with_torchair
 from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
+from ascend_compile.devices.self_check import DeviceFault
 from ascend_compile.files import user_cache_dir
+from ascend_compile.fx.admission import runs_in_inference_mode
 from ascend_compile.fx.nodes import placeholders, source_line
 from ascend_compile.graph_capture.graph import Graph
+from ascend_compile.graph_capture.inputs import overlap
 from ascend_compile.graph_capture.replayer import Replayer
 from ascend_compile.options import OptionError, Options
 from ascend_compile.passes.rules import LEVELS
@@ -67,6 +72,8 @@ class Backend:
 
 
 class _CompiledFunction:
+    """One of Dynamo's graphs, as its caller calls it. If anything stops us, that is the graph itself."""
+
     def __init__(
         self,
         graph: GraphModule,
@@ -77,38 +84,56 @@ class _CompiledFunction:
         dump: Dump | None,
     ):
         self._options, self._report, self._dump, self._piece = options, report, dump, report.pieces
-        self._compiler: Compiler | None = None
-        self._run: Callable[..., Any] = graph.forward
+        self._unchanged: Callable[..., Any] = graph.forward
+        self._run: Callable[..., Any] | None = None
+        # The graph's own switches to these modes are not in the compiled code.
+        self._mode = torch.inference_mode if runs_in_inference_mode(graph) else torch.no_grad
         if options.level and not device:
             self._miss("compile", f"we have no device for tensors on {report.device}")
         elif options.level and device:
-            fakes = [
-                node.meta.get("example_value", real)
-                for node, real in zip(placeholders(graph.graph), inputs, strict=True)
-            ]
-            state = [
-                i for i, node in enumerate(placeholders(graph.graph)) if _is_model_state(node, inputs[i])
-            ]
-            # Nothing announces a weight update here, so we derive only from weights whose writes we see.
-            followed = [i for i in state if device.stamps.sees_every_write and _can_follow(device, inputs[i])]
-            self._compiler = Compiler(options, device, report, _cache(graph, fakes, options), dump=dump)
-            self._program = self._compiler.compile(Job(graph, fakes, followed))
-            self._run = self._executor(self._program, device, state, fakes)
+            try:
+                self._compile(graph, inputs, device)
+            except (DeviceFault, TorchairError):
+                raise  # the device is lost, or the user asked for an executor that cannot run
+            except Exception as error:
+                logger.warning("A graph runs unchanged, because compiling it failed: %s", error)
+                cause = error if isinstance(error, CompilerError) else repr(error)
+                self._miss("compile", f"compiling failed. {cause}")
         self._write_report()
 
     def __call__(self, *args: Any) -> Any:
-        if not self._compiler or self._program.compilation.unchanged:
-            return self._run(*args)
-        with torch.no_grad():  # the graph's own switch to this mode is not in the compiled code
-            self._compiler.derived.refresh()
+        if not self._run or self._writes_to_a_folded_weight(args):
+            return self._unchanged(*args)
+        with self._mode():
+            self._derived.refresh()
             return self._run(*args, *self._program.folded(args))
+
+    def _compile(self, graph: GraphModule, inputs: Sequence[Any], device: Device) -> None:
+        options, nodes = self._options, placeholders(graph.graph)
+        self._pool = device.new_pool()
+        if options.self_check and self._pool.is_capturing():
+            self._miss("compile", "its first call came inside a capture, where no self-check can run")
+            return
+        fakes = [node.meta.get("example_value", real) for node, real in zip(nodes, inputs, strict=True)]
+        state = [i for i, node in enumerate(nodes) if _is_model_state(node, inputs[i])]
+        # Nothing announces a weight update here, and torch's version counter misses some writes.
+        is_trusted = not options.enable.isdisjoint(("fold_weights", "pack_weights"))
+        followed = [i for i in state if is_trusted and _has_version(inputs[i])]
+        compiler = Compiler(options, device, self._report, _cache(graph, fakes, options), dump=self._dump)
+        self._program = compiler.compile(Job(graph, fakes, followed, exact_results=True))
+        self._derived = compiler.derived
+        if not self._program.compilation.unchanged:
+            self._run = self._executor(self._program, device, state, fakes)
+
+    def _writes_to_a_folded_weight(self, args: Sequence[Any]) -> bool:
+        """Through another input that shares its memory, which the compiler could not know."""
+        compilation = self._program.compilation
+        return overlap([args[i] for i in compilation.written], (args[i] for i, _ in compilation.folds))
 
     def _executor(
         self, program: Program, device: Device, state: list[int], fakes: list[Any]
     ) -> Callable[..., Any]:
         options, compilation = self._options, program.compilation
-        if compilation.unchanged:
-            return program.run
         if options.executor == "torchair":
             if device.torch_device.type == "npu":
                 return run_with_torchair(program, fakes)
@@ -116,7 +141,6 @@ class _CompiledFunction:
         if compilation.uncapturable:
             self._miss("capture", compilation.uncapturable)
             return program.run
-        self._pool = device.new_pool()
         return Replayer(
             program.run,
             self._pool,
@@ -157,13 +181,8 @@ def _is_model_state(node: torch.fx.Node, value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or (isinstance(value, torch.Tensor) and bool(marked))
 
 
-def _can_follow(device: Device, weight: torch.Tensor) -> bool:
-    return (
-        type(weight) is torch.nn.Parameter
-        and weight.is_cpu
-        and weight.layout == torch.strided
-        and device.stamps.stamp(weight) is not None
-    )
+def _has_version(weight: torch.Tensor) -> bool:
+    return type(weight) is torch.nn.Parameter and not weight.is_inference()
 
 
 def _cache(graph: GraphModule, inputs: Sequence[Any], options: Options) -> Cache:
@@ -179,7 +198,7 @@ def _cache(graph: GraphModule, inputs: Sequence[Any], options: Options) -> Cache
 def _specialise_float_attributes(graph: GraphModule) -> None:
     """With `dynamic=True`, Dynamo makes an input of every float, a norm's epsilon included.
 
-    Ask it, as Inductor does, to trace again with those that belong to an object as constants.
+    Ask it, as Inductor does, to trace again with attributes, defaults and globals as constants.
     """
     floats = [
         value
@@ -192,7 +211,7 @@ def _specialise_float_attributes(graph: GraphModule) -> None:
         symbol.name
         for symbol, origins in sources.items()
         if symbol_is_type(symbol, SymT.FLOAT)
-        and "AttrSource" in repr(origins)
+        and re.search("AttrSource|DefaultsSource|GlobalSource", repr(origins))
         and not TensorifyState.should_specialize(symbol.name)
     ]
     for name in names:

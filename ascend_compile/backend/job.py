@@ -20,3 +20,5 @@ class Job:
     """Other tensors that modules hold. They count as weights only where they are quantisation scales."""
     body_of: Callable[[Any], Callable[..., Any] | None] = lambda target: None
     """For an op that is several launches, the torch code that makes them."""
+    exact_results: bool = False
+    """Whether the results must keep eager's strides. vLLM's pieces feed ops that take any."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,29 +13,28 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.types import py_sym_types
 
-from ascend_compile.backend.compilation import Compilation, KernelCheck
+from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.crash import PassCrash
 from ascend_compile.backend.history import Historian
 from ascend_compile.backend.job import Job
+from ascend_compile.backend.kernel_checks import kernel_checks
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import aliasing, codec, sizes
 from ascend_compile.fx.liveness import peak_bytes
 from ascend_compile.fx.nodes import describe, is_aten, launches, placeholders, val
 from ascend_compile.fx.trace import fake_inputs, trace
-from ascend_compile.ops import Args, Layout, Op, quantise
+from ascend_compile.ops import Args, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
 from ascend_compile.passes.fold_weights import fold_weights
-from ascend_compile.passes.lower import Lowered, lower
+from ascend_compile.passes.lower import lower
 from ascend_compile.passes.noops import remove_noops
 from ascend_compile.passes.plan_memory import plan_memory
 from ascend_compile.passes.rule import Context, Gate, Rule, open_gate
 from ascend_compile.passes.rules import RULES
 from ascend_compile.report import Report
 
-# Enough rows to fill a kernel's tiles and to divide among ranks, and few enough to be quick.
-_CHECK_TOKENS = 32
 _ACTIVITIES = {"lifted": "lifting", "fused": "fusing", "lowered": "lowering"}
 
 
@@ -59,16 +58,19 @@ class Pipeline:
             graph, most = module.graph, job.tokens and job.tokens[1]
             history = Historian(job, graph) if self.keeps_history else None
             step = functools.partial(self._step, graph, history)
-            context = Context(self, launches=history.launches if history else launches, gate=self.gate)
-            nodes = placeholders(graph)
-            written = aliasing.owners(
-                node for writer in aliasing.writers(graph) for node in aliasing.written(writer)
+            context = Context(
+                self,
+                launches=history.launches if history else launches,
+                gate=self.gate,
+                exact_results=job.exact_results,
             )
+            nodes = placeholders(graph)
+            written = aliasing.written_owners(graph)
             remarks = []
 
             if self._runs("noops"):
                 with step("noops", "lifted"):
-                    remove_noops(graph)
+                    remove_noops(graph, job.exact_results)
             for name, spellings in self._rules("lift"):
                 with step(name, "lifted"):
                     remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]
@@ -82,13 +84,13 @@ class Pipeline:
             with step("lower", "lowered"):
                 uses, lowering_remarks = lower(graph, context)
                 if self._runs("noops"):
-                    remove_noops(graph)
+                    remove_noops(graph, job.exact_results)
             with step("fold_weights", "lowered"):
                 folds = fold_weights(graph, weights)
             before = peak_bytes(graph, most)
             if self._runs("plan_memory"):
                 with step("plan_memory", "lowered"):
-                    plan_memory(graph)
+                    plan_memory(graph, job.exact_results)
             peaks = before, peak_bytes(graph, most)
             uncapturable = self._why_uncapturable(graph)
             sizes.bind(graph)
@@ -101,7 +103,7 @@ class Pipeline:
                 module,
                 [(fold.source, codec.encode(GraphModule({}, fold.recipe))) for fold in folds],
                 remarks + lowering_remarks,
-                _kernel_checks(uses, job.tokens and _CHECK_TOKENS),
+                kernel_checks(uses, job.tokens, self.device.has_stopwatch) if self.self_check else [],
                 [i for i, node in enumerate(nodes) if node in written],
                 uncapturable,
                 peaks,
@@ -146,7 +148,7 @@ class Pipeline:
     def _why_uncapturable(self, graph: Graph) -> str | None:
         for node in graph.nodes:
             value, target = val(node), node.target
-            if isinstance(value, torch.Tensor) and value.device.type != self.device.torch_device.type:
+            if isinstance(value, torch.Tensor) and value.device != self.device.torch_device:
                 return f"{describe(node)} is on {value.device}, so a graph would freeze its value"
             if node.op != "call_function" or (
                 isinstance(value, py_sym_types) and not isinstance(target, OpOverload)
@@ -156,7 +158,7 @@ class Pipeline:
                 return f"{describe(node)} may do work in Python that a replay would skip"
             if isinstance(target, OpOverload) and draws_random_numbers(target, node.args, node.kwargs):
                 return f"{describe(node)} draws random numbers"
-            if is_aten(node, "as_strided", "as_strided_copy", "as_strided_scatter"):
+            if aliasing.reads_raw_memory(node):
                 return f"{describe(node)} depends on where its input lies in memory"
             if is_aten(node, "item", "_local_scalar_dense"):
                 return f"{describe(node)} reads a value on the host"
@@ -168,21 +170,3 @@ def _weights(graph: Graph, job: Job) -> set[Node]:
     calls = graph.find_nodes(op="call_function", target=quantise)
     scales = {call.kwargs[name] for call in calls for name in ("scale", "reciprocal", "zero")}
     return {inputs[i] for i in job.weights} | ({inputs[i] for i in job.attributes} & scales)
-
-
-def _kernel_checks(uses: Sequence[Lowered], symbols: int | None) -> list[KernelCheck]:
-    """One check for each kernel and shape."""
-
-    def layout(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        shape, stride = ([sizes.evaluate(n, symbols) for n in part] for part in (value.shape, value.stride()))
-        return Layout(shape, value.dtype, stride)
-
-    checks = {}
-    for use in uses:
-        layouts = {name: layout(value) for name, value in use.args.items()}
-        if (key := (use.kernel.name, repr(layouts))) not in checks:
-            original = codec.encode(GraphModule({}, use.original.specialised(symbols)))
-            checks[key] = KernelCheck(use.rule, use.kernel.name, layouts, original, use.repeats)
-    return list(checks.values())

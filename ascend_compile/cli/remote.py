@@ -14,7 +14,7 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ascend_compile.files import InputError
 
@@ -31,6 +31,10 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+# What `python -P` does from 3.11 on: a folder named vllm in the working folder must not be imported.
+_SAFE_PATH = "import sys; sys.path[:] = filter(None, sys.path)"
+
+
 class Remote:
     def __init__(self, factory: str, *args: Any, env: dict[str, str] | None = None) -> None:
         """`factory` names a class in `ascend_compile.platform`, as `module:Class`."""
@@ -41,7 +45,11 @@ class Remote:
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs, open(handle, "wb") as log:  # noqa: PTH123  (a descriptor)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                [
+                    sys.executable,
+                    "-c",
+                    f"{_SAFE_PATH}; from {__name__} import serve; serve({theirs.fileno()})",
+                ],
                 env={**os.environ, **(env or {})},
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -80,7 +88,7 @@ class Remote:
         if not self._keeps_log:
             Path(self._log).unlink(missing_ok=True)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Remote":
         return self
 
     def __exit__(self, kind: type | None, *_: Any) -> None:

@@ -1,7 +1,7 @@
 """What every device provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ class Device(ABC):
     stamps: WeightStamps
     graph_limit: int | None = None
     """How many captured graphs the device can hold, where that is known."""
+    has_stopwatch = False
 
     @abstractmethod
     def factors(self) -> Mapping[str, Any]:
@@ -29,6 +30,14 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def stopwatch(self, call: Callable[[], Any], calls: int) -> Callable[[], float]:
+        """Captures so many calls. The result replays them, and gives the device's microseconds for one."""
+        raise NotImplementedError(f"{self.name} does not time its kernels")
+
+    def like_the_model(self, weight: Any) -> Any:
+        """A generated weight, in the storage format that the model's weights of its shape have."""
+        return weight
 
     def keep(self, derived: torch.Tensor) -> torch.Tensor:
         """The same values, wherever a tensor that every step reads is best kept."""

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from ascend_compile.devices.base import Device
-from ascend_compile.devices.self_check import DeviceFault, try_kernel
+from ascend_compile.devices.self_check import DeviceFault, Trial
 from ascend_compile.ops import Args, Layout
 from ascend_compile.ops.kernel import Declined, Kernel, Site
 
@@ -70,7 +70,9 @@ def _try_examples(device: Device, kernel: Kernel) -> Row:
     examples, worst = usable_examples(kernel), 0.0
     for layouts in examples:
         # The reference runs on the CPU, so that it does not depend on the device that is in question.
-        verdict = try_kernel(device, str(kernel.op), kernel, layouts, lambda args: kernel.op(**_on_cpu(args)))
+        verdict = Trial(device, str(kernel.op), kernel).compare(
+            layouts, lambda args: kernel.op(**_on_cpu(args))
+        )
         if verdict.failure:
             error = verdict.error if verdict.error and math.isfinite(verdict.error) else None
             return Row(kernel.name, "failed", kernel.confirmed, verdict.failure, error)

@@ -1,20 +1,33 @@
 """Which nodes may share memory, and which write to it. Every doubt counts as a yes."""
 
-from collections.abc import Iterable
-from typing import Any
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx.nodes import is_item, val
+from ascend_compile.fx.nodes import is_aten, is_item, op_name, val
 from ascend_compile.ops import Op
 from ascend_compile.ops.effects import written_arguments
 
-# Libraries whose schemas we trust. Other custom ops are known to return an input without saying so.
-_HONEST = ("aten", "npu", "_C_ascend", "vllm_ir", "ascend_compile_host")
-_HONEST_VLLM = ("unquantized_gemm", "quantize", "qkv_rmsnorm_rope", "npu_rotary_embedding")
+# The libraries and single ops whose schemas we trust. Others are known to return an input without saying so.
+_HONEST_LIBRARIES = ("aten", "npu", "_C_ascend", "vllm_ir", "ascend_compile_host")
+_HONEST_OPS = (
+    "vllm::unquantized_gemm",
+    "vllm::quantize",
+    "vllm::npu_rotary_embedding",
+    "vllm::qkv_rmsnorm_rope",
+    "vllm::qkv_rmsnorm_rope_simt",
+    "vllm::qkv_rmsnorm_rope_vnorm",
+)
+_RAW_VIEWS = ("as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias", "sym_storage_offset")
+_REINTERPRETATIONS = (torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.default)
+
+Buffer = Node | str
+"""A block of memory, named by the node that allocates it."""
 
 
 def written(node: Node) -> list[Node]:
@@ -31,7 +44,7 @@ def is_understood(node: Node) -> bool:
     """Whether the node's result is either fresh or a view that we know of."""
     target = node.target
     if isinstance(target, OpOverload):
-        return target.namespace in _HONEST or target._opname.startswith(_HONEST_VLLM)
+        return target.namespace in _HONEST_LIBRARIES or op_name(node) in _HONEST_OPS
     return isinstance(target, Op) or is_item(node)
 
 
@@ -60,17 +73,66 @@ def owners(nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
-def buffers(nodes: Iterable[Node]) -> set[Any]:
-    """Like `owners`, for testing overlap. A caller may pass one tensor as any two inputs."""
-    return {"inputs" if node.op == "placeholder" else node for node in owners(nodes)}
+def written_owners(graph: Graph) -> set[Node]:
+    """The nodes whose memory the graph may write to."""
+    return owners(target for node in graph.nodes for target in written(node))
 
 
-def writers(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if written(node)]
+def reads_raw_memory(node: Node) -> bool:
+    """Whether the node addresses its input's storage, so that values outside the input can matter."""
+    return is_aten(node, *_RAW_VIEWS)
 
 
-def writes_to(writer: Node, memory: set[Any]) -> bool:
-    return not memory.isdisjoint(buffers(written(writer)))
+class Memory:
+    """Answers a pass's questions about one graph's memory, after one walk in each direction.
+
+    With `exact_results`, the graph's caller counts as a reader of its results' strides.
+    """
+
+    def __init__(self, graph: Graph, exact_results: bool = False) -> None:
+        self._buffers: dict[Node, frozenset[Buffer]] = {}
+        self._writers: dict[Buffer, list[Node]] = defaultdict(list)
+        sources = {node: aliased(node) for node in graph.nodes}
+        for node, shared in sources.items():
+            # A caller may pass one tensor as any two inputs.
+            own = frozenset(["inputs" if node.op == "placeholder" else node])
+            self._buffers[node] = self.buffers(shared) or own
+            for buffer in self.buffers(written(node)):
+                self._writers[buffer].append(node)
+
+        self.last_reader = {node: node for node in sources}
+        """For each node, the last one that may see its result, directly or through views."""
+        self.layout_reader: dict[Node, Node] = {}
+        """For each node that has one, a reader to which the result's strides or offset matter."""
+        for node in reversed(sources):
+            is_exact = node.op == "output" and exact_results
+            minds_layout = is_exact or reads_raw_memory(node) or node.target in _REINTERPRETATIONS
+            for source in node.all_input_nodes:
+                is_shared = source in sources[node]
+                last = self.last_reader[node] if is_shared else node
+                self.last_reader[source] = max(self.last_reader[source], last)
+                if reader := node if minds_layout else is_shared and self.layout_reader.get(node):
+                    self.layout_reader[source] = reader
+
+    def buffers(self, nodes: Iterable[Node]) -> frozenset[Buffer]:
+        """Two values may overlap only if they have a buffer in common."""
+        return frozenset().union(*(self._buffers.get(node, (node,)) for node in nodes))
+
+    def is_returned(self, node: Node) -> bool:
+        return self.last_reader[node].op == "output"
+
+    def writers(self, buffers: Iterable[Buffer], start: Node | None = None) -> Iterator[Node]:
+        """For each buffer, the first node that may write to it, from `start` on."""
+        for found in (self._writers.get(buffer, []) for buffer in buffers):
+            at = bisect.bisect_left(found, start) if start else 0
+            yield from found[at : at + 1]
+
+    def note_replacement(self, old: Node, new: Node) -> None:
+        """Keeps the answers safe when `new` takes over the users of `old`."""
+        self._buffers[new] = self.buffers([old, new])
+        self.last_reader[new] = max(self.last_reader.get(node, node) for node in (old, new))
+        if old in self.layout_reader:
+            self.layout_reader[new] = self.layout_reader[old]
 
 
 def readers(node: Node) -> set[Node]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx.aliasing import readers
+from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.nodes import is_item, val
 from ascend_compile.fx.sizes import evaluate
 
@@ -24,11 +24,12 @@ def allocated_bytes(node: Node, symbols: int | None) -> int:
 def peak_bytes(graph: Graph, symbols: int | None) -> int:
     """The peak, if each buffer lives from its making to its last reader. Inputs do not count."""
     released: Counter[Node] = Counter()
+    last_reader = Memory(graph).last_reader
     live = peak = 0
     for node in graph.nodes:
         if allocates(node):
             size = allocated_bytes(node, symbols)
-            released[max(readers(node), default=node)] += size
+            released[last_reader[node]] += size
             live += size
             peak = max(peak, live)
         live -= released[node]

@@ -18,21 +18,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx import sizes
+from ascend_compile.fx import aliasing, sizes
+from ascend_compile.fx.admission import MODE_SWITCHES, Untraceable
 from ascend_compile.fx.nodes import first_input, is_aten, layer_of, source_line, val
 
-_MODE_SWITCHES = (
-    torch._C._set_grad_enabled,
-    torch.amp.autocast_mode._enter_autocast,
-    torch.amp.autocast_mode._exit_autocast,
-    torch.autograd.grad_mode._enter_inference_mode,
-    torch.autograd.grad_mode._exit_inference_mode,
-)
 _DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
-
-
-class Untraceable(Exception):
-    """The graph has to run as Dynamo gave it to us."""
 
 
 @contextlib.contextmanager
@@ -83,6 +73,9 @@ def trace(dynamo: GraphModule, inputs: Sequence[Any]) -> GraphModule:
             raise Untraceable(f"{node.target} changes a tensor's shape in place")
         elif node.op == "get_attr" and isinstance(getattr(traced, node.target), FakeTensor):
             raise Untraceable("a tensor is made by a call that tracing cannot see")
+    # ATen has no `.data`, and its stand-in shares the version counter that `.data` is used to avoid.
+    if any(node.meta.get("is_data") for node in aliasing.written_owners(traced.graph)):
+        raise Untraceable("the graph writes through `.data`")
     sizes.inline(traced.graph)
     return traced
 
@@ -98,11 +91,11 @@ class _Tracer(Interpreter):
         for made in reversed(mode.tracer.graph.nodes):
             if made is last:
                 break
-            made.meta.update(origin)
+            made.meta.update(origin, is_data=node.target is _DATA_ATTRIBUTE)
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in _MODE_SWITCHES:
+        if target in MODE_SWITCHES:  # `admit` has found that they change nothing for us
             return None
         if target is _DATA_ATTRIBUTE:  # make_fx would freeze its result as a constant
             target = torch.ops.aten.detach.default
@@ -110,32 +103,6 @@ class _Tracer(Interpreter):
             # vLLM's permission to overwrite dead inputs, which the functional overload simply does not use.
             target = target.overloadpacket.default
         return super().call_function(target, args, kwargs)
-
-
-def refuse_special_semantics(dynamo: GraphModule) -> None:
-    """Our kernels have no gradients and follow no autocast rules, so `_MODE_SWITCHES` must be idle.
-
-    Call it in the caller's own modes, which `fake_inputs` leaves.
-    """
-    grad_mode = torch.is_grad_enabled()
-    for node in dynamo.graph.nodes:
-        if node.target is torch._C._set_grad_enabled:
-            grad_mode = node.args[0]
-        elif node.target is torch.amp.autocast_mode._enter_autocast and False not in node.args[2:3]:
-            raise Untraceable("the graph turns autocast on")
-        for value in tree_leaves(node.meta.get("example_value")):
-            if not isinstance(value, Tensor):
-                continue
-            if not isinstance(value, FakeTensor) or value.layout != torch.strided or value.is_nested:
-                raise Untraceable(f"{node.name} is a sparse tensor or a tensor subclass")
-            if grad_mode and value.requires_grad and node.op != "placeholder":
-                raise Untraceable("gradients are needed; call under torch.no_grad() to compile for inference")
-            if torch.amp.is_autocast_available(value.device.type) and torch.is_autocast_enabled(
-                value.device.type
-            ):
-                raise Untraceable("autocast is on")
-    if grad_mode != torch.is_grad_enabled():
-        raise Untraceable("the graph leaves the gradient mode changed")
 
 
 def _storages(nodes: Sequence[Node]) -> set[int]:

@@ -23,6 +23,30 @@ def signature(value: Any) -> Any:
     return value
 
 
+def overlap(some: Sequence[Tensor], others: Iterable[Tensor]) -> bool:
+    """Whether any of `some` may share memory with any of `others`, even through another storage object."""
+    if not some:
+        return False
+    spans = sorted([*(_span(x, 0) for x in some), *(_span(x, 1) for x in others)])
+    ends = [0, 0]
+    for start, end, side in spans:
+        if start < min(end, ends[1 - side]):
+            return True
+        ends[side] = max(ends[side], end)
+    return False
+
+
+def _span(tensor: Tensor, side: int) -> tuple[int, int, int]:
+    start = address(tensor) - int(tensor.storage_offset()) * tensor.element_size()
+    return start, start + tensor.untyped_storage().nbytes(), side
+
+
+def reach(tensor: Tensor) -> int:
+    """The bytes from the tensor's first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 def unexpanded(tensor: Tensor) -> Tensor:
     """Without the repeats of an expanded dimension, which `copy_` refuses to write."""
     if 0 not in tensor.stride():

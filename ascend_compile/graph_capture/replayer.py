@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
 from ascend_compile.graph_capture.graph import Graph, GraphPool
-from ascend_compile.graph_capture.inputs import signature, unexpanded
+from ascend_compile.graph_capture.inputs import overlap, reach, signature, unexpanded
 from ascend_compile.graph_capture.watch import storage_id, tensors_in
 
 DEFAULT_MAX_GRAPHS = 32
@@ -22,6 +22,8 @@ class _Captured:
     graph: Graph
     inputs: list[Any]
     outputs: Sequence[Any]
+    storages: Sequence[Tensor | None]
+    """For each result that is a part of a buffer, or has gaps or repeats, that buffer up to the result's end."""
 
 
 class Replayer:
@@ -49,6 +51,7 @@ class Replayer:
         self._max_graphs, self._max_bytes = max_graphs or DEFAULT_MAX_GRAPHS, max_bytes
         self._refused = False
         self._lock = threading.Lock()
+        self._input_memory: dict[int, Tensor] = {}
         self.graphs: OrderedDict[Any, _Captured | None] = OrderedDict()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -56,7 +59,7 @@ class Replayer:
         if self._refused or self._pool.is_capturing() or self._copy_would_hide_a_write(args):
             return self._function(*args)
         key = tuple(
-            (arg.shape, arg.stride(), arg.dtype) if self._is_copied(i, arg) else signature(arg)
+            (arg.shape, arg.stride(), arg.dtype) if self._is_copied(i, arg) else _identity(arg)
             for i, arg in enumerate(args)
         )
         with self._lock:
@@ -70,9 +73,8 @@ class Replayer:
         return isinstance(arg, Tensor) and i not in self._in_place
 
     def _copy_would_hide_a_write(self, args: Sequence[Any]) -> bool:
-        written = {storage_id(args[i]) for i in self._written}
-        return bool(written) and any(
-            self._is_copied(i, x) and storage_id(x) in written for i, x in enumerate(args)
+        return overlap(
+            [args[i] for i in self._written], (x for i, x in enumerate(args) if self._is_copied(i, x))
         )
 
     def _first_call(self, key: Any, args: Sequence[Any]) -> Sequence[Any]:
@@ -89,24 +91,48 @@ class Replayer:
     def _refuse(self, reason: str) -> None:
         self._refused = True
         self.graphs.clear()
+        self._input_memory.clear()
         self._on_refusal(reason)
 
     def _capture(self, args: Sequence[Any]) -> _Captured | None:
         with torch.inference_mode():
-            inputs = [_buffer_for(arg) if self._is_copied(i, arg) else arg for i, arg in enumerate(args)]
+            inputs = [
+                self._buffer_for(i, arg) if self._is_copied(i, arg) else arg for i, arg in enumerate(args)
+            ]
             self._copy_in(inputs, args)
             try:
                 with self._pool.capture(self._check) as graph:
                     outputs = self._function(*inputs)
-            except RuntimeError as error:  # the same call has already run uncaptured, so capture is the cause
-                self._refuse(str(error).strip().splitlines()[0])
+            except Exception as error:  # if capture is not the cause, the uncaptured call raises it again
+                self._refuse(str(error).strip().partition("\n")[0] or repr(error))
                 return None
-            outputs = [self._pool.borrow(out) if isinstance(out, Tensor) else out for out in outputs]
-        if self._max_bytes and (size := self._pool.size()) > self._max_bytes:
+            storages = [self._borrow(_whole_storage(out)) for out in outputs]
+            results = [self._borrow(out) for out in outputs]
+        captured = _Captured(
+            graph, [x if self._is_copied(i, x) else None for i, x in enumerate(inputs)], results, storages
+        )
+        if self._max_bytes and (size := self._size(captured)) > self._max_bytes:
             self._refuse(f"the graphs need {size} bytes, and max_graph_bytes is {self._max_bytes}")
             return None
         self._on_capture(graph)
-        return _Captured(graph, [x if self._is_copied(i, x) else None for i, x in enumerate(inputs)], outputs)
+        return captured
+
+    def _buffer_for(self, i: int, tensor: Tensor) -> Tensor:
+        """All graphs share each input's buffer, since one replays at a time. It doubles when it must grow."""
+        memory, needed = self._input_memory.get(i), reach(tensor) // tensor.element_size()
+        if memory is None or memory.dtype != tensor.dtype or len(memory) < needed:
+            size = needed if memory is None else max(needed, 2 * len(memory))
+            memory = self._input_memory[i] = torch.empty(size, dtype=tensor.dtype, device=tensor.device)
+        return memory.as_strided(tensor.shape, tensor.stride())
+
+    def _borrow(self, value: Any) -> Any:
+        return self._pool.borrow(value) if isinstance(value, Tensor) else value
+
+    def _size(self, newest: _Captured) -> int:
+        buffers = tensors_in([captured.inputs for captured in (*self.graphs.values(), newest) if captured])
+        return self._pool.size() + sum(
+            {storage_id(x): x.untyped_storage().nbytes() for x in buffers}.values()
+        )
 
     def _copy_in(self, buffers: Sequence[Any], args: Sequence[Any]) -> None:
         for i, (buffer, arg) in enumerate(zip(buffers, args, strict=True)):
@@ -124,8 +150,25 @@ class Replayer:
                     "the graph", captured.graph, captured.outputs, lambda: self._function(*inputs), before
                 )
         torch.autograd.graph.increment_version([args[i] for i in self._written])
-        return [out.clone() if isinstance(out, Tensor) else out for out in captured.outputs]
+        return list(map(_copy_out, captured.outputs, captured.storages))
 
 
-def _buffer_for(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+def _identity(value: Any) -> Any:
+    """A host graph follows a storage that is resized, so its old address no longer stands for it."""
+    return (signature(value), storage_id(value)) if isinstance(value, Tensor) else value
+
+
+def _whole_storage(result: Any) -> Tensor | None:
+    """None where `clone` keeps the result's strides and offset."""
+    if not isinstance(result, Tensor) or not result.numel():
+        return None
+    if not result.storage_offset() and torch.empty_like(result, device="meta").stride() == result.stride():
+        return None
+    return result.as_strided([int(result.storage_offset()) + reach(result) // result.element_size()], [1], 0)
+
+
+def _copy_out(result: Any, whole: Tensor | None) -> Any:
+    if whole is None:
+        return result.clone() if isinstance(result, Tensor) else result
+    offset = len(whole) - reach(result) // result.element_size()
+    return whole.clone().as_strided(result.shape, result.stride(), offset)

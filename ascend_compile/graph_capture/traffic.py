@@ -18,6 +18,7 @@ _NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")
 _SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?[01]?\d")
 # A comment or a sum, but not a spreadsheet's error such as #REF!
 _NOT_DATA = r"#(?!N/A$|[A-Z/0]+[!?]$|#+$)|(grand )?total\b"
+_INDEX = r"(engine.?)?(step|iter(ation)?|batch|request|row)?.?(id|i|idx|index|no\.?|num(ber)?|#)?(?<=\S)|.*(time|date).*|ts"
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]\d{3})+")
 
 
@@ -103,6 +104,11 @@ def _columns(header: list[str], cells: list[str], line: int) -> tuple[int, int]:
     ]
     if len(sizes) == len(counts) == 1:
         return sizes[0], counts[0]
+    if any(re.fullmatch(_INDEX, name, re.IGNORECASE) for name in header):
+        raise TrafficError(
+            "it looks like a log with a row for each step. Give a row for each batch size, with a header "
+            "that names the columns batch_size and count"
+        )
     filled = [i for i, cell in enumerate(cells) if cell]
     if len(filled) != 2:
         raise TrafficError(

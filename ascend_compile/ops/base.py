@@ -16,6 +16,10 @@ Results = Sequence[Tensor | None]
 # Two correct implementations round at different steps, so these allow a few units in the last place.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
 INT8_STEPS = 2
+_LOUDNESS = 4
+_QUIET = ("bias", "zero")
+"""Large values in these arguments would cancel, and leave only rounding to compare."""
+_ELEMENTS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,14 @@ class Layout:
     dtype: torch.dtype = torch.bfloat16
     stride: Sequence[int] | None = None
 
-    def random(self, rng: torch.Generator) -> Tensor:
+    def random(self, rng: torch.Generator, spread: float = 1) -> Tensor:
         """The flat storage of such a tensor."""
         reach = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides(), strict=True))
         count = reach if all(self.shape) else 0
         if not self.dtype.is_floating_point:
             return torch.zeros(count, dtype=self.dtype)
         # Drawing every element of a large weight takes seconds. A prime period never lines up with rows.
-        period = torch.randn(min(count, 65521), generator=rng).to(self.dtype)
+        period = torch.randn(min(count, 65521), generator=rng).mul(spread).to(self.dtype)
         return period.repeat(math.ceil(count / 65521))[:count]
 
     def strides(self) -> Sequence[int]:
@@ -42,9 +46,12 @@ class Layout:
 
 def relative_error(got: Tensor, want: Tensor, typical: Tensor | None = None) -> float:
     """The largest difference, relative to the element or, near zero, to a typical element."""
-    got, want = got.cpu().float(), want.cpu().float()
     if want.numel() == 0:
         return 0.0
+    if want.numel() > _ELEMENTS_AT_ONCE and typical is None:  # in fp32, a whole prefill would take gigabytes
+        parts = zip(*(x.flatten().split(_ELEMENTS_AT_ONCE) for x in (got, want)), strict=True)
+        return max(relative_error(*pair) for pair in parts)
+    got, want = got.cpu().float(), want.cpu().float()
     typical = want if typical is None else typical.float()
     scale = want.abs() + typical.square().mean().sqrt() + torch.finfo(torch.float32).tiny
     return ((got - want).abs() / scale).nan_to_num(math.inf, math.inf).max().item()
@@ -52,14 +59,14 @@ def relative_error(got: Tensor, want: Tensor, typical: Tensor | None = None) -> 
 
 def default_error(args: Args, got: Results, want: Results) -> float:
     """The worst result's error as a share of its tolerance, so that up to 1 passes."""
-    dtypes = {value.dtype for value in args.values() if isinstance(value, Tensor)}
+    dtypes = {value.dtype for value in args.values() if isinstance(value, Tensor | Layout)}
     tolerance = max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
     def share(a: Tensor, b: Tensor) -> float:
         if a.dtype != b.dtype:
             return math.inf
         if b.dtype == torch.int8:
-            return (a.cpu().int() - b.cpu().int()).abs().max().item() / INT8_STEPS
+            return (a.cpu().short() - b.cpu().short()).abs().max().item() / INT8_STEPS
         return relative_error(a, b) / tolerance
 
     return max(share(a, b) for a, b in zip(got, want, strict=True) if a is not None and b is not None)
@@ -98,11 +105,19 @@ class Op:
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def generate(self, layouts: Mapping[str, Any], device: torch.device, seed: int = 0) -> Args:
-        """Valid random arguments, with a tensor in place of each Layout."""
+    def generate(
+        self, layouts: Mapping[str, Any], device: torch.device, seed: int = 0, loud: bool = False
+    ) -> Args:
+        """Valid random arguments, with a tensor in place of each Layout. `loud` ones are several times larger."""
         rng = torch.Generator().manual_seed(seed)
         tensors = {name: value for name, value in layouts.items() if isinstance(value, Layout)}
-        args = {**layouts, **{name: layout.random(rng) for name, layout in tensors.items()}}
+        args = {
+            **layouts,
+            **{
+                name: layout.random(rng, _LOUDNESS if loud and not name.endswith(_QUIET) else 1)
+                for name, layout in tensors.items()
+            },
+        }
         if self._adjust:
             self._adjust({**args, "layouts": tensors, "rng": rng})
         for name, layout in tensors.items():

@@ -11,9 +11,6 @@ from torch._ops import OpOverload
 _HIDDEN_WRITES = {
     "npu::npu_apply_rotary_pos_emb": ("query", "key"),
     "npu::npu_kv_rmsnorm_rope_cache": ("k_cache", "ckv_cache"),
-    "aten::batch_norm_update_stats": ("running_mean", "running_var"),
-    "aten::batch_norm_gather_stats": ("running_mean", "running_var"),
-    "aten::batch_norm_gather_stats_with_counts": ("running_mean", "running_var"),
 }
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
@@ -28,9 +25,9 @@ def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
 
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _always_written(op)]
-    if op.namespace == "aten" and op._opname.endswith(("batch_norm", "instance_norm")):
+    if op.namespace == "aten" and "_norm" in op._opname:  # none marks its running statistics
         named = arguments_by_name(op, args, kwargs)
-        if named.get("training") or named.get("use_input_stats"):
+        if named.get("training", named.get("use_input_stats", "momentum" in named)):
             written += [named.get("running_mean"), named.get("running_var")]
     return written
 

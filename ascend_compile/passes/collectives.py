@@ -8,11 +8,11 @@ from ascend_compile import ops
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
 from ascend_compile.fx.sizes import evaluate
 from ascend_compile.ops.kernel import require
-from ascend_compile.passes.rule import Context, Rewrite, fuse, producer, rewrite
+from ascend_compile.passes.rule import OPT_IN, Context, Rewrite, fuse, producer, rewrite
 from ascend_compile.passes.spelling import behind, row_views
 
 
-@fuse("matmul_all_reduce", "vllm::all_reduce", level=3)
+@fuse("matmul_all_reduce", "vllm::all_reduce", level=OPT_IN)
 def matmul_all_reduce(reduce: Node, context: Context) -> Rewrite | None:
     if not (linear := producer(first_input(reduce), ops.linear)):
         return None
@@ -21,7 +21,7 @@ def matmul_all_reduce(reduce: Node, context: Context) -> Rewrite | None:
     )
 
 
-@fuse("matmul_reduce_scatter", "vllm::reduce_scatter", level=3)
+@fuse("matmul_reduce_scatter", "vllm::reduce_scatter", level=1)
 def matmul_reduce_scatter(scatter: Node, context: Context) -> Rewrite | None:
     named, rows = arguments(scatter), behind(first_input(scatter))
     unpadded = _without_zero_rows(rows)

@@ -1,12 +1,12 @@
 """Applies rules. Only this module decides whether a rewrite is safe, and only it edits for them."""
 
+import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from ascend_compile.fx import aliasing
+from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.fragment import Fragment, between, tensor_arguments
 from ascend_compile.fx.nodes import describe, erase_unused, is_item, launches, op_name, origin, val
 from ascend_compile.ops import Op
@@ -19,21 +19,23 @@ from ascend_compile.report import Remark
 def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
     """Rewrite every match, and return the misses. Lowering reports the hits, once they have a kernel."""
     misses = []
-    writers = aliasing.writers(graph)
+    memory = functools.cache(lambda: Memory(graph, context.exact_results))  # most rules match nothing
     for root in list(graph.nodes):
         if root._erased or (root.target if isinstance(root.target, Op) else op_name(root)) not in rule.roots:
             continue
         proposal, source = None, root.meta.get("source")
         try:
             if proposal := rule.match(root, context):
-                region, anchor = _check(proposal, writers)
+                region, anchor = _check(proposal, memory())
                 if rule.kind == "fuse":
                     context.target.select(
                         proposal.op, fake_arguments(proposal.args), context.site(proposal.args)
                     )
                 original = Fragment.cut(tensor_arguments(proposal.args), proposal.results)
                 if context.gate(rule.name, source, original):
-                    _commit(proposal, region, anchor, origin(root), rule=rule.name, original=original)
+                    _commit(
+                        proposal, memory(), region, anchor, origin(root), rule=rule.name, original=original
+                    )
         except Declined as refusal:
             found = proposal and between(tensor_arguments(proposal.args), filter(None, proposal.results))
             cost = context.cost(found) if found else None
@@ -41,7 +43,7 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
     return misses
 
 
-def _check(proposal: Rewrite, writers: Sequence[Node]) -> tuple[list[Node], Node]:
+def _check(proposal: Rewrite, memory: Memory) -> tuple[list[Node], Node]:
     """The nodes that the rewrite covers, and the node before which the new call can stand."""
     inputs = tensor_arguments(proposal.args)
     results = [node for node in proposal.results if node]
@@ -49,6 +51,8 @@ def _check(proposal: Rewrite, writers: Sequence[Node]) -> tuple[list[Node], Node
     region = between(inputs, results)
     for node in region:
         require(node.op == "call_function", f"the pattern also depends on {node.name}")
+    read = {source for node in region for source in node.all_input_nodes}
+    require(read >= set(inputs), "an operand is itself a step of the pattern")
     doomed = set(region) - _survivors(region, inputs, results)
 
     last = max(results)
@@ -56,12 +60,14 @@ def _check(proposal: Rewrite, writers: Sequence[Node]) -> tuple[list[Node], Node
     for node in inputs:
         require(node < anchor, f"{describe(anchor)} needs a result before {describe(node)} exists")
 
-    touched = aliasing.buffers([*inputs, *region])
     # A result that was a view of an input becomes a copy, which any later write would tell apart.
-    shared = aliasing.buffers(results) & aliasing.buffers(inputs)
-    for writer in writers:
-        if writer > region[0] and aliasing.writes_to(writer, touched if writer <= last else shared):
-            raise Declined(f"{describe(writer)} writes in place to a value of the pattern")
+    views = [node for node in results if memory.buffers([node]) & memory.buffers(inputs)]
+    within = (node for node in memory.writers(memory.buffers([*inputs, *region]), region[0]) if node <= last)
+    if writer := min([*within, *memory.writers(memory.buffers(views), region[0])], default=None):
+        raise Declined(f"{describe(writer)} writes in place to a value of the pattern")
+    for node in views:
+        if reader := memory.layout_reader.get(node):
+            raise Declined(f"a view would become a copy, which {describe(reader)} could tell apart")
     return region, anchor
 
 
@@ -86,7 +92,9 @@ def _consumer(node: Node) -> str:
     return describe(node) + (f", which rule {rule} made" if rule else "")
 
 
-def _commit(proposal: Rewrite, region: list[Node], anchor: Node, place: dict[str, Any], **meta: Any) -> None:
+def _commit(
+    proposal: Rewrite, memory: Memory, region: list[Node], anchor: Node, place: dict[str, Any], **meta: Any
+) -> None:
     graph = anchor.graph
     inner = [node.meta for node in region if isinstance(node.target, Op)]
     meta["includes"] = [rule for made in inner for rule in (made["rule"], *made["includes"])]
@@ -100,4 +108,5 @@ def _commit(proposal: Rewrite, region: list[Node], anchor: Node, place: dict[str
                 item = graph.call_function(operator.getitem, (call, i))
                 item.meta.update(place, val=values[i], is_view=True)
                 node.replace_all_uses_with(item)
+                memory.note_replacement(node, item)
     erase_unused(region)

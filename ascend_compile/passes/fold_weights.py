@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
+from torch.types import py_sym_types
+from torch.utils._pytree import tree_leaves
 
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.fragment import Fragment, between
@@ -22,7 +24,7 @@ class Fold:
 
 def fold_weights(graph: Graph, weights: Collection[Node]) -> list[Fold]:
     inputs = placeholders(graph)
-    written = aliasing.owners(node for writer in aliasing.writers(graph) for node in aliasing.written(writer))
+    written, memory = aliasing.written_owners(graph), aliasing.Memory(graph)
     origin = {weight: weight for weight in weights}
     for node in graph.nodes:
         sources = node.all_input_nodes
@@ -32,7 +34,7 @@ def fold_weights(graph: Graph, weights: Collection[Node]) -> list[Fold]:
     folds, last_input = [], inputs[-1] if inputs else None
     for node in sorted(origin):
         steps = between([origin[node]], [node])
-        escapes = any(reader.op == "output" for reader in aliasing.readers(node))
+        escapes = memory.is_returned(node) or node in memory.layout_reader
         if escapes or not any(map(launches, steps)) or all(user in origin for user in node.users):
             continue
         folds.append(Fold(inputs.index(origin[node]), Fragment.cut([origin[node]], [node]).graph))
@@ -51,7 +53,5 @@ def _foldable(node: Node) -> bool:
     if not (casts(node) or reshapes(node) or is_aten(node, "add", "mul")):
         return False
     sizes = [static(size) for size in val(node).shape]
-    constant = all(isinstance(arg, Node | int | float) for arg in node.args) or not is_aten(
-        node, "add", "mul"
-    )
+    constant = not any(isinstance(arg, py_sym_types) for arg in tree_leaves((node.args, node.kwargs)))
     return constant and None not in sizes and sum(size != 1 for size in sizes) <= 1

@@ -48,7 +48,7 @@ def add_layer_norm(norm: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.add_layer_norm, [*results(norm), total], x=terms[0], residual=terms[1], **named)
 
 
-@fuse("norm_quant", ops.quantise, level=2)
+@fuse("norm_quant", ops.quantise, level=1)
 def norm_quant(quant: Node, context: Context) -> Rewrite | None:
     """Quantise inside the norm, which saves a round trip of the activations."""
     scheme = arguments(quant)
@@ -60,7 +60,7 @@ def norm_quant(quant: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.norm_quant, [*results(quant), total], **named, **scheme)
 
 
-@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", level=2)
+@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", level=1)
 def norm_cast(cast: Node, context: Context) -> Rewrite | None:
     """Have the norm write its result in fp32 as well, as MoE routers need it."""
     if not casts(cast) or not context.target.offers(ops.add_rms_norm_cast):
@@ -79,7 +79,7 @@ def swiglu_quant(quant: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.swiglu_quant, results(quant), **arguments(swiglu), **scheme)
 
 
-@fuse("qk_norm_rope", ops.rope_lookup, level=2)
+@fuse("qk_norm_rope", ops.rope_lookup, level=1)
 def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
     """Split the QKV product, normalise each head of q and k, and rotate them, in one kernel."""
     named = arguments(rope)
@@ -125,11 +125,16 @@ def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
     )
 
 
-@fuse("scale_add", "aten::add", level=2)
+@fuse("scale_add", "aten::add", level=1)
 def scale_add(add: Node, context: Context) -> Rewrite | None:
     for product, y in operands(add, "add"):
         for x, scale in operands(product, "mul"):
             if is_number(scale) and _alike(x, y) and val(x).is_floating_point():
+                # A kernel may hold the scale in x's dtype, where a plain multiplication holds it in fp32.
+                limits = torch.finfo(val(x).dtype)
+                require(
+                    limits.tiny <= abs(scale) <= limits.max, f"{limits.dtype} cannot hold the scale {scale}"
+                )
                 return rewrite(ops.scale_add, [add], x=x, y=y, scale=float(scale))
     return None
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile.fx.fragment import between
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, val
 from ascend_compile.fx.sizes import same_shape
 from ascend_compile.ops.kernel import require
@@ -23,7 +24,7 @@ def swiglu_op(node: Node, context: Context) -> Rewrite | None:
 def swiglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
     for activated, up in operands(node, "mul"):
         if is_tensor(up) and (gate := _silu_input(behind(activated))):
-            return rewrite(ops.swiglu, [node], **_gate_and_up(gate, up))
+            return rewrite(ops.swiglu, [node], **_gate_and_up(gate, activated, up))
     return None
 
 
@@ -34,13 +35,14 @@ def geglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
             continue
         if is_aten(gelu := behind(activated), "gelu"):
             gate, approximate = first_input(gelu), arguments(gelu)["approximate"]
-            return rewrite(ops.geglu, [node], **_gate_and_up(gate, up), approximate=approximate)
+            return rewrite(ops.geglu, [node], **_gate_and_up(gate, activated, up), approximate=approximate)
         if tanh_gate := _tanh_gelu_input(activated):
-            return rewrite(ops.geglu, [node], **_gate_and_up(tanh_gate, up), approximate="tanh")
+            return rewrite(ops.geglu, [node], **_gate_and_up(tanh_gate, activated, up), approximate="tanh")
     return None
 
 
-def _gate_and_up(gate: Node, up: Node) -> dict[str, Node]:
+def _gate_and_up(gate: Node, activated: Node, up: Node) -> dict[str, Node]:
+    require(up not in between([gate], [activated]), "the other factor is itself a step of the activation")
     if joined := halves_of(gate, up):
         return {"x": joined}
     require(same_shape(val(gate).shape, val(up).shape), "the gate and the other factor differ in shape")

@@ -123,6 +123,9 @@ def _tail(node: Node, x: Node) -> tuple[Node, Node | None]:
             widest = val(node).dtype.itemsize if weight else 8
             if not (casts(user) and first_input(user) is node and 2 <= val(user).dtype.itemsize <= widest):
                 break
+        is_rounded = val(node).dtype != val(x).dtype and val(node).dtype.itemsize <= val(x).dtype.itemsize
+        if is_rounded and val(user).dtype != val(node).dtype:
+            return chain[-1]  # one kernel would skip a rounding that shows in the wider result
         chain.append((node := user, weight))
     ends = [link for link in chain if val(link[0]).dtype == val(x).dtype and link[1] is weight]
     return chain[-1] if val(node).dtype.itemsize < val(x).dtype.itemsize else (ends or chain)[-1]

@@ -1,6 +1,6 @@
 """Replaces each of our ops by a device's kernel or, where that is no gain, by the nodes that it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,9 @@ class Lowered:
     kernel: Kernel
     args: Args
     original: Fragment
+    replacement: Fragment
     repeats: dict[str, str]
+    weights: Collection[str]
 
 
 def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
@@ -41,8 +43,8 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
                 steps[0].meta.update(fusion)
         elif len(steps) > 1 or context.target.offers(op):
             try:
-                args = fake_arguments(dict(call.kwargs))
-                kernel = context.target.select(op, args, context.site(dict(call.kwargs)))
+                args, site = fake_arguments(dict(call.kwargs)), context.site(dict(call.kwargs))
+                kernel = context.target.select(op, args, site)
                 replacement = _trace(kernel, args, val(call)) if kernel.installed else None
             except Declined as refusal:
                 remarks.append(Remark(rule, "missed", str(refusal), source, cost=context.cost(steps)))
@@ -51,7 +53,9 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
                 if replacement is None:
                     call.meta.update(fusion, kernel=kernel.name)
                     continue
-                uses.append(Lowered(rule, kernel, args, original, _repeats(call.kwargs)))
+                uses.append(
+                    Lowered(rule, kernel, args, original, replacement, _repeats(call.kwargs), site.weights)
+                )
                 for node in replacement.graph.nodes:
                     node.meta.update(origin(call) | fusion)
         _replace(call, replacement)

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ascend_compile.fx import aliasing
+from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
 from ascend_compile.passes.spelling import casts, identities, only_user, reshapes, upcasts
@@ -22,21 +23,25 @@ _FUNCTIONAL = {
 }
 
 
-def remove_noops(graph: Graph) -> None:
-    for node in list(graph.nodes):
+def remove_noops(graph: Graph, exact_results: bool = False) -> None:
+    """With `exact_results`, the graph's results keep their strides."""
+    for node in graph.nodes:
         if node.target in _FUNCTIONAL and _is_private(first_input(node), node) and _keeps_dtype(node):
             node.target, node.meta["is_view"] = _FUNCTIONAL[node.target], False
-        elif is_aten(node, "copy_"):
-            _forward_copy(node)
-    writers = aliasing.writers(graph)
+    if copies := graph.find_nodes(op="call_function", target=aten.copy_.default):
+        memory = Memory(graph, exact_results)
+        for node in copies:
+            _forward_copy(node, memory)
+    memory = Memory(graph)
     for node in list(graph.nodes):
         if node._erased:
             continue
-        if source := _same_tensor(node) or _same_values(node, writers):
+        if source := _same_tensor(node, memory) or _same_values(node, memory):
             inputs = node.all_input_nodes
             node.replace_all_uses_with(source)
+            memory.note_replacement(node, source)
             erase_unused([node, *filter(casts, inputs)])
-        elif _copies_only_to_be_contiguous(node, writers):
+        elif _copies_only_to_be_contiguous(node, memory):
             node.target, node.kwargs, node.meta["is_view"] = aten.contiguous.default, {}, True
         elif is_aten(node, "view") and _is_plain_view(node) and _is_plain_view(inner := first_input(node)):
             node.update_arg(0, first_input(inner))
@@ -51,15 +56,17 @@ def _is_returned(node: Node) -> bool:
     return any(user.op == "output" for user in node.users)
 
 
-def _same_tensor(node: Node) -> Node | None:
+def _same_tensor(node: Node, memory: Memory) -> Node | None:
     """The input, if the node is only another name for it."""
     if not node.meta.get("is_view") or not identities(node) or _is_returned(node):
         return None
+    if is_aten(node, "detach") and memory.is_returned(node):
+        return None  # a view of a parameter would require gradients
     may_copy = is_aten(node, "contiguous", "reshape", "reshape_as") or arguments(node).get("memory_format")
     return None if may_copy else first_input(node)
 
 
-def _same_values(node: Node, writers: list[Node]) -> Node | None:
+def _same_values(node: Node, memory: Memory) -> Node | None:
     """The source of a copy or of a cast there and back, if nothing can tell the two apart."""
     if (is_aten(node, "clone") and not arguments(node)["memory_format"]) or _pads_nothing(node):
         source = first_input(node)
@@ -69,7 +76,7 @@ def _same_values(node: Node, writers: list[Node]) -> Node | None:
         return None
     if val(source).dtype != val(node).dtype or not same_layout(val(source), val(node)):
         return None
-    return source if _may_share(source, node, writers) else None
+    return source if _may_share(source, node, memory) else None
 
 
 def _pads_nothing(node: Node) -> bool:
@@ -77,18 +84,17 @@ def _pads_nothing(node: Node) -> bool:
     return all(isinstance(amount, int) and amount == 0 for amount in amounts)
 
 
-def _copies_only_to_be_contiguous(node: Node, writers: list[Node]) -> bool:
+def _copies_only_to_be_contiguous(node: Node, memory: Memory) -> bool:
     if not is_aten(node, "clone") or arguments(node)["memory_format"] != torch.contiguous_format:
         return False
-    return same_layout(val(first_input(node)), val(node)) and _may_share(first_input(node), node, writers)
+    return same_layout(val(first_input(node)), val(node)) and _may_share(first_input(node), node, memory)
 
 
-def _may_share(source: Node, copy: Node, writers: list[Node]) -> bool:
-    """Whether neither a write in the graph nor the graph's caller could tell a view from the copy."""
-    memory = aliasing.buffers([source, copy, first_input(copy)])
-    if any(aliasing.writes_to(writer, memory) for writer in writers):
+def _may_share(source: Node, copy: Node, memory: Memory) -> bool:
+    """Whether neither the rest of the graph nor its caller could tell a view from the copy."""
+    if copy in memory.layout_reader or any(memory.writers(memory.buffers([source, copy, first_input(copy)]))):
         return False
-    if not any(reader.op == "output" for reader in aliasing.readers(copy)):
+    if not memory.is_returned(copy):
         return True
     chain = [copy, first_input(copy)] if casts(copy) else [copy]
     return _is_private(source, chain[-1]) and all(only_user(inner) is copy for inner in chain[1:])
@@ -115,7 +121,7 @@ def _keeps_dtype(node: Node) -> bool:
     return is_dense(val(node)) and all(torch.result_type(val(node), x) == val(node).dtype for x in others)
 
 
-def _forward_copy(copy: Node) -> None:
+def _forward_copy(copy: Node, memory: Memory) -> None:
     """Read a fresh result directly, rather than after copying it over a part of a split."""
     target, source = copy.args[:2]
     assert isinstance(target, Node)
@@ -129,6 +135,12 @@ def _forward_copy(copy: Node) -> None:
         (a.dtype, a.device) != (b.dtype, b.device)
         or not same_shape(a.shape, b.shape)
         or not b.is_contiguous()
+    ):
+        return
+    # The new strides decide whether a later `contiguous` or `reshape` copies, which a write would show.
+    views = {copy, *aliasing.readers(copy)}
+    if copy in memory.layout_reader or any(
+        not views.isdisjoint(aliasing.written(node)) for node in views - {copy}
     ):
         return
     if _is_private(source, copy) and max(aliasing.readers(target) - aliasing.readers(copy)) is copy:

@@ -7,17 +7,24 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from ascend_compile.fx import aliasing
+from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.nodes import first_input, is_aten, val
-from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
+from ascend_compile.fx.sizes import is_dense, same_layout, same_shape, static
 from ascend_compile.passes.spelling import is_tensor
 
 _ELEMENTWISE = ("add", "sub", "mul", "div", "neg", "silu", "gelu", "relu", "sigmoid", "tanh")
 
 
-def plan_memory(graph: Graph) -> None:
+def plan_memory(graph: Graph, exact_results: bool = False) -> None:
     """Have each elementwise op write over its first operand, if that dies there."""
+    memory, is_ours = Memory(graph, exact_results), dict[Node, bool]()
     for node in graph.nodes:
-        if is_aten(node, *_ELEMENTWISE) and (in_place := _in_place_form(node)) and _dies_at(node):
+        # A custom op may return a buffer that it keeps, so only memory from a torch op is known to be ours.
+        is_known = node.op == "call_function" and aliasing.is_understood(node)
+        is_ours[node] = is_known and all(is_ours[source] for source in aliasing.aliased(node))
+    for node in graph.nodes:
+        in_place = is_aten(node, *_ELEMENTWISE) and _in_place_form(node)
+        if in_place and is_ours[first_input(node)] and _dies_at(node, memory):
             node.target, node.meta["is_view"] = in_place, True
 
 
@@ -34,11 +41,11 @@ def _in_place_form(node: Node) -> OpOverload | None:
     return getattr(getattr(torch.ops.aten, target._opname + "_"), target._overloadname, None)
 
 
-def _dies_at(node: Node) -> bool:
-    owners = aliasing.owners([first_input(node)])
-    others = [source for source in node.all_input_nodes if source is not first_input(node)]
-    if not owners.isdisjoint(aliasing.owners(others)):
+def _dies_at(node: Node, memory: Memory) -> bool:
+    operand = first_input(node)
+    buffers = memory.buffers([operand])
+    others = memory.buffers(source for source in node.all_input_nodes if source is not operand)
+    is_offset = static(val(operand).storage_offset()) != 0  # which a fresh result is not
+    if buffers & others or (is_offset and node in memory.layout_reader):
         return False
-    # A custom op may return a buffer that it keeps, so only memory from a torch op is known to be ours.
-    ours = all(owner.op == "call_function" and aliasing.is_understood(owner) for owner in owners)
-    return ours and all(max(aliasing.readers(owner)) is node for owner in owners)
+    return all(isinstance(owner, Node) and memory.last_reader[owner] is node for owner in buffers)

@@ -16,6 +16,8 @@ from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Site, Target
 from ascend_compile.passes.spelling import Through, behind, row_views
 
+OPT_IN = 4
+"""The level of a rule that only the option `enable` turns on."""
 Gate = Callable[[str, str | None, Fragment | None], bool]
 """Asked before each rewrite, with its rule, source line and nodes. `verify` bisects by refusing some."""
 
@@ -32,6 +34,8 @@ class Context:
     tokens: tuple[int, int] | None = None
     launches: Callable[[Node], int] = launches
     gate: Gate = open_gate
+    exact_results: bool = False
+    """Whether the graph's results must keep the strides that they have in eager."""
 
     def cost(self, nodes: Iterable[Node]) -> int:
         """The launches that one kernel in place of these nodes would save."""

@@ -29,5 +29,5 @@ RULES = (
     fusions.pack_weights,
 )
 
-LEVELS = {"noops": 1, **{rule.name: rule.level for rule in RULES}, "fold_weights": 2, "plan_memory": 3}
+LEVELS = {"noops": 1, **{rule.name: rule.level for rule in RULES}, "fold_weights": 1, "plan_memory": 3}
 """Each name that `disable` takes, and the level that turns it on. Three are whole-graph passes."""

@@ -14,6 +14,17 @@ OLDEST = {"ascend": (0, 23), "host": (0, 35)}
 NEWEST = (0, 35)
 RUN_WITH = ("0.23.0", "0.35.0")
 """The releases that the tests start engines on."""
+_FOR_COMMANDS = (
+    "benched",
+    "dry_run",
+    "engine_flags",
+    "offline",
+    "probes",
+    "switches",
+    "verified",
+    "weightless",
+)
+"""The modules that serving does not load."""
 
 
 def obstacle(platform: str, version: str, package: Path | None = None) -> str | None:
@@ -126,9 +137,10 @@ def _installed() -> Path:
 
 
 def _missing_imports(platform: str, package: Path) -> Iterator[str]:
-    """Of what our modules import as they load. We read vLLM, since importing it this early is not safe."""
+    """Of what the modules for serving import as they load. We read vLLM, since importing it this early is not safe."""
     here = Path(__file__).parent
-    for ours in sorted(here.rglob("*.py") if platform == "host" else here.glob("*.py")):
+    modules = here.rglob("*.py") if platform == "host" else here.glob("*.py")
+    for ours in sorted(path for path in modules if path.stem not in _FOR_COMMANDS):
         for node in ast.parse(ours.read_bytes()).body:
             if not isinstance(node, ast.ImportFrom) or not str(node.module).startswith("vllm."):
                 continue

@@ -135,7 +135,7 @@ class PiecewiseGraphs:
         return context.batch_descriptor
 
     def _recording(self, graph: Graph) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return self._session.integration.piece_scope()
 
     def _inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[str], list[Any]]:
         self._names = self._names or self._input_names(args)

@@ -45,11 +45,16 @@ class Integration(Protocol):
 
     token_multiple: int
     versions: dict[str, str]
+    replaces: str
+    """What our compiler switches off, for the log."""
 
     def capture_full(
         self, original: Callable[..., Any], check: bool, *args: Any, **kwargs: Any
     ) -> AbstractContextManager[Graph]:
         """Stands in for `torch.cuda.graph`, which is `original`."""
+
+    def piece_scope(self) -> AbstractContextManager[Any]:
+        """Surrounds a compiled piece inside its PIECEWISE capture."""
 
     def watch_kernel_libraries(self) -> None:
         """Has captures see the launches that bypass torch. It is called once the model's code is loaded."""
@@ -155,6 +160,8 @@ class Session:
                 logger.warning(
                     "%s=%s became %s: %s", setting.name, setting.requested, setting.effective, setting.reason
                 )
+        if self.report.pieces:
+            logger.info("ascend_compile replaces %s.", self.integration.replaces)
         logger.info("%s", self.report.summary())
 
 

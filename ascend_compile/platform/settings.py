@@ -30,11 +30,14 @@ _NO_EFFECT = {
     "pass_config.fuse_rope_kvcache": _ACROSS_ATTENTION,
     "pass_config.fuse_qk_norm_rope_kvcache": _ACROSS_ATTENTION,
     "pass_config.fuse_rope_kvcache_cat_mla": _ACROSS_ATTENTION,
-    "pass_config.fuse_allreduce_rms": "no kernel fuses all-reduce and norm; -O3 fuses it with the matmul",
+    "pass_config.fuse_allreduce_rms": "no kernel fuses all-reduce and norm; enable=matmul_all_reduce fuses it with the matmul",
     "ascend_compilation_config.enable_npugraph_ex": "our compiler replaces npugraph_ex",
-    "ascend_compilation_config.enable_static_kernel": "we replace npugraph_ex, which builds static kernels",
-    "ascend_compilation_config.enable_super_kernel": "it needs static kernels, which npugraph_ex builds",
 }
+# vllm-ascend's worker builds these from its warm-up run, whichever compiler made the graph.
+_LEFT_TO_VLLM_ASCEND = (
+    "ascend_compilation_config.enable_static_kernel",
+    "ascend_compilation_config.enable_super_kernel",
+)
 
 
 def choose_rules(request: Request) -> set[str]:
@@ -57,7 +60,9 @@ def describe_settings(
     return [
         *{setting.name: setting for setting in both}.values(),
         *(
-            _switch_setting(name, value, device, rules, compiled)
+            _static_kernel_setting(name, value, vllm_config)
+            if name in _LEFT_TO_VLLM_ASCEND
+            else _switch_setting(name, value, device, rules, compiled)
             for name, value in _switches(request).items()
         ),
     ]
@@ -66,6 +71,13 @@ def describe_settings(
 def _switches(request: Request) -> dict[str, Any]:
     groups = {"pass_config": request.pass_config, "ascend_compilation_config": request.ascend_config}
     return {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
+
+
+def _static_kernel_setting(name: str, value: Any, vllm_config: Any) -> Setting:
+    group, _, switch = name.partition(".")
+    if not value or vllm_config.additional_config[group].get(switch):
+        return Setting(name, value, value)
+    return Setting(name, value, False, request_of(vllm_config).reasons.get(name, "vllm-ascend turned it off"))
 
 
 def _switch_setting(name: str, value: Any, device: Device, rules: Collection[str], compiled: bool) -> Setting:
@@ -136,7 +148,14 @@ def _option_settings(vllm_config: Any, request: Request, device: Device, compile
     captures = vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
     idle: dict[str, tuple[Any, str]] = {}
     if not compiled:
-        nothing = {"level": 0, "disable": [], "cache_dir": None, "self_check": False, "executor": None}
+        nothing = {
+            "level": 0,
+            "disable": [],
+            "enable": [],
+            "cache_dir": None,
+            "self_check": False,
+            "executor": None,
+        }
         idle |= {name: (value, "our compiler did not run") for name, value in nothing.items()}
     elif request.options.executor == "torchair" and device.torch_device.type != "npu":
         idle["executor"] = "aclgraph", "torchair runs only on Ascend"

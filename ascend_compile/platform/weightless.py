@@ -19,13 +19,11 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from ascend_compile.backend.compilation import KernelCheck
 from ascend_compile.backend.compiler import Compiler, Program
 from ascend_compile.backend.dump import Dump
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.devices.base import Device
-from ascend_compile.platform import compat
-from ascend_compile.platform.ascend import give_prefill_its_own_range
+from ascend_compile.platform import collectives, compat
 from ascend_compile.platform.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.session import Session
 from ascend_compile.report import CapturedGraph, Setting
@@ -39,7 +37,7 @@ class _DryCompiler(Compiler):
         program: Program = super().compile(*args, **kwargs)
         return program.job.dynamo.forward
 
-    def _self_check(self, check: KernelCheck) -> None:
+    def _self_check(self, compilation: Any) -> None:
         """It would need memory the size of a weight. Every kernel is taken to pass."""
 
 
@@ -163,6 +161,14 @@ def _device_for(config: Any, session: Session, target: str | None) -> Device:
     chip = target or (own.chip if isinstance(own, AscendDevice) else None)
     if not chip:
         return own
-    give_prefill_its_own_range(config)
+    if target:
+        collectives.give_prefill_its_own_range(config, chip)
     groups = {group.unique_name: ("no communicator", group.world_size)}
-    return AscendDevice(chip, own.torch_device, groups, envs.VLLM_BATCH_INVARIANT, is_preview=bool(target))
+    return AscendDevice(
+        chip,
+        own.torch_device,
+        groups,
+        envs.VLLM_BATCH_INVARIANT,
+        bool(target),
+        collectives.ruled_out(config, chip),
+    )

@@ -78,7 +78,9 @@ def __getattr__(name: str) -> type:
 
 def _integration(worker: Any) -> Integration:
     if active_platform() == "ascend":
-        return ascend.AscendIntegration(worker.vllm_config, worker.device)
+        return ascend.AscendIntegration(
+            worker.vllm_config, worker.device, lambda: worker.get_model().parameters()
+        )
     from ascend_compile.platform.host.graphs import HostIntegration
 
     return HostIntegration()

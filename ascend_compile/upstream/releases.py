@@ -16,6 +16,13 @@ from packaging.version import InvalidVersion, Version
 from ascend_compile.files import InputError, user_cache_dir, write_atomically
 from ascend_compile.upstream.files import Files, from_archive, from_package, to_archive
 
+# `python -m pip` would import from the working folder, and Python 3.10 has no -P.
+_RUN_PIP = "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_module('pip', run_name='__main__')"
+# We read only Python source, and every release has a wheel for this platform.
+_FOR_X86 = [
+    f"--platform={tag}_x86_64" for tag in ("manylinux2014", *(f"manylinux_2_{n}" for n in range(17, 45)))
+]
+
 
 @dataclass(frozen=True)
 class Release:
@@ -54,7 +61,7 @@ def find_releases(start: str, end: str, direct: bool = False) -> list[Release]:
             for tag in _git(same_checkout, "tag").decode().split()
         }
     elif first.is_published or last.is_published:
-        known = {version: functools.partial(_published, version) for version in _published_versions(high)}
+        known = {version: functools.partial(_published, version) for version in _published_versions()}
     else:
         known = {}
     between = sorted(v for v in known if v and low < v < high and not v.is_prerelease)
@@ -64,13 +71,19 @@ def find_releases(start: str, end: str, direct: bool = False) -> list[Release]:
 def _release(text: str) -> Release:
     path, (checkout, _, ref) = Path(text).expanduser(), text.rpartition("@")
     if (version := _version(text)) and not path.exists():
-        if not _cached(version).exists() and version not in (versions := _published_versions(version)):
-            nearest = [
-                *sorted(v for v in versions if v < version)[-1:],
-                *sorted(v for v in versions if v > version)[:1],
-            ]
-            raise InputError(f"vLLM has no release {text}; the nearest: {', '.join(map(str, nearest))}")
-        return _published(version)
+        release = _published(version)
+        if not _cached(version).exists() and version not in (versions := _published_versions()):
+            try:
+                release.read()  # the index does not list a yanked release, but gives it when asked by number
+            except InputError as error:
+                nearest = [
+                    *sorted(v for v in versions if v < version)[-1:],
+                    *sorted(v for v in versions if v > version)[:1],
+                ]
+                raise InputError(
+                    f"vLLM has no release {text}; the nearest: {', '.join(map(str, nearest))}"
+                ) from error
+        return release
     if path.is_file():
         return _local(text, from_archive(path, text), path)
     if path.is_dir():
@@ -137,18 +150,19 @@ def _published(version: Version) -> Release:
     return Release(str(version), version, read, f"vllm=={version}", is_published=True)
 
 
-def _published_versions(wanted: Version) -> list[Version]:
-    """The index is asked again only for a version that it did not have."""
+def _published_versions() -> list[Version]:
     cached = _cache() / "versions.txt"
-    for ask in False, True:
-        if ask:
-            listing = _pip("index", "versions", "--pre", "--ignore-requires-python", "vllm")
-            _remember(cached, text := listing.partition("Available versions:")[2].partition("\n")[0])
-        else:
-            text = cached.read_text() if cached.exists() else ""
-        if wanted in (versions := list(filter(None, map(_version, text.split(","))))):
-            break
-    return versions
+    try:
+        listing = _pip(
+            "index", "versions", "--pre", "--only-binary=:all:", "--ignore-requires-python", "vllm"
+        )
+        _remember(cached, text := listing.partition("Available versions:")[2].partition("\n")[0])
+    except InputError as error:
+        if not cached.exists():
+            raise
+        print(f"Using the last list of releases, which may lack new ones, because {error}", file=sys.stderr)
+        text = cached.read_text()
+    return list(filter(None, map(_version, text.split(","))))
 
 
 def _cache() -> Path:
@@ -177,7 +191,13 @@ def _version(text: str) -> Version | None:
 
 def _pip(*arguments: str) -> str:
     return _output(
-        f"pip {arguments[0]} {arguments[-1]}", sys.executable, "-P", "-m", "pip", *arguments
+        f"pip {arguments[0]} {arguments[-1]}",
+        sys.executable,
+        "-c",
+        _RUN_PIP,
+        *arguments[:-1],
+        *_FOR_X86,
+        arguments[-1],
     ).decode()
 
 

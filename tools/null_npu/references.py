@@ -125,12 +125,12 @@ def add_rms_norm_bias(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None
     return _rms(x1 + x2, gamma, epsilon, beta).to(x1.dtype), _rstd(x1 + x2, epsilon), x1 + x2
 
 
-@reference("npu::npu_add_rms_norm_cast", basis="a skipped test", inferred=True)
+@reference("npu::npu_add_rms_norm_cast", basis="the page in CANN's ops-nn")
 def add_rms_norm_cast(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Any:
     return _rms(x1 + x2, gamma, epsilon), *add_rms_norm(x1, x2, gamma, epsilon)
 
 
-@reference("npu::npu_add_layer_norm", basis="one test; no doc page", inferred=True)
+@reference("npu::npu_add_layer_norm", basis="the page in CANN's ops-nn")
 def add_layer_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional_output: bool
 ) -> Any:
@@ -218,7 +218,11 @@ def swiglu_quant(
     return quantised if quant_mode else _int8(y + offsets), 1 / scale
 
 
-@reference("npu::npu_dequant_swiglu_quant", basis="docs; tests for the scale's direction")
+@reference(
+    "npu::npu_dequant_swiglu_quant",
+    basis="docs of the grouped form; tests for the scale's direction",
+    inferred=True,
+)
 def dequant_swiglu_quant(x: Tensor, activate_left: bool, quant_mode: int) -> Any:
     assert x.ndim == 2 and quant_mode == 1, "only dynamic quantisation of a matrix"
     return _per_row(_glu(x, F.silu, activate_left))
@@ -229,7 +233,7 @@ def gelu_mul(input: Tensor, approximate: str) -> Any:
     return _glu(input, lambda half: F.gelu(half, approximate=approximate), True).to(input.dtype)
 
 
-@reference("npu::npu_geglu", basis="torch_npu/_op_plugin_docs.py; `activate_left` by its name", inferred=True)
+@reference("npu::npu_geglu", basis="the page in CANN's ops-nn")
 def geglu(input: Tensor, approximate: int, activate_left: bool) -> Any:
     def gelu(half: Tensor) -> Tensor:
         return F.gelu(half, approximate=("none", "tanh")[approximate])

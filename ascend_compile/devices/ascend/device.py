@@ -1,7 +1,7 @@
 """One Ascend chip, and the kernels that it has in this process."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -24,10 +24,13 @@ _CHIPS_BY_SOC = {
 }
 # From vllm-ascend's release notes, for HDK 25.5.1 and CANN 8.5 or later. They give no figure for A2.
 _GRAPH_LIMITS = {A3: 32 * 1024, A950: 64 * 1024}
-_SEVERAL_LAUNCHES = ("vllm_ir::", "vllm::npu_rotary_embedding", "aten::rms_norm")
+_NZ = 29
+_SEVERAL_LAUNCHES = ("vllm::npu_rotary_embedding", "aten::rms_norm")
 
 
 class AscendDevice(Device):
+    _driver: str | None = None
+
     def __init__(
         self,
         chip: str,
@@ -35,8 +38,11 @@ class AscendDevice(Device):
         groups: Mapping[str, tuple[str, int]] | None = None,
         batch_invariant: bool = False,
         is_preview: bool = False,
+        ruled_out: Mapping[Op, str] | None = None,
+        weights: Callable[[], Iterable[torch.Tensor]] = tuple,
     ) -> None:
         """`groups` has the communicator's name and the size of each process group that may be fused with.
+        `ruled_out` has the ops that this deployment must not fuse, and why. `weights` gives the model's.
 
         A preview has the chip's limits and none of its code. What it compiles can be read, but not run.
         """
@@ -44,6 +50,8 @@ class AscendDevice(Device):
         self.graph_limit = _GRAPH_LIMITS.get(chip)
         self.stamps = VersionStamps()
         self._batch_invariant, self._is_preview = batch_invariant, is_preview
+        self._ruled_out, self._weights = ruled_out or {}, weights
+        self.has_stopwatch = torch_device.type == "npu"
         self._groups = {
             name: Group(*group, self._collective_mode()) for name, group in (groups or {}).items()
         }
@@ -55,12 +63,16 @@ class AscendDevice(Device):
 
         soc = torch_npu.npu.get_device_name(torch_device)
         chips = [chip for prefix, chip in _CHIPS_BY_SOC.items() if soc.lower().startswith(prefix)]
-        return cls(chips[0] if chips else soc, torch_device, **how)
+        device = cls(chips[0] if chips else soc, torch_device, **how)
+        device._driver = f"CANN {torch_npu.npu.utils.get_cann_version()} on {soc}"
+        return device
 
     def factors(self) -> Mapping[str, Any]:
         return {
             "device": self.name,
             "torch_npu": version("torch_npu"),
+            "CANN or the chip": self._driver,
+            "the fusions that are ruled out": sorted(map(str, self._ruled_out)),
             "VLLM_BATCH_INVARIANT": self._batch_invariant,
             "process groups": repr(self._groups),
             **{f"availability of {kernel.name}": _is_registered(kernel.name) for kernel in self.kernels},
@@ -74,8 +86,26 @@ class AscendDevice(Device):
     def synchronize(self) -> None:
         torch.get_device_module(self.torch_device).synchronize(self.torch_device)
 
+    def stopwatch(self, call: Callable[[], Any], calls: int) -> Callable[[], float]:
+        from ascend_compile.devices.ascend.graph import stopwatch
+
+        return stopwatch(self.torch_device, call, calls)
+
+    def like_the_model(self, weight: Any) -> Any:
+        if not (isinstance(weight, torch.Tensor) and weight.ndim == 2 and weight.device.type == "npu"):
+            return weight
+        import torch_npu
+
+        alike = (
+            w
+            for w in self._weights()
+            if (w.shape, w.dtype, w.device) == (weight.shape, weight.dtype, weight.device)
+        )
+        is_tiled = weight.is_contiguous() and any(torch_npu.get_npu_format(w) == _NZ for w in alike)
+        return torch_npu.npu_format_cast(weight, _NZ) if is_tiled else weight
+
     def is_best_kernel(self, target: Any) -> bool:
-        return not target._schema.name.startswith(_SEVERAL_LAUNCHES)
+        return target.namespace != "vllm_ir" and target._schema.name not in _SEVERAL_LAUNCHES
 
     def candidates(self, op: Op, args: Args) -> list[Kernel]:
         """A remark need not list the kernels for other chips, if this one has its own."""
@@ -95,6 +125,7 @@ class AscendDevice(Device):
             spec.check(self.chip, args, site)
             require(self._is_preview or _is_registered(lowering.name), "it is not installed")
             require(spec.batch_invariant or not self._batch_invariant, "VLLM_BATCH_INVARIANT rules it out")
+            require(lowering.op not in self._ruled_out, self._ruled_out.get(lowering.op, ""))
             if "group" in args:
                 # On A2, all of a model's fused collectives must share one communicator.
                 require(

@@ -1,6 +1,7 @@
 """Capture and replay with aclgraph."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,8 +49,8 @@ def advice() -> Iterator[None]:
 class _Segments:
     """One aclgraph, or several with the calls that interrupted the capture between them."""
 
-    def __init__(self, card: torch.device, pool: Any) -> None:
-        self._card, self._pool = card, pool
+    def __init__(self, card: torch.device, pool: Any, super_kernels: bool) -> None:
+        self._card, self._pool, self._super_kernels = card, pool, super_kernels
         self._calls: list[Callable[[], Any]] = []
         self._open: Any = None
 
@@ -62,6 +63,8 @@ class _Segments:
         graph, self._open = self._open, None
         if graph is not None:
             graph.capture_end()
+            if self._super_kernels:
+                graph.super_kernel_optimize()
             self._calls.append(graph.replay)
 
     def interrupt(self, call: Callable[[], Any]) -> Any:
@@ -81,16 +84,20 @@ class _Segments:
 
 
 class AclGraphPool(GraphPool):
-    def __init__(self, card: torch.device, handle: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self, card: torch.device, handle: Callable[[], Any] | None = None, super_kernels: bool = False
+    ) -> None:
         """`handle` gives vLLM's pool, which it replaces while profiling and after a fault."""
-        own = None if handle else torch_npu.npu.graph_pool_handle()
-        self._handle: Callable[[], Any] = handle or (lambda: own)
+        self._handle, self._super_kernels = handle or self._own_handle, super_kernels
+        self._own: Any = None
+        self._graphs: weakref.WeakSet[_Segments] = weakref.WeakSet()
         self._card, self._stream = card, torch_npu.npu.Stream(card)
 
     @contextlib.contextmanager
     def capture(self, check: bool = False) -> Iterator[Graph]:
         # Not torch.npu.graph: that empties both caches for every piece, and a failure leaves its stream set.
-        segments, watch = _Segments(self._card, self._handle()), AclWatch(check)
+        segments, watch = _Segments(self._card, self._handle(), self._super_kernels), AclWatch(check)
+        self._graphs.add(segments)
         torch_npu.npu.synchronize(self._card)
         with advice(), torch_npu.npu.device(self._card), torch_npu.npu.stream(self._stream):
             segments.begin()
@@ -100,6 +107,11 @@ class AclGraphPool(GraphPool):
             finally:
                 segments.end()
 
+    def _own_handle(self) -> Any:
+        if not self._graphs:  # a pool whose graphs have all gone may not be used again
+            self._own = torch_npu.npu.graph_pool_handle()
+        return self._own
+
     def is_capturing(self) -> bool:
         return bool(torch_npu.npu.is_current_stream_capturing())
 
@@ -108,7 +120,23 @@ class AclGraphPool(GraphPool):
             return tensor if tensor.is_cpu else torch_npu._C._weak_ref_tensor(tensor)
 
     def size(self) -> int:
-        segments = torch_npu.npu.memory_snapshot()
-        return sum(
-            s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == tuple(self._handle())
-        )
+        segments, handle = torch_npu.npu.memory_snapshot(), tuple(self._handle())
+        return sum(s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == handle)
+
+
+def stopwatch(card: torch.device, call: Callable[[], Any], calls: int) -> Callable[[], float]:
+    """Captures so many calls. The result replays them, and gives the device's microseconds for one."""
+    with AclGraphPool(card).capture() as graph:
+        for _ in range(calls):
+            call()
+
+    def replay() -> float:
+        with torch_npu.npu.device(card):
+            start, end = (torch_npu.npu.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return 1000 * start.elapsed_time(end) / calls
+
+    return replay

@@ -1,7 +1,7 @@
 """Where each Ascend kernel may be used, as data.
 
-"docs" are op-plugin's pages under docs/zh/custom_APIs/torch_npu, and "tests" are its test/test_custom_ops,
-both of August 2026. Paths that start with vllm_ascend are in vllm-ascend 0.35.0rc1.
+"docs" are op-plugin's pages under docs/zh/custom_APIs/torch_npu, "tests" are its test/test_custom_ops, and
+"ops-nn" is CANN's own source and pages, all of August 2026. Paths that start with vllm_ascend are in vllm-ascend 0.35.0rc1.
 """
 
 import math
@@ -20,6 +20,8 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
 PREFILL_TOKENS = 512
 """Batches above this count as prefill. It is vllm-ascend's largest default capture size."""
+GATHERED_ROWS = 1024
+"""With fewer rows on each rank, vllm-ascend does not fuse an all-gather with its matmul."""
 
 Measure = Callable[[Args, Site], Any]
 
@@ -69,8 +71,8 @@ def at_least(what: str, measure: Measure, least: int, chips: Collection[str] = C
     return Limit(what, measure, f"at least {least}", lambda value: value >= least, chips)
 
 
-def multiple_of(what: str, measure: Measure, step: int) -> Limit:
-    return Limit(what, measure, f"a multiple of {step}", lambda value: value % step == 0)
+def multiple_of(what: str, measure: Measure, step: int, chips: Collection[str] = CHIPS) -> Limit:
+    return Limit(what, measure, f"a multiple of {step}", lambda value: value % step == 0, chips)
 
 
 def one_of(what: str, measure: Measure, *values: Any) -> Limit:
@@ -142,13 +144,6 @@ def _sizes(args: Args) -> tuple[int, int, int]:
     return args["q_size"], (args["qkv"].shape[-1] - args["q_size"]) // 2, args["table"].shape[-1]
 
 
-def _qk_buffer_bytes(args: Args, site: Site) -> int:
-    q, kv, rope = _sizes(args)
-    heads = q // args["head_size"]
-    angles = 2 * rope + heads * rope // 2 if rope == args["head_size"] else 4 * rope + heads * rope
-    return (5 * q + 3 * kv + angles) * args["qkv"].dtype.itemsize
-
-
 def _qkv_buffer_bytes(args: Args, site: Site) -> int:
     q, kv, rope = _sizes(args)
     return 6 * (q + 2 * kv) + 4 * q + 2 * kv + 2 * rope
@@ -175,7 +170,12 @@ def _per_column(columns: Callable[[int], int]) -> Limit:
 
 
 _DIMENSIONS = one_of("the number of dimensions", lambda args, site: args["x"].ndim, *range(2, 9))
-_NORM = (_presence("weight", "present"), _DIMENSIONS)
+# The offset is added to the weight in the weight's own dtype.
+_OFFSET = one_of("the number added to the weight", lambda args, site: args.get("offset", 0), 0, 1)
+_NORM = (_presence("weight", "present"), _DIMENSIONS, _OFFSET)
+_HALF_ROW_BYTES: Measure = lambda args, site: (
+    (n := static(args["x"].shape[-1])) and n * args["x"].dtype.itemsize // 2
+)
 _NO_BIAS = _presence("bias", "absent")
 _JOINED = one_of(
     "the source of gate and up",
@@ -184,6 +184,7 @@ _JOINED = one_of(
 )
 _HEAD_SIZE: Measure = lambda args, site: args["head_size"]  # noqa: E731
 _QK = (
+    _OFFSET,
     one_of("the RoPE style", lambda args, site: "interleaved" if args["interleaved"] else "half", "half"),
     one_of("the number of position rows", lambda args, site: args["positions"].ndim, 1),
 )
@@ -192,20 +193,13 @@ _VECTOR_BUFFER = 87040
 _QK_NORM = (
     *_QK,
     one_of("the head size", _HEAD_SIZE, 128),
-    at_most("one token's vector buffer", _qk_buffer_bytes, _VECTOR_BUFFER),
 )
 _SCATTERED = (
     _NO_BIAS,
     at_least("the matmul's inner size", _width("x"), 256),
     at_most("the matmul's inner size", _width("x"), 65534),
-    Limit(
-        "the number of ranks",
-        lambda args, site: args["ranks"],
-        "2, 4 or 8",
-        (2, 4, 8).__contains__,
-        (A2, A950),
-    ),
-    one_of("the number of ranks", lambda args, site: args["ranks"], 2, 4, 8, 16, 32),
+    # The docs allow more on the A3, but not in the mode that we ask for: see vllm_ascend/ops/agmm.py.
+    one_of("the number of ranks", lambda args, site: args["ranks"], 2, 4, 8),
 )
 
 SPECS = {
@@ -221,19 +215,17 @@ SPECS = {
         "vllm_ascend/ops/layernorm.py", (A2, A3), FLOATS, _NORM, batch_invariant=False
     ),
     "npu_add_rms_norm_cast": Spec(
-        "tests, where it is skipped; no doc page",
-        (A2, A3),
+        "ops-nn",
+        (A2, A3, A950),
         HALF,
         [*_NORM, _NO_BIAS],
-        confirmed=False,
         batch_invariant=False,
     ),
     "npu_add_layer_norm": Spec(
-        "tests; no doc page",
-        (A2, A3),
+        "ops-nn",
+        (A2, A3, A950),
         FLOATS,
         [*_NORM, _presence("bias", "present")],
-        confirmed=False,
         batch_invariant=False,
     ),
     "npu_add_rms_norm_quant": Spec(
@@ -266,7 +258,10 @@ SPECS = {
         "vllm_ascend/compilation/passes/norm_quant_fusion_pass.py", (A950,), HALF, _NORM
     ),
     "npu_swiglu": Spec(
-        "docs; vllm_ascend/ops/activation.py calls it on every chip", CHIPS, FLOATS, [_JOINED]
+        "docs; for the 310P, ops-nn's tiling and vllm_ascend/_310p/ops/activation.py",
+        CHIPS,
+        FLOATS,
+        [_JOINED, multiple_of("half a row in bytes", _HALF_ROW_BYTES, 64, (P310,))],
     ),
     "npu_swiglu_quant": Spec(
         "docs; tests for the offset",
@@ -281,42 +276,34 @@ SPECS = {
         ],
     ),
     # The docs state these sizes for the grouped form only. We keep to them for the plain form too.
+    # vllm-ascend puts its own build of this kernel ahead of CANN's, and never calls it in our form.
     "npu_dequant_swiglu_quant": Spec(
-        "docs; tests for the scale's direction",
-        (A2, A3),
+        "docs; tests for the scale's direction; ops-nn for the 950",
+        (A2, A3, A950),
         HALF,
         [
             _JOINED,
             at_most("the last dimension", _width("x"), 2 * 10496),
             multiple_of("the last dimension", _width("x"), 128),
         ],
+        confirmed=False,
     ),
     "npu_gelu_mul": Spec(
-        "docs",
-        CHIPS,
+        "docs; ops-nn, which leaves out the 310P",
+        (A2, A3, A950),
         FLOATS,
         [
             _JOINED,
             _DIMENSIONS,
             at_most("the last dimension", _width("x"), 1024),
-            multiple_of(
-                "half a row in bytes",
-                lambda args, site: args["x"].shape[-1] * args["x"].dtype.itemsize // 2,
-                32,
-            ),
+            multiple_of("half a row in bytes", _HALF_ROW_BYTES, 32),
             at_most("the number of rows", _most_rows, 200_000),
         ],
     ),
-    "npu_geglu": Spec(
-        "torch_npu/_op_plugin_docs.py, which does not say which half is activated",
-        (A2, A3),
-        FLOATS,
-        [_JOINED],
-        confirmed=False,
-    ),
+    "npu_geglu": Spec("ops-nn", (A2, A3, A950), FLOATS, [_JOINED]),
     "npu_rotary_mul": Spec(
-        "docs",
-        (A2, A3),
+        "docs; vllm-ascend calls it on the 950 too",
+        (A2, A3, A950),
         FLOATS,
         [
             one_of("the layout of cos and sin", _rope_shapes, "by token"),
@@ -327,10 +314,12 @@ SPECS = {
         same_dtype=("cos", "sin"),
     ),
     "npu_mrope": Spec(
-        "docs",
-        (A2, A3),
+        "docs; CANN's ops-transformer for the 950 and for the width",
+        (A2, A3, A950),
         FLOATS,
         [
+            # The tiling of November 2025 divides by zero beyond this, which no self-check would survive.
+            at_most("the width of q", lambda args, site: static(math.prod(args["q"].shape[1:])), 42 * 128),
             _aligned("the head size", _HEAD_SIZE),
             _aligned("the rotary size", _width("table")),
             one_of(
@@ -386,5 +375,14 @@ SPECS = {
         _SCATTERED,
         batch_invariant=False,
     ),
-    "npu_all_gather_base_mm": Spec("docs", (A2, A3), HALF, _SCATTERED, batch_invariant=False),
+    "npu_all_gather_base_mm": Spec(
+        "docs; vllm_ascend/models/minimax_m3 for the rows",
+        (A2, A3),
+        HALF,
+        [
+            *_SCATTERED,
+            at_least("a rank's share of this compile range's smallest batch", _fewest_rows, GATHERED_ROWS),
+        ],
+        batch_invariant=False,
+    ),
 }

@@ -27,7 +27,7 @@ class CopyOnWriteStamps(VersionStamps):
     """Sees writes through `.data` too, which leave the version counter alone.
 
     A lazy clone marks the weight's storage copy-on-write, and torch clears that mark before any write. The
-    clone is dropped at once, so nothing is ever copied and the address stays.
+    clone is dropped at once, so nothing is ever copied and the address stays. A marked storage cannot be resized.
     """
 
     sees_every_write = True
@@ -53,8 +53,9 @@ class HostDevice(Device):
     name = "host"
     torch_device = torch.device("cpu")
 
-    def __init__(self, batch_invariant: bool = False) -> None:
-        self.stamps = CopyOnWriteStamps()
+    def __init__(self, batch_invariant: bool = False, owns_weights: bool = False) -> None:
+        """`owns_weights` allows marks on the weights, which an engine's can bear and a user's cannot."""
+        self.stamps = CopyOnWriteStamps() if owns_weights else VersionStamps()
         self._batch_invariant, self._packed = batch_invariant, Arena(huge_pages=True)
 
         def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
@@ -126,7 +127,10 @@ def _rope_lookup_limits(args: Args, site: Site) -> None:
 
 def _packed_linear_limits(args: Args, site: Site) -> None:
     _dtypes("x", "weight", "bias")(args, site)
-    require("weight" in site.weights, "the weight is not a parameter whose changes we can follow")
+    require(
+        "weight" in site.weights,
+        "we cannot see every write to the weight; for a parameter outside vLLM, see the option enable",
+    )
 
 
 def _rms_norm(

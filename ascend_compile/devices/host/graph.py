@@ -64,7 +64,7 @@ class _Recorder(Watch):
         super().__init__("cpu", check)
         self._arena = arena
         self._calls: list[Any] = []
-        self._kept_alive: list[Tensor] = []
+        self._kept_alive: list[Any] = []
 
     def replay(self) -> None:
         with torch.inference_mode():
@@ -97,7 +97,7 @@ class _Recorder(Watch):
     def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         if op is native.launch:  # it has no result to learn from
             self._calls.append(native.encode(*args, **kwargs))
-            self._kept_alive += [x.detach() for x in tensors_in(args) if not self._arena.holds(x)]
+            self._kept_alive += [self._arena.segment_of(x) or x.detach() for x in tensors_in(args)]
             return None
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise CaptureError(f"{op} at {model_line()} changes a tensor's shape or storage in place")

@@ -4,27 +4,26 @@ import bisect
 import ctypes
 import mmap
 import weakref
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ascend_compile.graph_capture.inputs import address
+from ascend_compile.graph_capture.inputs import address, reach
 
-_ALIGNMENT, _SEGMENT = 64, 16 << 20
+_ALIGNMENT, _SMALLEST_SEGMENT = 64, 16 << 20
 
 
-@dataclass
-class _Segment:
-    memory: mmap.mmap
-    whole: Tensor
-    taken: list[tuple[int, int]] = field(default_factory=list)
-    high_water: int = 0
+class Segment(mmap.mmap):
+    """One mapping. It lives as long as a tensor or a graph uses it."""
+
+    start: int
+    taken: list[tuple[int, int]]
+    high_water = 0
 
     def take(self, size: int) -> int | None:
         start = 0
-        for begin, end in (*self.taken, (len(self.memory), 0)):
+        for begin, end in (*self.taken, (len(self), 0)):
             if begin - start >= size:
                 bisect.insort(self.taken, (start, start + size))
                 self.high_water = max(self.high_water, start + size)
@@ -36,7 +35,7 @@ class _Segment:
 class Arena:
     def __init__(self, huge_pages: bool = False) -> None:
         self._huge_pages = huge_pages and Path("/sys/kernel/mm/transparent_hugepage").exists()
-        self._segments: list[_Segment] = []
+        self._segments: weakref.WeakKeyDictionary[Segment, None] = weakref.WeakKeyDictionary()
 
     def size(self) -> int:
         """Pages beyond a segment's high-water mark were never touched, and take no memory."""
@@ -44,31 +43,31 @@ class Arena:
 
     def like(self, tensor: Tensor) -> Tensor:
         """An unwritten tensor with the same layout, whose block is free again when its storage dies."""
-        reach = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        size = -(-reach * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+        size = -(-reach(tensor) // _ALIGNMENT) * _ALIGNMENT
         segment, start = self._take(size)
-        block = (ctypes.c_char * size).from_buffer(segment.memory, start)
+        block = (ctypes.c_char * size).from_buffer(segment, start)
         weakref.finalize(block, segment.taken.remove, (start, start + size))
         return torch.frombuffer(block, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
-    def holds(self, tensor: Tensor) -> bool:
-        return any(0 <= address(tensor) - address(each.whole) < len(each.memory) for each in self._segments)
+    def segment_of(self, tensor: Tensor) -> Segment | None:
+        place = address(tensor)
+        return next((each for each in self._segments if 0 <= place - each.start < len(each)), None)
 
     def borrow(self, tensor: Tensor) -> Tensor | None:
         """The same memory, without a hold on its block; None for a tensor from elsewhere."""
-        for segment in self._segments:
-            offset = address(tensor) - address(segment.whole)
-            if 0 <= offset < len(segment.memory):
-                typed = segment.whole.view(tensor.dtype)
-                return typed.as_strided(tensor.shape, tensor.stride(), offset // tensor.element_size())
-        return None
+        if (segment := self.segment_of(tensor)) is None:
+            return None
+        offset = (address(tensor) - segment.start) // tensor.element_size()
+        return torch.frombuffer(segment, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
 
-    def _take(self, size: int) -> tuple[_Segment, int]:
+    def _take(self, size: int) -> tuple[Segment, int]:
         for segment in self._segments:
             if (start := segment.take(size)) is not None:
                 return segment, start
-        memory = mmap.mmap(-1, max(size, _SEGMENT), flags=mmap.MAP_PRIVATE)
+        # Each is far larger than what it is made for, so that the next, larger graph uses the same pages.
+        segment = Segment(-1, max(4 * size, _SMALLEST_SEGMENT), flags=mmap.MAP_PRIVATE)
+        segment.start, segment.taken = ctypes.addressof(ctypes.c_char.from_buffer(segment)), []
         if self._huge_pages:
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self._segments.append(_Segment(memory, torch.frombuffer(memory, dtype=torch.uint8)))
+            segment.madvise(mmap.MADV_HUGEPAGE)
+        self._segments[segment] = None
         return self._take(size)

@@ -15,9 +15,10 @@ from ascend_compile.graph_capture.watch import active_watch, unwatched
 
 class HostIntegration:
     token_multiple = 1
+    replaces = "Inductor and its passes; -cc.backend=inductor brings them back"
 
     def __init__(self) -> None:
-        self.device: Device = HostDevice(envs.VLLM_BATCH_INVARIANT)
+        self.device: Device = HostDevice(envs.VLLM_BATCH_INVARIANT, owns_weights=True)
         self.pool = self.device.new_pool()
         self.versions: dict[str, str] = {}
 
@@ -28,6 +29,9 @@ class HostIntegration:
         with self.pool.capture(check) as graph:
             yield graph
         full_graph.replay = graph.replay
+
+    def piece_scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def watch_kernel_libraries(self) -> None:
         """The host's worker has already patched Triton's interpreter."""

@@ -7,7 +7,7 @@ import pytest
 from ascend_compile import ops
 from ascend_compile.devices.ascend.limits import CHIPS, SPECS
 from ascend_compile.devices.ascend.lowerings import LOWERINGS
-from ascend_compile.devices.self_check import DeviceFault, try_kernel
+from ascend_compile.devices.self_check import DeviceFault, Trial
 from ascend_compile.devices.survey import survey, usable_examples
 from ascend_compile.graph_capture.watch import Watch
 from ascend_compile.ops import Layout
@@ -31,7 +31,7 @@ def failures(make_device, name):
     (kernel,) = [kernel for kernel in device.kernels if kernel.name == name]
     examples = [kernel.op.bind(**args) for args in COLLECTIVES.get(kernel.op, ())] or usable_examples(kernel)
     return [
-        try_kernel(device, "rule", kernel, layouts, lambda args: kernel.op(**args)).failure
+        Trial(device, "rule", kernel).compare(layouts, lambda args: kernel.op(**args)).failure
         for layouts in examples
     ]
 

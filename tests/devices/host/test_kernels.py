@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ascend_compile import ops
 from ascend_compile.devices.host import attention, experts, kernels
 from ascend_compile.devices.host.device import HostDevice
-from ascend_compile.devices.self_check import try_kernel
+from ascend_compile.devices.self_check import Trial
 from ascend_compile.graph_capture.watch import Watch
 from ascend_compile.ops import Layout
 from tests.commands import run
@@ -53,7 +53,7 @@ def layouts(op, tokens, half, outputs, dtype):
 def test_a_kernel_equals_its_reference_when_fresh_memory_holds_nan(kernel, tokens, half, outputs, dtype):
     args = kernel.op.bind(**layouts(kernel.op, tokens, half, outputs, dtype))
     with Watch("cpu", check=True, capturing=False):
-        assert try_kernel(DEVICE, "rule", kernel, args, lambda args: kernel.op(**args)).failure is None
+        assert Trial(DEVICE, "rule", kernel).compare(args, lambda args: kernel.op(**args)).failure is None
 
 
 @settings(max_examples=40)

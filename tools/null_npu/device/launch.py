@@ -12,7 +12,7 @@ from tools.null_npu.device.abi import DeviceError, new, objects, put, require
 from tools.null_npu.device.descriptors import Descriptor, descriptors_in
 from tools.null_npu.device.hccl import communicators
 from tools.null_npu.device.kernel import KERNELS, Kernel, Parameter
-from tools.null_npu.device.streams import Stream, Task, finish, kernel_task, start
+from tools.null_npu.device.streams import Task, finish, kernel_task, start
 
 HIDDEN_COPY = "cann:Copy"
 """The log's word for a copy that CANN adds inside a call, to or from a tensor that is not contiguous."""

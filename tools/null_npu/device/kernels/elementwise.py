@@ -28,11 +28,11 @@ def _with_in_place_form(names: str, others: str, function: Function) -> None:
     kernel(" ".join(f"Inplace{name}" for name in names.split()) + f"(inout x{rest})", in_place)
 
 
-for _name in "Abs Ceil Cos Erf Exp Floor Log Log1p Log2 Neg Reciprocal Relu Round Rsqrt Sigmoid".split():
+for _name in ["Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Log1p", "Log2", "Neg", "Reciprocal", "Relu", "Round", "Rsqrt", "Sigmoid"]:
     _with_in_place_form(_name, "", getattr(torch, _name.lower()))
-for _name in "Sign Sin Sqrt Tanh IsFinite IsInf IsPosInf IsNegInf".split():
+for _name in ["Sign", "Sin", "Sqrt", "Tanh", "IsFinite", "IsInf", "IsPosInf", "IsNegInf"]:
     _with_in_place_form(_name, "", getattr(torch, _name.lower()))
-for _name in "Eq Ne Lt Le Gt Ge".split():
+for _name in ["Eq", "Ne", "Lt", "Le", "Gt", "Ge"]:
     _with_in_place_form(f"{_name}Scalar {_name}Tensor", "y", getattr(torch, _name.lower()))
 for _name in "And", "Or", "Xor":
     _with_in_place_form(

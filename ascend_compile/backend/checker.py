@@ -1,0 +1,130 @@
+"""The self-check: keeps a kernel only if it agrees with the nodes that it replaces, and is not clearly slower."""
+
+import functools
+import logging
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Interpreter, Node
+
+from ascend_compile.backend.kernel_checks import Case, KernelCheck
+from ascend_compile.cache import Cache, digest
+from ascend_compile.devices.base import Device
+from ascend_compile.devices.self_check import Agree, StepFailed, Trial
+from ascend_compile.fx import codec
+from ascend_compile.fx.nodes import placeholders
+from ascend_compile.ops import Args, Results
+from ascend_compile.report import Report, Timing
+
+logger = logging.getLogger(__name__)
+
+_CLEARLY_SLOWER = 1.2
+_CALLS_IN_A_SMALL_GRAPH = 8
+"""A small kernel takes less time than the start of a replay, so it is timed several times over."""
+
+
+class Checker:
+    """Tries each kernel once. The costly part of a passed check is stored, so that restarts choose alike."""
+
+    def __init__(self, device: Device, report: Report, cache: Cache | None, agree: Agree) -> None:
+        self._device, self._report, self._cache, self._agree = device, report, cache, agree
+        self._passed: set[str] = set()
+        self.rejected: dict[str, str] = {}
+        """The kernels that may not be used, and why."""
+
+    def check(self, check: KernelCheck, factors: Mapping[str, Any]) -> None:
+        """`factors` is whatever else can change the verdict."""
+        key = digest([check.to_json(), factors])
+        if key in self._passed or check.kernel in self.rejected:
+            return
+        kernel = next(kernel for kernel in self._device.kernels if kernel.name == check.kernel)
+        # Dynamo may have left its tracing context active, in which ops would not really run.
+        with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
+            failure = self._failure(
+                Trial(self._device, check.rule, kernel, check.repeats, self._agree), check, key
+            )
+        if failure:
+            logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure)
+            self.rejected[check.kernel] = failure
+        else:
+            self._passed.add(key)
+
+    def _failure(self, trial: Trial, check: KernelCheck, key: str) -> str | None:
+        first, *others = check.cases
+        try:
+            for loud in False, True:
+                if failure := _compare(trial, first, loud):
+                    return failure
+        except StepFailed as cause:
+            return f"{check.kernel} has no self-check, because the nodes that it replaces failed: {cause}"
+        timings = self._cache.load_timings(key) if self._cache else None
+        if self._agree("some rank has no verdict stored" if timings is None else None) or timings is None:
+            for case in others:
+                try:
+                    if failure := _compare(trial, case):
+                        return failure
+                except StepFailed as cause:  # the model cannot run such a batch either
+                    logger.info("%s is not checked at %s tokens: %s", check.kernel, case.tokens, cause)
+            timings = [timing for case in check.cases if (timing := _time(trial, check, case))]
+            if self._cache:
+                self._cache.store_timings(key, timings)
+        self._report.timings += timings
+        return self._agree(next(filter(None, map(_slowness, timings)), None))
+
+
+def _compare(trial: Trial, case: Case, loud: bool = False) -> str | None:
+    def original(args: Args) -> Results:
+        return codec.decode(case.original)(*_tensors(args).values())
+
+    failure = trial.compare(case.layouts, original, loud).failure
+    return failure and failure + _at(case.tokens)
+
+
+def _time(trial: Trial, check: KernelCheck, case: Case) -> Timing | None:
+    if not case.replacement:
+        return None
+    contenders = [
+        functools.partial(_step_of, graph, check.weights) for graph in (case.replacement, case.original)
+    ]
+    try:
+        times = trial.time(case.layouts, contenders, _CALLS_IN_A_SMALL_GRAPH if case is check.cases[0] else 1)
+    except StepFailed as cause:
+        logger.warning("%s is used without having been timed%s: %s", check.kernel, _at(case.tokens), cause)
+        return None
+    return Timing(check.rule, check.kernel, case.tokens, *times)
+
+
+def _step_of(encoded: list[Any], weights: Collection[str], args: Args) -> Callable[[], Any]:
+    """The graph as a step runs it: without the work that depends on weights alone."""
+    module, tensors = codec.decode(encoded), _tensors(args)
+    inputs = dict(zip(placeholders(module.graph), tensors.items(), strict=True))
+    interpreter = Interpreter(module)
+    folded: dict[Node, Any] = {node: value for node, (name, value) in inputs.items() if name in weights}
+    interpreter.env = folded
+    for node in module.graph.nodes:
+        if (
+            node.op == "call_function"
+            and node.all_input_nodes
+            and all(n in folded for n in node.all_input_nodes)
+        ):
+            folded[node] = interpreter.run_node(node)
+    known = {node: value for node, (_, value) in inputs.items()} | folded
+    return lambda: interpreter.run(initial_env=dict(known))
+
+
+def _slowness(timing: Timing) -> str | None:
+    if timing.kernel_us <= _CLEARLY_SLOWER * timing.original_us:
+        return None
+    return (
+        f"{timing.kernel} was slower in its self-check: {timing.kernel_us:.1f} us against "
+        f"{timing.original_us:.1f} us for the nodes that it replaces{_at(timing.tokens)}"
+    )
+
+
+def _tensors(args: Args) -> Args:
+    return {name: value for name, value in args.items() if isinstance(value, torch.Tensor)}
+
+
+def _at(tokens: int | None) -> str:
+    return f", at a batch of {tokens}" if tokens else ""
