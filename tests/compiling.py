@@ -21,6 +21,25 @@ def assert_same(got, want):
             torch.testing.assert_close(a, b)
 
 
+def assert_same_memory(got, want):
+    """The tensors have the same strides, offsets and lazy bits, and share memory in the same way."""
+
+    def describe(values):
+        tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.numel()]
+        places = [x.untyped_storage().data_ptr() for x in tensors]
+        return [
+            {
+                "strides": [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1],
+                "offset": x.storage_offset(),
+                "first to share its memory": places.index(place),
+                "bits": (x.is_conj(), x.is_neg(), x.requires_grad, x.is_inference()),
+            }
+            for x, place in zip(tensors, places, strict=True)
+        ]
+
+    assert describe(got) == describe(want), f"{describe(got)} should be {describe(want)}"
+
+
 def copies(args):
     return tree_map_only(torch.Tensor, _copy, args)
 

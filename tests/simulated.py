@@ -1,4 +1,7 @@
-"""What the simulated NPU serves in the token tests. Each case writes a checkpoint, and says how to serve it."""
+"""What the simulated NPU serves in the token tests.
+
+Each case writes a checkpoint, and says how to serve it.
+"""
 
 import dataclasses
 import functools
@@ -43,7 +46,7 @@ def change_config(folder, **changes):
 
 
 def gemma3(folder):
-    """vllm-ascend asks attention for `sliding_window` earlier tokens, where transformers counts the token too."""
+    """vllm-ascend attends to `sliding_window` earlier tokens, where transformers counts the token too."""
     layers = ["sliding_attention", "full_attention", "sliding_attention"]
     write_checkpoint("gemma3", folder, sliding_window=8, layer_types=layers)
     change_config(folder / UNQUANTISED, sliding_window=9)

@@ -1,4 +1,4 @@
-"""The self-check: keeps a kernel only if it agrees with the nodes that it replaces, and is not clearly slower."""
+"""A kernel stays only if it matches the nodes that it replaces, and is not clearly slower."""
 
 import functools
 import logging

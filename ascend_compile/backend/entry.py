@@ -1,7 +1,6 @@
 """`torch.compile(model, backend="ascend", options={...})`."""
 
 import logging
-import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -58,7 +57,7 @@ class Backend:
             raise OptionError(f"mode={mode!r} is Inductor's; pass options={{'level': 0 to 3}} instead")
         settings = Options.parse(options or {}, LEVELS)
         if settings.level:
-            _specialise_float_attributes(graph)
+            _specialise_float_settings(graph)
         where = _main_device(graph)
         device = devices.for_tensors(where)
         report, dump = Report(device.name if device else str(where)), None
@@ -195,29 +194,32 @@ def _cache(graph: GraphModule, inputs: Sequence[Any], options: Options) -> Cache
     return Cache(options.cache_dir or user_cache_dir(), next(lines, ""), context)
 
 
-def _specialise_float_attributes(graph: GraphModule) -> None:
+def _specialise_float_settings(graph: GraphModule) -> None:
     """With `dynamic=True`, Dynamo makes an input of every float, a norm's epsilon included.
 
-    Ask it, as Inductor does, to trace again with attributes, defaults and globals as constants.
+    Ask it, as Inductor does, to trace again with attributes and epsilons as constants.
     """
-    floats = [
-        value
-        for node in graph.graph.nodes
-        if isinstance(value := node.meta.get("example_value"), torch.SymFloat)
-    ]
-    shape_env = floats[0].node.shape_env if floats else None
-    sources = shape_env.var_to_sources if shape_env else {}
-    names = [
-        symbol.name
-        for symbol, origins in sources.items()
-        if symbol_is_type(symbol, SymT.FLOAT)
-        and re.search("AttrSource|DefaultsSource|GlobalSource", repr(origins))
-        and not TensorifyState.should_specialize(symbol.name)
-    ]
+    names = []
+    for node in graph.graph.nodes:
+        if isinstance(value := node.meta.get("example_value"), torch.SymFloat):
+            size: Any = value.node
+            for symbol in size.expr.free_symbols:
+                is_attribute = "AttrSource" in repr(size.shape_env.var_to_sources.get(symbol))
+                if symbol_is_type(symbol, SymT.FLOAT) and (
+                    is_attribute or any(map(_takes_an_epsilon, node.users))
+                ):
+                    names += [] if TensorifyState.should_specialize(symbol.name) else [symbol.name]
     for name in names:
         TensorifyState.specialize(name)
     if names:
         raise TensorifyScalarRestartAnalysis
+
+
+def _takes_an_epsilon(node: torch.fx.Node) -> bool:
+    def name(each: torch.fx.Node) -> str:
+        return str(getattr(each.target, "__name__", each.target))
+
+    return name(node).endswith("_norm") or (name(node) == "add" and "mean" in map(name, node.all_input_nodes))
 
 
 ascend = Backend()

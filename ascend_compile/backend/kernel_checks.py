@@ -55,7 +55,10 @@ class KernelCheck:
 def kernel_checks(
     uses: Sequence[Lowered], tokens: tuple[int, int] | None, is_timed: bool
 ) -> list[KernelCheck]:
-    """One check for each kernel and shape. Without a range of `tokens`, only the traced sizes are known to fit."""
+    """One check for each kernel and shape.
+
+    Without a range of `tokens`, only the traced sizes are known to fit.
+    """
     checks = {}
     for use in uses:
         if (key := (use.kernel.name, repr(_layouts(use, tokens and tokens[1])))) not in checks:

@@ -1,4 +1,4 @@
-"""Runs a kernel against the nodes that it replaces, on generated inputs, for its results and for its speed."""
+"""Runs a kernel against the nodes that it replaces, on generated inputs, for results and for speed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

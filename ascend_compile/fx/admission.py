@@ -1,7 +1,7 @@
 """Decides whether we understand a Dynamo graph well enough to compile it. Any other graph runs unchanged.
 
-Tracing records what happens to plain tensors, and nothing else. So a graph is admitted only if each call works
-on plain tensors, computes with numbers, or is listed here.
+Tracing records what happens to plain tensors, and nothing else. So a graph is admitted only if each call
+works on plain tensors, computes with numbers, or is listed here.
 """
 
 from typing import Any

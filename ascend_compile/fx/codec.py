@@ -20,7 +20,8 @@ _FUNCTIONS = {
         for name in ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pow")
     },
     **{name: getattr(torch, name) for name in ("sym_max", "sym_min", "sym_float", "sym_int", "sym_sum")},
-    **{name: getattr(math, name) for name in ("ceil", "floor", "trunc")},
+    **{name: getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")},
+    "round": round,
 }
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 _LARGEST_CONSTANT = 4096

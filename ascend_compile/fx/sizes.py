@@ -1,6 +1,7 @@
 """Symbolic sizes. Nothing here adds a guard, because vLLM would never check it."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -82,6 +83,24 @@ def inline(graph: Graph, known: Iterable[sympy.Symbol] | None = None) -> None:
             graph.erase_node(node)
 
 
+def _recorded(function: Any) -> Any:
+    def call(x: Any, dtype: Any = None) -> Any:
+        return (
+            x.tracer.create_proxy("call_function", function, (x,), {})
+            if isinstance(x, Proxy)
+            else function(x)
+        )
+
+    return staticmethod(call)
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    """Adds the functions that torch's own class cannot record in a graph."""
+
+    trunc_to_int, floor_to_int, ceil_to_int = map(_recorded, (math.trunc, math.floor, math.ceil))
+    round_to_int, sqrt, to_dtype = map(_recorded, (round, math.sqrt, torch.sym_float))
+
+
 def bind(graph: Graph) -> None:
     """Undo `inline`: compute each symbolic argument from the inputs, so that the graph can run."""
     origins, tracer = _origins(graph), GraphAppendingTracer(graph)
@@ -92,7 +111,7 @@ def bind(graph: Graph) -> None:
             source, reader, dim = origins[expr]
             return source if reader is None else graph.call_function(reader, (source, dim))
         inputs = {symbol: Proxy(node_for(symbol), tracer) for symbol in expr.free_symbols}
-        result = sympy_interp(PythonReferenceAnalysis, inputs, expr)
+        result = sympy_interp(_Arithmetic, inputs, expr)
         return result.node if isinstance(result, Proxy) else result
 
     for node in list(graph.nodes):

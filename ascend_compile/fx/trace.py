@@ -39,7 +39,8 @@ def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Raw SymInt value")  # on purpose, until `sizes.bind`
-        with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True):
+        with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True) as mode:
+            mode.allow_scalar_outputs = True  # Dynamo passes a float that changes as a tensor
             copies = [
                 torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
                 if isinstance(value, Tensor)

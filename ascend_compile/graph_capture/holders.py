@@ -59,7 +59,7 @@ def find_slots(roots: Iterable[tuple[str, Any]], skipped: tuple[type, ...] = ())
     pending = collections.deque(
         Slot(name, value, is_in_module=isinstance(value, nn.Module)) for name, value in roots
     )
-    seen, found, sources = {id(slot.value) for slot in pending}, [], set()
+    seen, found, sources = {id(slot.value) for slot in pending}, [], set[int]()
     while pending:
         parent = pending.popleft()
         sources.update(kind.__module__ for kind in type(parent.value).__mro__)
@@ -81,7 +81,8 @@ def slots_to_guard(before: Sequence[Slot], after: Sequence[Slot], read: Collecti
     """The slots through which the graphs reach the storages that they `read`, from either side of a capture.
 
     A capture runs steps, so a slot that it sets is one that any step may set, such as this batch's slice of a
-    buffer. Such a slot counts only where it alone holds the memory, as for a buffer that is made on first use.
+    buffer. Such a slot counts only where it alone holds the memory, as for a buffer that is made on first
+    use.
     """
     old = {slot.place: slot.value for slot in before}
 

@@ -23,7 +23,7 @@ class _Captured:
     inputs: list[Any]
     outputs: Sequence[Any]
     storages: Sequence[Tensor | None]
-    """For each result that is a part of a buffer, or has gaps or repeats, that buffer up to the result's end."""
+    """For each result that is a view with an offset, gaps or repeats, its buffer up to the result's end."""
 
 
 class Replayer:

@@ -18,7 +18,8 @@ _NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")
 _SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?[01]?\d")
 # A comment or a sum, but not a spreadsheet's error such as #REF!
 _NOT_DATA = r"#(?!N/A$|[A-Z/0]+[!?]$|#+$)|(grand )?total\b"
-_INDEX = r"(engine.?)?(step|iter(ation)?|batch|request|row)?.?(id|i|idx|index|no\.?|num(ber)?|#)?(?<=\S)|.*(time|date).*|ts"
+# The name of a column that numbers or dates its rows.
+_INDEX = r"step|iter|iteration|(\w+[ _])?(id|i|idx|index|no\.?|#)|step[ _]?num(ber)?|.*(time|date).*|ts"
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]\d{3})+")
 
 

@@ -69,7 +69,10 @@ class Watch(TorchDispatchMode):
         self.bytes_allocated = 0
         self.steps: list[Step] = []
         self.used: dict[int, StorageWeakRef] = {}
-        """The storages from before the graph that it reads or writes. A weak reference keeps each id unique."""
+        """The storages from before the graph that it reads or writes.
+
+        A weak reference keeps each id unique.
+        """
         self._made: set[int] = set()
         key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device_type))
         self._device_key = torch._C.DispatchKeySet(key)

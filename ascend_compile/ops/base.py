@@ -108,7 +108,10 @@ class Op:
     def generate(
         self, layouts: Mapping[str, Any], device: torch.device, seed: int = 0, loud: bool = False
     ) -> Args:
-        """Valid random arguments, with a tensor in place of each Layout. `loud` ones are several times larger."""
+        """Valid random arguments, with a tensor in place of each Layout.
+
+        `loud` ones are several times larger.
+        """
         rng = torch.Generator().manual_seed(seed)
         tensors = {name: value for name, value in layouts.items() if isinstance(value, Layout)}
         args = {

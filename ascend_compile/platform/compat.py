@@ -137,7 +137,10 @@ def _installed() -> Path:
 
 
 def _missing_imports(platform: str, package: Path) -> Iterator[str]:
-    """Of what the modules for serving import as they load. We read vLLM, since importing it this early is not safe."""
+    """Of what the modules for serving import as they load.
+
+    We read vLLM, since importing it this early is not safe.
+    """
     here = Path(__file__).parent
     modules = here.rglob("*.py") if platform == "host" else here.glob("*.py")
     for ours in sorted(path for path in modules if path.stem not in _FOR_COMMANDS):

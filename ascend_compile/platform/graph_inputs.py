@@ -26,7 +26,7 @@ def named_arguments(
 
 
 def runner_slots(runner: Any, skipped: tuple[type, ...]) -> list[Slot]:
-    """Every place where the runner, its model or its drafter keeps something, outside objects of `skipped`."""
+    """Every place where the runner, its model or its drafter keeps something, outside `skipped` types."""
     drafter = getattr(compat.drafter(runner), "model", None)
     roots = [
         ("", runner),

@@ -77,7 +77,8 @@ class PiecewiseGraphs:
         if changes:
             if self._session.has_other_ranks_in_graphs():
                 raise StaleGraphError(
-                    f"{self._describe(context)} cannot replay, and the other ranks would: {'; '.join(changes)}. "
+                    f"{self._describe(context)} cannot replay, and the other ranks would: "
+                    f"{'; '.join(changes)}. "
                     "Write to such a tensor in place, or start with -cc.cudagraph_mode=NONE"
                 )
             if not self._session.has_skipped_a_graph:  # the later pieces follow, since their inputs then move

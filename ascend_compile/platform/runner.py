@@ -77,7 +77,8 @@ class GuardedRunner:
         if replica > (parallel.tensor_parallel_size if all_ranks_know else 1):
             self.was_called = True  # so that every later step fails too
             raise StaleGraphError(
-                f"The graphs cannot replay, and this rank cannot tell the others: {cause}. Write to such a tensor "
+                f"The graphs cannot replay, and this rank cannot tell the others: {cause}. Write to such a "
+                "tensor "
                 "in place, or replace it inside apply_model, reload_weights or update_weights"
             )
         if self.has_managers and parallel.data_parallel_size == 1:

@@ -30,7 +30,7 @@ _NO_EFFECT = {
     "pass_config.fuse_rope_kvcache": _ACROSS_ATTENTION,
     "pass_config.fuse_qk_norm_rope_kvcache": _ACROSS_ATTENTION,
     "pass_config.fuse_rope_kvcache_cat_mla": _ACROSS_ATTENTION,
-    "pass_config.fuse_allreduce_rms": "no kernel fuses all-reduce and norm; enable=matmul_all_reduce fuses it with the matmul",
+    "pass_config.fuse_allreduce_rms": "no kernel fuses all-reduce and norm; see the rule matmul_all_reduce",
     "ascend_compilation_config.enable_npugraph_ex": "our compiler replaces npugraph_ex",
 }
 # vllm-ascend's worker builds these from its warm-up run, whichever compiler made the graph.

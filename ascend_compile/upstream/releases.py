@@ -17,7 +17,10 @@ from ascend_compile.files import InputError, user_cache_dir, write_atomically
 from ascend_compile.upstream.files import Files, from_archive, from_package, to_archive
 
 # `python -m pip` would import from the working folder, and Python 3.10 has no -P.
-_RUN_PIP = "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_module('pip', run_name='__main__')"
+_RUN_PIP = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module('pip', run_name='__main__')"
+)
 # We read only Python source, and every release has a wheel for this platform.
 _FOR_X86 = [
     f"--platform={tag}_x86_64" for tag in ("manylinux2014", *(f"manylinux_2_{n}" for n in range(17, 45)))

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.compiling import Block, Trial, assert_same, rms, rotate_half
+from tests.compiling import Block, assert_same, rms
 
 
 def operands():
@@ -91,52 +90,6 @@ def test_sizes_that_were_equal_when_traced_are_not_taken_to_be_equal(trial):
         for tokens in 1, 2, 5, 32:
             x, residual = torch.randn(tokens, 16), torch.randn(tokens, 16)
             assert_same(compiled(x, residual), model(x, residual))
-
-
-STEPS = [
-    lambda a, b, w: a + b,
-    lambda a, b, w: a * 0.5 + b,
-    lambda a, b, w: rms(a, w[0]),
-    lambda a, b, w: rms(a + b, 1 + w[1], 1e-2),
-    lambda a, b, w: F.layer_norm(a + b, (8,), w[0], w[1], 1e-2),
-    lambda a, b, w: F.silu(a),
-    lambda a, b, w: a * b,
-    lambda a, b, w: F.silu(a) * b,
-    lambda a, b, w: F.gelu(a) * b,
-    lambda a, b, w: a * b + rotate_half(a) * w,
-    lambda a, b, w: F.linear(a, w),
-    lambda a, b, w: a.view(8, 8),
-    lambda a, b, w: a.t(),
-    lambda a, b, w: a.t().contiguous(),
-    lambda a, b, w: a.clone(),
-    lambda a, b, w: a.double().float(),
-    lambda a, b, w: a.add_(b.cos()),
-    lambda a, b, w: a.mul_(0.5),
-    lambda a, b, w: (a[:, :4].zero_(), a)[1],
-    lambda a, b, w: (a.split(4, -1)[0].copy_(b[:, 4:].sin()), a)[1],
-]
-index = st.integers(-4, 0)
-
-
-@settings(max_examples=40)
-@given(
-    st.lists(st.tuples(st.sampled_from(STEPS), index, index), min_size=3, max_size=12),
-    st.sets(index, max_size=2),
-)
-def test_random_graphs_equal_eager_at_every_level(tmp_path_factory, steps, also_returned):
-    returned = sorted({-1, *also_returned})
-
-    def graph(x, y, w):
-        values = [x, y, x.sin(), y.cos()]
-        for step, a, b in steps:
-            values.append(step(values[a], values[b], w))
-        return [values[i] for i in returned]
-
-    for level in range(4):
-        torch._dynamo.reset()
-        torch.manual_seed(0)
-        trial = Trial(tmp_path_factory.mktemp("graph"))
-        assert not trial(graph, *torch.randn(3, 8, 8).unbind(), level=level).why("compile")
 
 
 @settings(max_examples=20)

@@ -32,7 +32,8 @@ def main() -> None:
         generate(llm, [[1, 2, 3]], STEPS)
     step, *checks = (statistics.median(watch.laps) * 1e3 for watch in (steps, weights, buffers))
     print(
-        f"{sum(checks) / step:.2%} of {step:.1f} ms: before the step {checks[0]:.3f} ms, before the replay {checks[1]:.3f} ms"
+        f"{sum(checks) / step:.2%} of {step:.1f} ms: before the step {checks[0]:.3f} ms, before the replay "
+        f"{checks[1]:.3f} ms"
     )
 
 

@@ -1,7 +1,7 @@
 """Has transformers judge the tokens that an engine gave.
 
-Each answer is fed to the model in fp32. Where every token is that model's first choice, greedy decoding agrees.
-transformers' own bf16 is the yardstick, since it shows how much of a difference is mere rounding.
+Each answer is fed to the model in fp32. Where every token is that model's first choice, greedy decoding
+agrees. transformers' own bf16 is the yardstick, since it shows how much of a difference is mere rounding.
 """
 
 from collections.abc import Callable, Sequence

@@ -67,7 +67,7 @@ def serve_traffic(llm: Any, given: Sequence[Request] | None = None, logprobs: bo
     engine, waiting = llm.llm_engine, list(enumerate(given or requests()))
     served, record = Served([]), engine.logger_manager.record
     engine.logger_manager.record = _counting(record, served)
-    finished, step = {}, 0
+    finished, step = dict[int, Answer](), 0
     try:
         while waiting or engine.has_unfinished_requests():
             while waiting and (waiting[0][1].step <= step or not engine.has_unfinished_requests()):
@@ -91,7 +91,11 @@ def serve_traffic_over_http(server: Server, logprobs: bool = True) -> list[Answe
     def ask(request: Request) -> Answer:
         time.sleep(request.step * _SECONDS_A_STEP)
         prompt = request.prompt["prompt_token_ids"]
-        how = {"max_tokens": request.length, "ignore_eos": True, "return_tokens_as_token_ids": True}
+        how: dict[str, Any] = {
+            "max_tokens": request.length,
+            "ignore_eos": True,
+            "return_tokens_as_token_ids": True,
+        }
         (choice,) = server.complete(prompt, logprobs=TOP if logprobs else None, **how)
         steps = choice["logprobs"]["top_logprobs"] if choice["logprobs"] else ()
         values = [

@@ -1,7 +1,8 @@
 """Where each Ascend kernel may be used, as data.
 
 "docs" are op-plugin's pages under docs/zh/custom_APIs/torch_npu, "tests" are its test/test_custom_ops, and
-"ops-nn" is CANN's own source and pages, all of August 2026. Paths that start with vllm_ascend are in vllm-ascend 0.35.0rc1.
+"ops-nn" is CANN's own source and pages, all of August 2026. Paths that start with vllm_ascend are in
+vllm-ascend 0.35.0rc1.
 """
 
 import math
@@ -81,6 +82,10 @@ def one_of(what: str, measure: Measure, *values: Any) -> Limit:
 
 def _width(name: str) -> Measure:
     return lambda args, site: static(args[name].shape[-1])
+
+
+def _half_row_bytes(args: Args, site: Site) -> int | None:
+    return static(args["x"].shape[-1] * args["x"].dtype.itemsize // 2)
 
 
 def _presence(name: str, wanted: str) -> Limit:
@@ -173,9 +178,6 @@ _DIMENSIONS = one_of("the number of dimensions", lambda args, site: args["x"].nd
 # The offset is added to the weight in the weight's own dtype.
 _OFFSET = one_of("the number added to the weight", lambda args, site: args.get("offset", 0), 0, 1)
 _NORM = (_presence("weight", "present"), _DIMENSIONS, _OFFSET)
-_HALF_ROW_BYTES: Measure = lambda args, site: (
-    (n := static(args["x"].shape[-1])) and n * args["x"].dtype.itemsize // 2
-)
 _NO_BIAS = _presence("bias", "absent")
 _JOINED = one_of(
     "the source of gate and up",
@@ -261,7 +263,7 @@ SPECS = {
         "docs; for the 310P, ops-nn's tiling and vllm_ascend/_310p/ops/activation.py",
         CHIPS,
         FLOATS,
-        [_JOINED, multiple_of("half a row in bytes", _HALF_ROW_BYTES, 64, (P310,))],
+        [_JOINED, multiple_of("half a row in bytes", _half_row_bytes, 64, (P310,))],
     ),
     "npu_swiglu_quant": Spec(
         "docs; tests for the offset",
@@ -296,7 +298,7 @@ SPECS = {
             _JOINED,
             _DIMENSIONS,
             at_most("the last dimension", _width("x"), 1024),
-            multiple_of("half a row in bytes", _HALF_ROW_BYTES, 32),
+            multiple_of("half a row in bytes", _half_row_bytes, 32),
             at_most("the number of rows", _most_rows, 200_000),
         ],
     ),

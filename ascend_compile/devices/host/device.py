@@ -27,7 +27,8 @@ class CopyOnWriteStamps(VersionStamps):
     """Sees writes through `.data` too, which leave the version counter alone.
 
     A lazy clone marks the weight's storage copy-on-write, and torch clears that mark before any write. The
-    clone is dropped at once, so nothing is ever copied and the address stays. A marked storage cannot be resized.
+    clone is dropped at once, so nothing is ever copied and the address stays. A marked storage cannot be
+    resized.
     """
 
     sees_every_write = True

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_compile.devices.host.native import is_rowwise, launch, multiplies_pairs, panel_width
+from ascend_compile.fx.sizes import static
 
 _ACTIVATIONS = ("silu", "none", "tanh")
 """As csrc/rowwise.c numbers them. GELU goes by its `approximate`."""
@@ -29,11 +30,8 @@ def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
 def _like(x: Tensor, *_: Any) -> Tensor:
     """Empty, with x's order of dimensions if that keeps rows contiguous."""
-    return (
-        torch.empty_like(x)
-        if x.ndim <= 4 and isinstance(step := x.stride(-1), int) and step == 1
-        else x.new_empty(x.shape)
-    )
+    y = torch.empty_like(x)
+    return y if x.ndim <= 4 and static(y.stride(-1)) == 1 else x.new_empty(x.shape)
 
 
 def _product(x: Tensor, weight: Tensor, *_: Any) -> Tensor:

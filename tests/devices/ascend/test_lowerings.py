@@ -129,6 +129,6 @@ def test_a_device_fault_stops_the_start_and_names_the_flag(use_references, make_
     device = make_device()
     device.synchronize = fault
     with pytest.raises(DeviceFault, match=r"ascend_compile\.disable=rms_norm"):
-        try_kernel(
-            device, "rms_norm", device.kernels[0], ops.rms_norm.examples[0], lambda args: ops.rms_norm(**args)
+        Trial(device, "rms_norm", device.kernels[0]).compare(
+            ops.rms_norm.examples[0], lambda args: ops.rms_norm(**args)
         )

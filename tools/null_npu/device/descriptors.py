@@ -150,6 +150,6 @@ def aclnnNpuFormatCastCalculateSizeAndFormat(
 def _hand_over(values: list[int], out: int, count: int) -> None:
     """Gives the values in memory that the caller frees."""
     address = _malloc(8 * len(values) + 8)
-    (ctypes.c_int64 * len(values)).from_address(address)[:] = values
+    (ctypes.c_int64 * len(values)).from_address(address)[:] = list(values)
     put(out, address)
     put(count, len(values))

@@ -57,7 +57,8 @@ def causal_conv1d_fn(
     """A prefill's convolution. With `head_num`, the result has heads first."""
     out = x.new_empty((head_num, len(x), x.shape[1] // head_num) if head_num else x.shape)
     _launch(
-        "causal_conv1d_fn", _convolve, x=x, weight=weight, bias=bias, states=conv_states, starts=query_start_loc,
+        "causal_conv1d_fn", _convolve, x=x, weight=weight, bias=bias, states=conv_states,
+        starts=query_start_loc,
         slots=cache_indices, resumes=has_initial_state, accepted=None, activation=activation,
         skipped=(pad_slot_id, null_block_id), is_decode=False, out=out,
     )  # fmt: skip
@@ -110,7 +111,8 @@ def recurrent_gated_delta_rule(
 ) -> Tensor:  # fmt: skip
     out = value.new_empty(value.shape)
     _launch(
-        "recurrent_gated_delta_rule", _recur, q=query, k=key, v=value, states=state, beta=beta, g=g, scale=scale,
+        "recurrent_gated_delta_rule", _recur, q=query, k=key, v=value, states=state, beta=beta,
+        g=g, scale=scale,
         lengths=actual_seq_lengths, slots=ssm_state_indices, accepted=num_accepted_tokens, out=out,
     )  # fmt: skip
     return out
@@ -134,7 +136,8 @@ def _recur(
 
 
 def chunk_gated_delta_rule_fwd(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, initial_state: Tensor, cu_seqlens: Sequence[int],
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, initial_state: Tensor,
+    cu_seqlens: Sequence[int],
     scale: float, layout: str, use_qk_l2norm_in_kernel: bool, state_v_first: bool, use_exp2: bool,
     use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool, **chunking: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -144,7 +147,8 @@ def chunk_gated_delta_rule_fwd(
     by_token = v.transpose(1, 2) if layout == "BNSD" else v
     out, final = v.new_empty(by_token.shape), initial_state.new_empty(initial_state.shape)
     _launch(
-        "chunk_gated_delta_rule_fwd", _prefill, q=q, k=k, v=v, g=g, beta=beta, initial=initial_state, scale=scale,
+        "chunk_gated_delta_rule_fwd", _prefill, q=q, k=k, v=v, g=g, beta=beta,
+        initial=initial_state, scale=scale,
         starts=tuple(cu_seqlens), heads_first=layout == "BNSD", normalises=use_qk_l2norm_in_kernel, out=out,
         final=final,
     )  # fmt: skip
@@ -168,7 +172,7 @@ def _prefill(
 def _delta_step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One token. The state is [value heads, value size, key size], and several value heads share a key head."""
+    """One token. The state is [value heads, value size, key size]; several value heads share a key head."""
     q, k = (x.float().repeat_interleave(len(v) // len(x), 0)[:, :, None] for x in (q, k))
     state = state * g.exp()[:, None, None]
     correction = (v.float()[:, :, None] - state @ k) * beta.float()[:, None, None]

@@ -23,7 +23,8 @@ from tools.null_npu.device.memory import require_reachable
 from tools.null_npu.device.streams import Stream, Task, kernel_task, start
 
 _DTYPES = (
-    torch.int8, torch.int16, torch.int32, torch.float16, torch.float32, torch.int64, torch.uint64, torch.uint8,
+    torch.int8, torch.int16, torch.int32, torch.float16, torch.float32, torch.int64, torch.uint64,
+    torch.uint8,
     torch.uint16, torch.uint32, torch.float64, torch.bfloat16,
 )  # fmt: skip
 _REDUCTIONS: tuple[Callable[..., Tensor], ...] = torch.sum, torch.prod, torch.amax, torch.amin

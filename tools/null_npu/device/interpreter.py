@@ -21,7 +21,7 @@ _builder = stock.interpreter_builder
 
 
 def freeze_launch(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], int]:
-    """A call that runs the launch, by its addresses and scalars alone, and returns the bytes that it moved."""
+    """A call that runs the launch, by its addresses and scalars alone, and returns the bytes moved."""
     function = _as_python(kernel.fn)
     bound = kernel.signature.bind(
         *args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names}
@@ -155,7 +155,7 @@ def _teach_any_block_size() -> None:
 
 
 def _patch_language() -> None:
-    """Once and for good. The interpreter would do it at each call of a function, and undo it after a launch."""
+    """Once and for good. The interpreter would do it at each function call, and undo it after a launch."""
     object.__setattr__(_builder.options, "sanitize_overflow", False)
     triton.JITFunction.__call__ = lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs)
     stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))

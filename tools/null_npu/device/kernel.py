@@ -2,9 +2,10 @@
 
     kernel("RmsNorm(input, gamma, double epsilon, out y, out rstd)", references.rms_norm)
 
-The parameters are those of `aclnnRmsNormGetWorkspaceSize`, less the last two. One without a C type is a tensor,
-a scalar or a list. The reference gets those that it names, and returns a value for each `out`. A parameter that
-it does not name must be absent, zero, or the value after its `=`. These words may stand before a parameter:
+The parameters are those of `aclnnRmsNormGetWorkspaceSize`, less the last two. One without a C type is a
+tensor, a scalar or a list. The reference gets those that it names, and returns a value for each `out`. A
+parameter that it does not name must be absent, zero, or the value after its `=`. These words may stand before
+a parameter:
 
     out, inout  the kernel writes it; a reference writes an `inout` itself
     strided     the kernel follows its strides, where CANN would otherwise copy it
@@ -60,7 +61,10 @@ class Kernel:
 
     @property
     def exchanges(self) -> bool:
-        """Whether it is fused with a collective. Its reference then yields each rank's part, and gets theirs."""
+        """Whether it is fused with a collective.
+
+        Its reference then yields each rank's part, and gets theirs.
+        """
         return inspect.isgeneratorfunction(self.reference)
 
     def compute(self, args: Sequence[Any]) -> Any:
@@ -93,7 +97,10 @@ def kernel(
     takes_descriptors: bool = False,
     sizes_its_results: bool = False,
 ) -> None:
-    """Several names may stand before the bracket. With no reference, only the launch's counting is declared."""
+    """Several names may stand before the bracket.
+
+    With no reference, only the launch's counting is declared.
+    """
     names, _, listed = declaration.strip().removesuffix(")").partition("(")
     parameters = [Parameter.parse(text) for text in listed.split(",")]
     wanted = frozenset(inspect.signature(reference).parameters if reference else ())

@@ -1,4 +1,7 @@
-"""The aclnn kernels that the simulated NPU computes. Parameters are in the order in which op-plugin passes them."""
+"""The aclnn kernels that the simulated NPU computes.
+
+Parameters are in the order in which op-plugin passes them.
+"""
 
 from tools.null_npu.device.kernels import (
     attention,

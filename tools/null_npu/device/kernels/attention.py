@@ -43,7 +43,8 @@ def _scatter(
     "scale, rope_offset, offset, double epsilon, str mode, bool with_outputs, out rope, out latent)"
 )
 def _norm_rope_cache(
-    kv: Tensor, gamma: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, rope_cache: Tensor, latent_cache: Tensor,
+    kv: Tensor, gamma: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, rope_cache: Tensor,
+    latent_cache: Tensor,
     epsilon: float, mode: str, with_outputs: bool,
 ) -> Any:  # fmt: skip
     require(mode in ("PA", "PA_BNSD"), f"its reference does not cover the cache mode {mode}")
@@ -56,7 +57,8 @@ def _norm_rope_cache(
 
 
 @computes(
-    "GatherPaKvCache(strided table key_cache, strided table value_cache, blocks, lengths, out keys, out values, "
+    "GatherPaKvCache(strided table key_cache, strided table value_cache, blocks, lengths, out keys, out "
+    "values, "
     "offsets, str mode='Norm', bool is_cumulative)"
 )
 def _gather(
@@ -108,7 +110,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, hidden: Tensor) -> tu
 
 
 _TENSORS = """q, strided table keys, strided table values, shift, table mask, q_lengths, kv_lengths, dequant1,
-    quant1, dequant2, quant2, offset2, antiquant, antioffset, blocks, q_padding, kv_padding, k_scale, k_offset,
+    quant1, dequant2, quant2, offset2, antiquant, antioffset, blocks, q_padding, kv_padding,
+    k_scale, k_offset,
     v_scale, v_offset, k_prefix, v_prefix, prefix_length, q_rope, strided table k_rope, k_rope_scale"""
 _SCALARS = """int heads, double scale, int before, int after, str layout, int kv_heads, int sparse_mode,
     unused int precise, int block_size, int antiquant_mode, bool with_log_sum, int k_mode, int v_mode"""

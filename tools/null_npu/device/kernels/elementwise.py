@@ -28,7 +28,8 @@ def _with_in_place_form(names: str, others: str, function: Function) -> None:
     kernel(" ".join(f"Inplace{name}" for name in names.split()) + f"(inout x{rest})", in_place)
 
 
-for _name in ["Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Log1p", "Log2", "Neg", "Reciprocal", "Relu", "Round", "Rsqrt", "Sigmoid"]:
+_UNARY = "Abs Ceil Cos Erf Exp Floor Log Log1p Log2 Neg Reciprocal Relu Round Rsqrt Sigmoid"
+for _name in _UNARY.split():
     _with_in_place_form(_name, "", getattr(torch, _name.lower()))
 for _name in ["Sign", "Sin", "Sqrt", "Tanh", "IsFinite", "IsInf", "IsPosInf", "IsNegInf"]:
     _with_in_place_form(_name, "", getattr(torch, _name.lower()))

@@ -11,7 +11,8 @@ from tools.null_npu.device.kernels.matmuls import matmul
 
 
 @computes(
-    "MoeGatingTopK(x, bias, int k, int kept_groups, int groups, int group_mode, int renormalises, int sigmoid, "
+    "MoeGatingTopK(x, bias, int k, int kept_groups, int groups, int group_mode, int renormalises, int "
+    "sigmoid, "
     "unused bool with_scores, double factor, double epsilon, out weights, out experts, out scores)"
 )
 def _choose(

@@ -26,7 +26,8 @@ kernel(
     ref.add_rms_norm_cast,
 )
 kernel(
-    "AddLayerNorm(x1, x2, gamma, beta, bias, double epsilon, bool additional_output, out y, out mean, out rstd, "
+    "AddLayerNorm(x1, x2, gamma, beta, bias, double epsilon, bool additional_output, out y, out mean, out "
+    "rstd, "
     "out total)",
     ref.add_layer_norm,
 )
@@ -89,7 +90,8 @@ def _swiglu(x: Tensor, dim: int) -> Any:
 
 
 @computes(
-    "SwiGluQuantV2(x, smooth, offsets, groups, bool activate_left, str mode, int list_type, unused dtype dtype, "
+    "SwiGluQuantV2(x, smooth, offsets, groups, bool activate_left, str mode, int list_type, unused dtype "
+    "dtype, "
     "out y, out scale)"
 )
 def _swiglu_quant(x: Tensor, smooth: Tensor, offsets: Tensor, activate_left: bool, mode: str) -> Any:
@@ -102,7 +104,8 @@ _DEQUANT = "x, weight_scale, x_scale, bias, smooth, offset, groups, bool activat
 
 @computes(f"DequantSwigluQuant({_DEQUANT}, out y, out scale)")
 @computes(
-    f"DequantSwigluQuantV2({_DEQUANT}, unused int dtype, unused str rounding, unused int dim, int swiglu_mode, "
+    f"DequantSwigluQuantV2({_DEQUANT}, unused int dtype, unused str rounding, unused int dim, int "
+    "swiglu_mode, "
     "unused double limit, unused double alpha, unused double glu_bias, out y, out scale)"
 )
 def _dequant_swiglu_quant(x: Tensor, activate_left: bool, mode: str) -> Any:

@@ -34,7 +34,8 @@ def _transpose_bmm(x: Tensor, y: Tensor, x_order: list[int], y_order: list[int],
 
 
 @computes(
-    "QuantMatmulV5 QuantMatmulWeightNz(matrix x, matrix nz weight, x_scale, scale, y_scale, x_offset, offset, "
+    "QuantMatmulV5 QuantMatmulWeightNz(matrix x, matrix nz weight, x_scale, scale, y_scale, x_offset, "
+    "offset, "
     "y_offset, bias, bool x_transposed, bool transposed, int group_size, out result)"
 )
 def quant_matmul(
