@@ -73,7 +73,7 @@ class Cache:
 
     def load_timings(self, key: str) -> list[Timing] | None:
         """What an earlier self-check measured of a kernel that gave right results; None if there was none."""
-        if not os.path.exists(path := self._folder / f"verdict-{key}.json"):  # noqa: PTH110  (never raises)
+        if not os.path.exists(path := self._folder / "verdicts" / f"{key}.json"):  # noqa: PTH110  (never raises)
             return None
         try:
             return as_type(list[Timing], read_versioned(path, "verdict", FORMAT).get("timings"), str(path))
@@ -83,7 +83,7 @@ class Cache:
 
     def store_timings(self, key: str, timings: list[Timing]) -> None:
         content = {"format": FORMAT, "timings": list(map(dataclasses.asdict, timings))}
-        self._write(self._folder / f"verdict-{key}.json", content)
+        self._write(self._folder / "verdicts" / f"{key}.json", content)
 
     def _remember(self, factors: Mapping[str, Any]) -> None:
         record = {"format": FORMAT, "factors": factors, "context": self._context}

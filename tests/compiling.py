@@ -69,6 +69,7 @@ class Outcome:
 @dataclass
 class Trial:
     folder: Path
+    keeps_layouts = True
 
     def compile(self, function, dynamic=None, **options):
         self.dump = self.folder / f"dump_{len(list(self.folder.glob('dump_*')))}"
@@ -92,6 +93,8 @@ class Trial:
                     tensor.copy_(original * factor if original.is_floating_point() else original)
             calls.append((compiled(*mine), function(*theirs)))
             assert_same((calls[-1][0], mine), (calls[-1][1], theirs))
+            if self.keeps_layouts:
+                assert_same_memory((mine, calls[-1][0]), (theirs, calls[-1][1]))
         inputs = {t.untyped_storage().data_ptr() for t in tree_leaves(mine) if isinstance(t, torch.Tensor)}
         for got, want in calls:  # a later call must not have overwritten an earlier result
             for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):

@@ -2,7 +2,7 @@
 
     tools/run host python -m tests.fuzzing --minutes 30
 
-That tries fresh seeds, and prints the source of each graph that fails. `--first-seed N` starts at a known one.
+That tries fresh seeds, and prints the source of each graph that fails. `--first-seed N` repeats a run.
 """
 
 import argparse
@@ -169,20 +169,33 @@ def try_seed(seed, folder):
     except Exception as ours:
         torch._dynamo.reset()
         try:
-            compare(program, torch.compile(program.function(), backend="eager", dynamic=program.options["dynamic"]))
+            compare(
+                program,
+                torch.compile(program.function(), backend="eager", dynamic=program.options["dynamic"]),
+            )
         except Exception:
             return "fails under Dynamo alone"
-        raise AssertionError(f"seed {seed}: {program.inputs}; {program.options}\n{program.source}\n{ours!r}") from ours
+        raise AssertionError(
+            f"seed {seed}: {program.inputs}; {program.options}\n{program.source}\n{ours!r}"
+        ) from ours
     if not trial.dump.exists():
         return "has no graph"
     outcome = trial.outcome
     assert "compiling failed" not in outcome.why("compile"), f"seed {seed}: {outcome.why('compile')}"
     assert "self-check" not in str(outcome.report["remarks"]), f"seed {seed}: {outcome.report['remarks']}"
-    return "runs unchanged" if outcome.why("compile") else "replays" if outcome.report["graphs"] else "is compiled"
+    return (
+        "runs unchanged"
+        if outcome.why("compile")
+        else "replays"
+        if outcome.report["graphs"]
+        else "is compiled"
+    )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--first-seed", type=int, default=random.randrange(1 << 40))
     args, counts = parser.parse_args(), Counter()

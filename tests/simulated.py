@@ -61,8 +61,8 @@ def _mostly_the_embedding(width):
     return torch.cat([torch.eye(width), 0.3 * width**-0.5 * torch.randn(width, width)], 1).bfloat16()
 
 
-def eagle(folder):
-    write_checkpoint("llama", folder, mixing=_WEAK_LAYERS)
+def eagle(folder, target="llama"):
+    write_checkpoint(target, folder, mixing=_WEAK_LAYERS)
     drafter = write_checkpoint("llama", folder / "drafter", 1, _WEAK_LAYERS, num_hidden_layers=1)
     weights = load_file(drafter / "model.safetensors")
     layer = {k.removeprefix("model."): v for k, v in weights.items() if "layers" in k and "input_" not in k}

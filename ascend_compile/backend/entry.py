@@ -199,16 +199,20 @@ def _specialise_float_settings(graph: GraphModule) -> None:
 
     Ask it, as Inductor does, to trace again with attributes and epsilons as constants.
     """
-    names = []
-    for node in graph.graph.nodes:
-        if isinstance(value := node.meta.get("example_value"), torch.SymFloat):
-            size: Any = value.node
-            for symbol in size.expr.free_symbols:
-                is_attribute = "AttrSource" in repr(size.shape_env.var_to_sources.get(symbol))
-                if symbol_is_type(symbol, SymT.FLOAT) and (
-                    is_attribute or any(map(_takes_an_epsilon, node.users))
-                ):
-                    names += [] if TensorifyState.should_specialize(symbol.name) else [symbol.name]
+    floats = {
+        node: value.node
+        for node in graph.graph.nodes
+        if isinstance(value := node.meta.get("example_value"), torch.SymFloat)
+    }
+    epsilons = {value.expr for node, value in floats.items() if any(map(_takes_an_epsilon, node.users))}
+    sources = next(iter(floats.values())).shape_env.var_to_sources if floats else {}
+    names = [
+        symbol.name
+        for symbol, origins in sources.items()
+        if symbol_is_type(symbol, SymT.FLOAT)
+        and ("AttrSource" in repr(origins) or symbol in epsilons)
+        and not TensorifyState.should_specialize(symbol.name)
+    ]
     for name in names:
         TensorifyState.specialize(name)
     if names:

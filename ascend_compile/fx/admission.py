@@ -26,7 +26,16 @@ MODE_SWITCHES = (
     _EXIT_INFERENCE,
 )
 """The switches whose meaning we know. Tracing leaves them out."""
-_WITHOUT_EFFECT = (torch._check, torch._check_is_size, torch._assert, torch._C._log_api_usage_once)
+_WITHOUT_EFFECT = (
+    torch.Size,
+    torch.sym_max,
+    torch.sym_min,
+    torch.sym_sum,
+    torch._check,
+    torch._check_is_size,
+    torch._assert,
+    torch._C._log_api_usage_once,
+)
 _ARITHMETIC = ("_operator", "math", "builtins")
 _LIBRARIES_OF_MODES = ("streams", "profiler")
 
@@ -79,12 +88,8 @@ def _is_seen_by_tracing(node: Node) -> bool:
         return str(target).partition(".")[0] not in _LIBRARIES_OF_MODES
     if target in MODE_SWITCHES or target in _WITHOUT_EFFECT or _tensors(node, *node.all_input_nodes):
         return True
-    is_symbolic = isinstance(node.meta.get("example_value"), py_sym_types)
-    return (
-        is_symbolic
-        or getattr(target, "__module__", None) in _ARITHMETIC
-        or getattr(target, "__name__", "").startswith("sym_")
-    )
+    is_a_size = isinstance(node.meta.get("example_value"), (*py_sym_types, torch.Size))
+    return is_a_size or getattr(target, "__module__", None) in _ARITHMETIC
 
 
 def _require_plain(node: Node, tensor: Tensor) -> None:

@@ -55,7 +55,7 @@ def aliased(node: Node) -> list[Node]:
         return []
     if not isinstance(target, OpOverload) or not is_understood(node):
         return _tensor_inputs(node)
-    if target.is_view:
+    if target.is_view or is_aten(node, "type_as"):
         return _tensor_inputs(node)[:1]
     if node.meta.get("is_view") or torch.Tag.maybe_aliasing_or_mutating in target.tags:
         return written(node) or _tensor_inputs(node)

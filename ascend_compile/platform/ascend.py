@@ -60,9 +60,10 @@ def config_update(original: Hook) -> Any:
         # vllm-ascend turns compilation off with the graphs. Ours is worth having without them.
         if mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager:
             config.mode = mode
-        from vllm_ascend.utils import enable_sp
+        if asked.options.enable:
+            from vllm_ascend.utils import enable_sp
 
-        collectives.give_prefill_its_own_range(vllm_config, _chip(), enable_sp(vllm_config))
+            collectives.give_prefill_its_own_range(vllm_config, _chip(), enable_sp(vllm_config))
         request.use_our_worker(vllm_config)
 
     return classmethod(check_and_update_config)

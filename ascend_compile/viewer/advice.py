@@ -10,7 +10,8 @@ _BY_REASON = {
     r"the last dimension is \d+, and must be at most": (
         "A larger --tensor-parallel-size leaves each rank fewer columns."
     ),
-    r"smallest batch of this compile range": "Nothing: it fires in the prefill range, where it is faster.",
+    r"smallest batch": "Name the rule in the option enable, which gives it a range of its own.",
+    r"was slower in its self-check": "Nothing: the nodes that stay are faster on your device.",
     r"the dtype is \S+, and must be": "Serve with a --dtype that the kernel takes.",
     r"it is not installed": "Install vllm-ascend with its custom ops and triton-ascend.",
     r"no C compiler": "Install a C compiler, or point CC at one.",
@@ -19,8 +20,8 @@ _BY_REASON = {
     r"writes in place": "Make that write out of place, or move it out from between the pattern's ops.",
     r"epsilon is": "Give the norm its epsilon as a Python float.",
     r"broadcasts or mixes dtypes": "Give both terms of the add one shape and one dtype.",
-    r"converted at every step": "Use -O2 or above with rule fold_weights, which converts the scale once.",
-    r"not a parameter whose changes we can follow": "Make the weight an nn.Parameter that owns its memory.",
+    r"converted at every step": "Turn on rule fold_weights, which converts the scale once.",
+    r"cannot see every write": "Set enable=pack_weights, if nothing writes weights through .data or NumPy.",
     r"gradients are needed": "Call the model under torch.no_grad() or torch.inference_mode().",
     r"autocast": "Cast the model to that dtype, and call it without autocast.",
     r"reads a value on the host": "Keep the value in a tensor, as torch.where does for a branch.",

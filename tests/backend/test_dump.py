@@ -1,6 +1,6 @@
 import json
+import re
 
-import pytest
 import torch
 
 from ascend_compile.passes import driver
@@ -40,10 +40,8 @@ def test_a_crash_in_a_pass_saves_the_graph_and_the_options(trial, monkeypatch):
         return 1 / 0 if rule == "swiglu" else commit(*args, rule=rule, **meta)
 
     monkeypatch.setattr(driver, "_commit", crash)
-    with pytest.raises(
-        Exception, match=r"pass swiglu crashed with ZeroDivisionError.*disable=swiglu"
-    ) as error:
-        run(trial, level=3)
+    reason = trial(Block(), torch.randn(3, 64), torch.randn(3, 64), level=3).why("compile")
+    assert re.search(r"pass swiglu crashed with ZeroDivisionError.*disable=swiglu", reason)
     (saved,) = trial.dump.glob("crash_*")
-    assert str(saved) in str(error.value) and "silu" in (saved / "dynamo_graph.py").read_text()
+    assert str(saved) in reason and "silu" in (saved / "dynamo_graph.py").read_text()
     assert json.loads((saved / "options.json").read_text())["options"]["level"] == 3

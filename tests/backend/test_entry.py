@@ -24,7 +24,7 @@ def rows(count=3, dtype=torch.float32):
     ],
 )
 def test_levels(trial, level, fused):
-    assert trial(Block(), *rows(), level=level).fused == fused
+    assert trial(Block(), *rows(), level=level, enable=["pack_weights"] * (level == 3)).fused == fused
 
 
 def test_disable_leaves_a_rule_out(trial):

@@ -1,9 +1,11 @@
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 
+from ascend_compile.cli import main
 from tests.commands import ascend_compile
 from tests.compiling import Block
 
@@ -31,7 +33,7 @@ def test_a_lost_fusion_exits_with_1_and_a_gain_does_not(dumped):
 
 
 def test_a_fusion_that_joins_a_larger_one_is_not_lost(dumped):
-    done = ascend_compile("diff", dumped(disable="add_rms_norm"), dumped(level=3), "--json")
+    done = ascend_compile("diff", dumped(disable="add_rms_norm"), dumped(enable="pack_weights"), "--json")
     assert (done.status, done.json["gained"]) == (0, {"add_rms_norm": 1, "pack_weights": 2})
 
 
@@ -60,6 +62,25 @@ def test_a_report_with_only_the_promised_fields_opens(tmp_path):
     assert ascend_compile("diff", tmp_path, tmp_path).status == 0
 
 
+def with_one_field_changed(value):
+    """Each way to put a value of another type in one place."""
+    yield from (None, True, -1, 1e999, "7", [], [[]], {}, {"a": {}})
+    for key, item in (
+        enumerate(value[:1]) if isinstance(value, list) else value.items() if isinstance(value, dict) else ()
+    ):
+        for changed in with_one_field_changed(item):
+            yield [changed, *value[1:]] if isinstance(value, list) else value | {key: changed}
+
+
+def test_a_field_of_the_wrong_type_is_never_a_traceback(dumped, tmp_path, capsys):
+    good, statuses = dumped(level=3), Counter()
+    for report in with_one_field_changed(json.loads((good / "report.json").read_text())):
+        (bad := tmp_path / "bad.json").write_text(json.dumps(report))
+        statuses.update(main(["diff", *map(str, pair)]) for pair in ((good, bad), (bad, good)))
+    assert statuses[2] > statuses[0] > 0
+    assert "launches.after cannot be '7', a str" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -68,6 +89,8 @@ def test_a_report_with_only_the_promised_fields_opens(tmp_path):
         ('{"format": 1}', "not a whole report"),
         ('{"format": 2}', "in format 2"),
         ("[]", "no format number"),
+        pytest.param("[" * 100_000, "cannot read", id="deep"),
+        pytest.param(" " * (65 << 20), "larger than 64 MiB", id="huge"),
     ],
 )
 def test_bad_reports(tmp_path, content, cause):

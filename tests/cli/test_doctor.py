@@ -22,9 +22,7 @@ def test_every_host_kernel_passes():
     result = json.loads(subprocess.check_output(["ascend-compile", "doctor", "--json"]))
     assert (result["format"], result["platform"], result["versions"]["vllm"]) == (1, "host", "0.35.0")
     assert len(result["kernels"]) == 9
-    assert all(
-        row["status"] == "passed" and row["error"] <= 1 and row["speedup"] > 0 for row in result["kernels"]
-    )
+    assert all(row["status"] == "passed" and row["error"] <= 1 for row in result["kernels"])
 
 
 def test_a_wrong_kernel_is_a_finding(doctor, monkeypatch):

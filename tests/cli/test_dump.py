@@ -31,12 +31,12 @@ def dump(folder, model, *flags):
 def test_a_target_shows_what_would_fuse_and_which_limit_stops_a_rule(tmp_path):
     (tmp_path / "dump").mkdir()
     (tmp_path / "dump/notes.py").write_text("mine")
-    done = dump(tmp_path, write_model("qwen3-32b", tmp_path / "model"), "--target=a2")
+    done = dump(tmp_path, write_model("qwen3-head-64", tmp_path / "model"), "--target=a2")
     assert done.status == 0, done.err
     assert (
         "6 x add_rms_norm (npu::npu_add_rms_norm)" in done.out and "3 x qk_norm_rope at qwen3.py:" in done.out
     )
-    assert "is 96768, and must be at most 87040" in done.out and "--tensor-parallel-size" in done.out
+    assert "the head size is 64, and must be 128" in done.out
     report = json.loads((tmp_path / "dump/report.json").read_text())
     assert report["launches"]["before"] > 2 * report["launches"]["after"] > 0
     assert {graph["mode"] for graph in report["graphs"] if graph["estimated"]} == {"FULL", "PIECEWISE"}
@@ -45,9 +45,11 @@ def test_a_target_shows_what_would_fuse_and_which_limit_stops_a_rule(tmp_path):
 
 
 @slow
-def test_following_the_advice_makes_the_rule_fire(tmp_path):
-    done = dump(tmp_path, write_model("qwen3-32b", tmp_path / "model"), "--target=A2", "-tp=2", "--json")
-    assert Outcome(done.json).fused["matmul_all_reduce"] == 6 and not Outcome(done.json).why("qk_norm_rope")
+@pytest.mark.parametrize(("chip", "fused", "pieces"), [("A2", 6, 8), ("A3", 0, 4)])
+def test_an_opt_in_rule_gets_a_compile_range_only_where_it_can_fire(tmp_path, chip, fused, pieces):
+    flags = f"--target={chip}", "-tp=2", "-cc.inductor_compile_config.ascend_compile.enable=matmul_all_reduce"
+    report = dump(tmp_path, write_model("qwen3-32b", tmp_path / "model"), *flags, "--json").json
+    assert (Outcome(report).fused["matmul_all_reduce"], report["pieces"]) == (fused, pieces)
 
 
 @slow

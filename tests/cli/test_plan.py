@@ -62,6 +62,9 @@ def test_a_file_as_people_save_it_gives_the_clean_answer(plan, content):
     ("content", "cause"),
     [
         ("", "no steps"),
+        ("step,batch_size\n1001,8\n1002,8\n", "a row for each step"),
+        ("tokens,request_id\n8,1\n8,2\n", "a row for each step"),
+        ("timestamp,tokens\n1700000000,8\n", "a row for each step"),
         (CLEAN.replace("5,", "#REF!,"), "line 3: '#REF!'"),
         (CLEAN.replace("1200", "1,200"), "line 2 has more cells"),
         (CLEAN.replace("1200", "1.200"), "line 2: '1.200'"),

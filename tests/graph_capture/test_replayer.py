@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -45,7 +47,32 @@ def test_a_graph_over_the_memory_budget_is_dropped():
     run, _, refusals = replayer(lambda x: [x + 1], max_bytes=1000)
     for _ in range(3):
         assert_same(run(torch.zeros(1000)), [torch.ones(1000)])
-    assert refusals == ["the graphs need 4032 bytes, and max_graph_bytes is 1000"]
+    assert refusals == ["the graphs need 8032 bytes, and max_graph_bytes is 1000"]
+
+
+def test_the_budget_counts_the_copies_of_inputs():
+    run, _, refusals = replayer(lambda x: [x.sum()], max_bytes=1000)
+    for _ in range(3):
+        run(torch.zeros(1000))
+    assert refusals == ["the graphs need 4064 bytes, and max_graph_bytes is 1000"]
+
+
+def test_growing_shapes_share_their_memory():
+    run, captures, refusals = replayer(lambda x: [x.sin().sum(0)], max_bytes=90 << 20)
+    for rows in range(5000, 5012):  # 20 MiB for the input, and as much for its sine
+        for _ in range(2):
+            run(torch.ones(rows, 1024))
+    assert (len(captures), refusals) == (12, [])
+
+
+def test_a_pool_gives_back_the_memory_of_graphs_that_have_gone():
+    pool = HostPool()
+    with pool.capture() as graph:
+        torch.ones(1000).sin()
+    assert pool.size() == 2 * 4032
+    del graph
+    gc.collect()
+    assert pool.size() == 0
 
 
 def test_a_host_read_runs_uncaptured_with_a_remark():

@@ -48,6 +48,8 @@ def test_a_missing_name_is_found_without_importing_it(tmp_path):
     package = shutil.copytree(
         compat._installed(), tmp_path / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a)
     )
+    (package / "model_executor/model_loader/utils.py").unlink()  # which only `dump` needs
+    assert compat.obstacle("ascend", "0.36.0", package) is None
     (package / "compilation/counter.py").unlink()
     assert (
         compat.obstacle("ascend", "0.36.0", package)

@@ -28,6 +28,23 @@ def test_it_steps_through_the_final_releases_and_then_needs_no_index(index, plug
     assert upstream("1.2", "1.2", plugin).status == 0
 
 
+def test_a_release_that_came_out_since_the_last_run_and_has_only_an_x86_wheel(index, plugin):
+    later = (index / "vllm-1.1-py3-none-any.whl").rename(index.parent / "later")
+    assert steps(upstream("1.0", "1.2", plugin, "--json")) == [("1.2", 1)]
+    later.rename(index / "vllm-1.1-py3-none-manylinux_2_44_x86_64.whl")  # which fits no machine yet
+    assert steps(upstream("1.0", "1.2", plugin, "--json")) == [("1.1", 0), ("1.2", 1)]
+
+
+def test_a_yanked_release_can_be_named(index, plugin, tmp_path, monkeypatch):
+    links = (
+        f'<a href="{wheel.as_uri()}"{" data-yanked=broken" * ("-1.0-" in wheel.name)}>{wheel.name}</a>'
+        for wheel in index.iterdir()
+    )
+    (page := tmp_path / "index.html").write_text("<!DOCTYPE html>" + "".join(links))
+    monkeypatch.setenv("PIP_FIND_LINKS", str(page))
+    assert steps(upstream("1.0", "1.2", plugin, "--json")) == [("1.1", 0), ("1.2", 1)]
+
+
 def test_wheels_folders_and_refs(index, plugin, tmp_path):
     checkout, wheel = tmp_path / "checkout", index / "vllm-1.0-py3-none-any.whl"
     git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]

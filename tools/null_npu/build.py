@@ -16,7 +16,7 @@ LINKED = re.compile(
     r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)"
 )
 LOOKED_UP = re.compile(rb"(?<!\w)(?:acl(?:nn|rt|mdl|op|Create|Destroy|Get|Set|sys)|Hccl)\w+(?=\0)")
-OPENED = {"libopapi.so", "libnnopbase.so"}
+OPENED = {"libascendsk.so", "libopapi.so", "libnnopbase.so"}
 LAUNCHES = re.compile(
     r"aclnn|aclopCompileAndExecute|aclrtLaunch|aclrtlaunch|rtKernelLaunch|aclrtMemcpyBatch"
     r"|Hccl(All|Reduce|Broadcast|Send|Recv|Batch|Scatter)"

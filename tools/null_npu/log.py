@@ -30,10 +30,13 @@ class LaunchLog:
         """The launches of all graphs together."""
         return sum(len(kernels(graph)) for graph in self.graphs())
 
+    def largest_full_graph(self) -> list[str]:
+        return kernels(self.full_graphs()[0])
+
     def layer(self) -> list[str]:
         """The launches from one attention call to the next, in the first FULL graph, which is the largest."""
         return kernels(" ".join(self.full_graphs()[0]).split("aclmdlRICaptureTaskGrpBegin")[1].split())
 
 
 def kernels(lines: list[str]) -> list[str]:
-    return [line.removeprefix("aclnn") for line in lines if not line.startswith("aclmdl")]
+    return [line.removeprefix("aclnn") for line in lines if not line.startswith(("aclmdl", "aclsk"))]

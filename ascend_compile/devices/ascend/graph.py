@@ -49,8 +49,9 @@ def advice() -> Iterator[None]:
 class _Segments:
     """One aclgraph, or several with the calls that interrupted the capture between them."""
 
-    def __init__(self, card: torch.device, pool: Any, super_kernels: bool) -> None:
-        self._card, self._pool, self._super_kernels = card, pool, super_kernels
+    def __init__(self, card: torch.device, pool: Any) -> None:
+        self._card, self._pool = card, pool
+        self.graphs: list[Any] = []
         self._calls: list[Callable[[], Any]] = []
         self._open: Any = None
 
@@ -63,8 +64,7 @@ class _Segments:
         graph, self._open = self._open, None
         if graph is not None:
             graph.capture_end()
-            if self._super_kernels:
-                graph.super_kernel_optimize()
+            self.graphs.append(graph)
             self._calls.append(graph.replay)
 
     def interrupt(self, call: Callable[[], Any]) -> Any:
@@ -96,7 +96,7 @@ class AclGraphPool(GraphPool):
     @contextlib.contextmanager
     def capture(self, check: bool = False) -> Iterator[Graph]:
         # Not torch.npu.graph: that empties both caches for every piece, and a failure leaves its stream set.
-        segments, watch = _Segments(self._card, self._handle(), self._super_kernels), AclWatch(check)
+        segments, watch = _Segments(self._card, self._handle()), AclWatch(check)
         self._graphs.add(segments)
         torch_npu.npu.synchronize(self._card)
         with advice(), torch_npu.npu.device(self._card), torch_npu.npu.stream(self._stream):
@@ -106,6 +106,8 @@ class AclGraphPool(GraphPool):
                     yield Graph(segments.replay, watch, segments.interrupt)
             finally:
                 segments.end()
+        for graph in segments.graphs if self._super_kernels else ():
+            graph.super_kernel_optimize()
 
     def _own_handle(self) -> Any:
         if not self._graphs:  # a pool whose graphs have all gone may not be used again

@@ -12,10 +12,13 @@ from ascend_compile.backend.job import Job
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.options import Options
+from ascend_compile.passes.rules import LEVELS
 from ascend_compile.platform.ascend import load_kernels
 from ascend_compile.report import Report
 from tests.compiling import Trial
+from tools.forked import Forked
 from tools.null_npu import references
+from tools.null_npu.engine import SIMULATED
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +26,14 @@ def _real_schemas():
     import vllm_ascend.ops.linear  # noqa: F401
 
     load_kernels()
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    """A test that takes this runs in a process whose NPU computes."""
+    env = {**SIMULATED, "NULL_NPU_LOG": str(tmp_path_factory.mktemp("log"))}
+    with contextlib.closing(Forked(dict, env=env)) as process:
+        yield process
 
 
 @pytest.fixture
@@ -48,16 +59,22 @@ class AscendTrial(Trial):
 
     make_device: object = None
     cache: object = None
+    keeps_layouts = False  # as for vLLM's pieces
 
-    def compile(self, function, chip="A2", tokens=None, batch_invariant=False, **options):
+    def compile(self, function, chip="A2", tokens=None, batch_invariant=False, ruled_out=None, **options):
         self.dump = self.folder
 
         def backend(graph, inputs):
             fakes = [node.meta["example_value"] for node in placeholders(graph.graph)]
             weights = [i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.ndim == 1]
-            device, report = self.make_device(chip, batch_invariant=batch_invariant), Report(chip)
+            device, report = (
+                self.make_device(chip, batch_invariant=batch_invariant, ruled_out=ruled_out),
+                Report(chip),
+            )
             dump = Dump(options["dump_dir"], report) if "dump_dir" in options else None
-            compiler = Compiler(Options(**{"level": 3} | options), device, report, self.cache, dump=dump)
+            compiler = Compiler(
+                Options.parse({"level": 3} | options, LEVELS), device, report, self.cache, dump=dump
+            )
             program = compiler.compile(Job(graph, fakes, weights, tokens))
             report.write(self.dump)
             return lambda *args: (compiler.derived.refresh(), program(*args))[1]

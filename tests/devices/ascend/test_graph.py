@@ -1,11 +1,12 @@
 """`torch.compile` on NPU tensors, with torch_npu alone."""
 
+import gc
 import sys
 
 import pytest
 import torch
 
-from tests.compiling import Block
+from tests.compiling import Block, Trial, assert_same, rms
 from tools.null_npu.log import LaunchLog
 
 
@@ -39,3 +40,58 @@ def test_a_missing_torchair_is_named(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu.dynamo", None)
     with pytest.raises(Exception, match="torchair could not be imported"):
         run(self_check=False, executor="torchair")
+
+
+def small_layer(x):
+    return rms(x, x[0]).sin()
+
+
+def follows_eager(compiled, function, device="npu", rows=4):
+    for x in torch.randn(4, rows, 64):
+        assert_same(compiled(x.to(device)).cpu(), function(x))
+
+
+def test_tensors_on_another_card_are_captured_there(simulated, tmp_path):
+    trial = Trial(tmp_path)
+    torch._dynamo.reset()
+    torch.npu.set_device(0)
+    follows_eager(trial.compile(small_layer), small_layer, "npu:1")
+    assert trial.outcome.report["graphs"] and not trial.outcome.why("capture")
+
+
+@pytest.mark.parametrize("warm_ups", [0, 1, 3])
+def test_the_callers_own_capture_holds_our_kernels(simulated, tmp_path, warm_ups):
+    torch._dynamo.reset()
+    compiled, x, graph = Trial(tmp_path).compile(small_layer), torch.ones(4, 64).npu(), torch.npu.NPUGraph()
+    for _ in range(warm_ups):
+        compiled(x)
+    with torch.npu.graph(graph):
+        y = compiled(x)
+    x.copy_(fresh := torch.randn(4, 64))
+    graph.replay()
+    assert_same(y.cpu(), small_layer(fresh))
+
+
+def test_a_capture_after_every_graph_was_evicted(simulated, tmp_path):
+    trial = Trial(tmp_path)
+    torch._dynamo.reset()
+    compiled = trial.compile(small_layer, dynamic=True, max_graphs=1)
+    for rows in 4, 5:
+        follows_eager(compiled, small_layer, rows=rows)
+        gc.collect()
+    assert len(trial.outcome.report["graphs"]) == 2 and not trial.outcome.why("capture")
+
+
+def test_a_stream_switch_is_not_dropped(simulated, tmp_path):
+    side, trial = torch.npu.Stream(), Trial(tmp_path)
+
+    def on_the_side(x):
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            y = small_layer(x)
+        torch.npu.current_stream().wait_stream(side)
+        return y + 1
+
+    torch._dynamo.reset()
+    follows_eager(trial.compile(on_the_side), lambda x: small_layer(x) + 1)
+    assert "a mode or a stream" in trial.outcome.why("compile")

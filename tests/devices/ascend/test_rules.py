@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ascend_compile import ops
 from tests.compiling import rms, rotate_half, rotate_pairs
 
 npu, vllm = torch.ops.npu, torch.ops.vllm
 WIDTH = 128
+OPTED_IN = {"enable": "matmul_all_reduce"}
 
 
 @pytest.fixture
@@ -217,6 +219,7 @@ def attention_front(heads=4, kv_heads=2, head=128, eps=(1e-6, 1e-6), v_norm=Fals
     [
         ({}, "A2", "qkv_rmsnorm_rope"),
         ({"heads": 6, "kv_heads": 3, "eps": (3e-4, 3e-4)}, "A3", "qkv_rmsnorm_rope"),
+        ({"heads": 96, "kv_heads": 8}, "A2", "qkv_rmsnorm_rope"),
         ({}, "950", "qkv_rmsnorm_rope_simt"),
         ({"head": 256, "v_norm": True}, "A2", "qkv_rmsnorm_rope_vnorm"),
     ],
@@ -229,7 +232,6 @@ def test_qk_norm_rope(ascend, model, chip, kernel):
     ("model", "chip", "reason"),
     [
         ({"head": 64}, "A2", "the head size is 64, and must be 128"),
-        ({"heads": 64, "kv_heads": 8}, "A2", "one token's vector buffer is 96768, and must be at most 87040"),
         ({"neox": False}, "A2", "the RoPE style is interleaved"),
         ({"eps": (1e-6, 1e-5)}, "A2", "the norms differ in epsilon"),
         ({}, "310P", "this chip is 310P"),
@@ -256,11 +258,11 @@ def all_gather(x, weight):
     [
         (all_reduce, 513, "npu::npu_mm_all_reduce_base"),
         (reduce_scatter, 5, "npu::npu_mm_reduce_scatter_base"),
-        (all_gather, 4, "npu::npu_all_gather_base_mm"),
+        (all_gather, 1024, "npu::npu_all_gather_base_mm"),
     ],
 )
 def test_a_matmul_with_its_collective(ascend, function, tokens, kernel):
-    assert ascend(function, half(tokens, 256), half(16, 256)).kernels == [kernel]
+    assert ascend(function, half(tokens, 256), half(16, 256), **OPTED_IN).kernels == [kernel]
 
 
 @pytest.mark.parametrize(
@@ -309,9 +311,87 @@ def test_a_matmul_with_its_collective(ascend, function, tokens, kernel):
             {},
             "two tensors, which would need a copy",
         ),
-        ("geglu", gated(F.gelu), [(4, 2048)], {"self_check": False}, "npu::npu_geglu is unconfirmed"),
+        ("all_gather_matmul", all_gather, [(512, 256), (16, 256)], {}, "is 512, and must be at least 1024"),
+        (
+            "matmul_reduce_scatter",
+            lambda x, w: vllm.reduce_scatter(vllm.unquantized_gemm(x, w), 0, 16, "tp"),
+            [(32, 256), (16, 256)],
+            {"chip": "A3"},
+            "ranks is 16, and must be 2 or 4 or 8",
+        ),
+        (
+            "matmul_reduce_scatter",
+            reduce_scatter,
+            [(4, 256), (16, 256)],
+            {"ruled_out": {ops.matmul_reduce_scatter: "MegaMoe"}},
+            "MegaMoe",
+        ),
+        (
+            "rms_norm",
+            lambda x, w: rms(x.float(), w.float() + 1e5).bfloat16(),
+            [(4, 32), (32,)],
+            {},
+            "the number added to the weight is 100000.0",
+        ),
+        (
+            "rope",
+            lambda q, k, table: lookup(torch.arange(5), q, k, table),
+            [(5, 43 * 128), (5, 128), (16, 128)],
+            {},
+            "is 5504, and must be at most 5376",
+        ),
     ],
 )
 def test_outside_a_limit(ascend, rule, function, shapes, how, reason):
-    outcome = ascend(function, *(half(*shape) for shape in shapes), **how)
+    outcome = ascend(function, *(half(*shape) for shape in shapes), **how, **OPTED_IN)
     assert reason in outcome.why(rule) and rule not in outcome.fused
+
+
+def test_an_unconfirmed_kernel_needs_the_self_check(ascend):
+    quantise = quantiser("dynamic")
+    outcome = ascend(lambda x: quantise(npu.npu_swiglu(x)), half(3, 2 * WIDTH), self_check=False)
+    assert "npu::npu_dequant_swiglu_quant is unconfirmed" in outcome.why("swiglu_quant")
+
+
+@pytest.mark.parametrize(
+    ("activation", "width", "rule", "reason"),
+    [
+        (F.silu, 96, "swiglu", "is 96, and must be a multiple of 64"),
+        (F.gelu, 128, "geglu", "this chip is 310P"),
+    ],
+)
+def test_the_310p(ascend, activation, width, rule, reason):
+    assert reason in ascend(gated(activation), torch.randn(4, width).half(), chip="310P").why(rule)
+
+
+@pytest.mark.parametrize("self_check", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda positions, q, k, table: npu.npu_mrope(
+            positions[:, :5].contiguous(), q[:, :256], k, table, 128, mrope_section=[16, 24, 24]
+        ),
+        lambda positions, q, k, table: lookup(positions[0, :5].int(), q[:, :256], k, table),
+        lambda positions, q, k, table: lookup(positions[0, ::2], q[:, ::2], k, table),
+    ],
+    ids=["strided multimodal positions", "int32 positions", "strided columns"],
+)
+def test_rope_gets_the_layouts_that_cann_reads(ascend, call, self_check):
+    args = torch.randint(16, (3, 10)), half(5, 512), half(5, 128), angles(16, 128)
+    assert ascend(call, *args, self_check=self_check).kernels == ["npu::npu_mrope"]
+
+
+def test_the_first_level_makes_every_fusion_that_vllm_ascend_makes(ascend):
+    quantise = quantiser("static")
+    layers = {
+        "norm_quant": (lambda x, r, w, _: quantise(add_norm(x, r, w)[0]), *norm_args()),
+        "norm_cast": (lambda x, r, w, _: add_norm(x, r, w)[0].float().tanh().bfloat16(), *norm_args()),
+        "scale_add": (lambda x, y, *_: x * 2.5 + y, *norm_args()),
+        "qk_norm_rope": attention_front(),
+        "matmul_reduce_scatter": (reduce_scatter, half(4, 256), half(16, 256)),
+    }
+    assert [list(ascend(*layer, level=1).fused) for layer in layers.values()] == [[rule] for rule in layers]
+
+
+def test_matmul_all_reduce_is_opt_in(ascend):
+    assert not ascend(all_reduce, half(513, 256), half(16, 256)).fused

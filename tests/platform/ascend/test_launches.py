@@ -11,15 +11,18 @@ from tools.null_npu.models import write_model
 @pytest.mark.parametrize(
     ("model", "launches"),
     [
-        ("llama", 12),
+        ("llama", 14),
         ("qwen3", 10),
         ("qwen3-w8a8-other-sizes", 11),
-        ("qwen3-w8a8-dynamic", 11),
-        ("gemma3", 13),
+        ("qwen3-w8a8-dynamic", 12),  # 11 with an unconfirmed kernel, which needs the self-check
+        ("gemma3", 15),
     ],
 )
 def test_launches(tmp_path, model, launches):
-    assert len(run_engine(tmp_path, model).log.layer()) == launches
+    run = run_engine(tmp_path, model, traffic=True)
+    assert len(run.log.layer()) == launches
+    assert sum(graph["launches"] for graph in run.report["graphs"]) == run.log.captured()
+    assert len(run.served.sizes("FULL")) > 1 and len(run.served.sizes("PIECEWISE")) > 1
 
 
 def test_moe_layers_that_take_their_name_compile_once(tmp_path):
@@ -39,7 +42,13 @@ def test_with_custom_ops_off_the_same_rules_fire(tmp_path):
 
 
 def test_two_ranks_fuse_the_all_reduce_for_prefill_only(tmp_path):
-    run = run_engine(tmp_path, "qwen3", tensor_parallel_size=2, max_num_batched_tokens=1024)
+    run = run_engine(
+        tmp_path,
+        "qwen3",
+        options={"enable": "matmul_all_reduce"},
+        tensor_parallel_size=2,
+        max_num_batched_tokens=1024,
+    )
     assert Outcome(run.report).fused["matmul_all_reduce"] == 6 and "aclnnMatmulAllReduce" in " ".join(
         run.log.lines
     )

@@ -9,14 +9,24 @@ import subprocess
 import pytest
 import torch
 
-from ascend_compile.graph_capture.graph import CaptureError, StaleGraphError
+from ascend_compile.graph_capture.graph import CaptureError
 from tests.compiling import Outcome
-from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, settings_in, worker_of
+from tests.engines import (
+    FAULT,
+    PROMPTS,
+    plant_op,
+    replaced,
+    runner_of,
+    settings_in,
+    warnings_logged,
+    worker_of,
+)
 from tools.forked import Forked, ForkedError, run_forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
+from tools.null_npu.traffic import serve_traffic
 from tools.served import serve
 
 
@@ -24,7 +34,7 @@ def start_with_planted_op(folder):
     from vllm.model_executor.models.qwen3 import Qwen3MLP
 
     plant_op(Qwen3MLP)
-    return start(folder, "qwen3", compilation_config={"cudagraph_capture_sizes": [4, 48]})
+    return start(folder, "qwen3", max_num_seqs=4, compilation_config={"cudagraph_capture_sizes": [4, 48]})
 
 
 @pytest.fixture(scope="module")
@@ -58,13 +68,26 @@ def test_each_full_replay_gets_its_own_update_of_attention(llm, folder):
     assert steps in (3 * "RUUU", 3 * "UUUR")
 
 
-def test_a_moved_buffer_under_full_is_an_error_that_names_it(llm):
+def test_a_moved_buffer_is_captured_again_with_a_warning_that_names_it(llm, folder):
     buffers = runner_of(llm).input_buffers
-    with (
-        replaced(buffers, "seq_lens", buffers.seq_lens.clone()),
-        failing(llm, StaleGraphError, "FULL graph for 4 tokens.*input_buffers.seq_lens changed its address"),
-    ):
+    buffers.positions = buffers.positions.clone()
+    with warnings_logged() as warnings:
+        assert "aclmdlRICaptureBegin" in launched_by(folder, lambda: generate(llm, PROMPTS, 3))
+    assert len(warnings) == 1 and "input_buffers.positions changed its address" in warnings[0]
+
+
+def test_a_tensor_that_only_a_triton_kernel_reads_is_guarded(llm, folder):
+    weight = runner_of(llm).get_model().model.layers[1].self_attn.q_norm.weight
+    weight.data = weight.data.clone()
+    with warnings_logged() as warnings:
         generate(llm, PROMPTS, 3)
+    assert len(warnings) == 1 and "layers.1.self_attn.q_norm.weight changed its address" in warnings[0]
+
+
+def test_a_wrapper_passes_on_attributes_and_lacks_the_rest(llm):
+    wrapper = worker_of(llm).ascend_compile.session.wrappers[0]
+    assert wrapper.graph is wrapper.runnable.graph and not hasattr(wrapper, "no_such_name")
+    assert not hasattr(object.__new__(type(wrapper)), "graph")
 
 
 def test_a_moved_weight_is_captured_again_and_only_once(llm, folder):
@@ -113,13 +136,21 @@ def test_vllm_ascend_can_clear_our_graphs(llm):
     assert set(_acl_graph_wrappers) == set(worker_of(llm).ascend_compile.session.wrappers) != set()
 
 
-def serve_one_request_and_then_three(folder):
-    llm = start(folder, "qwen3", compilation_config={"cudagraph_capture_sizes": None})
-    return [len(tokens) for prompts in (PROMPTS[:1], PROMPTS) for tokens in generate(llm, prompts, 4)]
+def rebind_a_derived_weight(folder):
+    llm = start(folder, "deepseek-v3", config={"num_hidden_layers": 2})
+    serve_traffic(llm, logprobs=False)
+    latent = next(
+        m.impl for m in runner_of(llm).get_model().modules() if hasattr(getattr(m, "impl", None), "W_UK_T")
+    )
+    latent.W_UK_T = latent.W_UK_T.clone()
+    with warnings_logged() as warnings:
+        generate(llm, PROMPTS, 3)
+    return warnings
 
 
-def test_requests_decode_together_at_the_default_capture_sizes(tmp_path):
-    assert run_forked(serve_one_request_and_then_three, tmp_path).result == [4] * 4
+def test_a_weight_that_attention_derives_and_no_module_holds_is_guarded(tmp_path):
+    (warning,) = run_forked(rebind_a_derived_weight, tmp_path).result
+    assert "Capturing the graphs again" in warning and "impl.W_UK_T changed its address" in warning
 
 
 def start_with_a_waiting_drafter(folder):

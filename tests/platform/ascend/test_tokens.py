@@ -3,9 +3,15 @@
 Streams run late, fresh memory is poisoned, the self-check is on, and vLLM picks the capture sizes.
 """
 
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests import simulated
+from tests.commands import ROOT
+from tests.compiling import Outcome
 from tests.engines import report_in
 from tests.simulated import plain, serve_and_judge
 from tests.vision_models import words_tokenizer
@@ -64,6 +70,8 @@ def assert_replayed(served, modes):
 
 
 def assert_no_kernel_failed_its_check(folder):
+    """Right tokens would prove little if the graphs ran unchanged."""
+    assert Outcome(report_in(folder)).why("compile") == ""
     assert [
         remark for remark in report_in(folder)["remarks"] if "self-check" in (remark["reason"] or "")
     ] == []
@@ -89,6 +97,7 @@ def test_tokens(tmp_path, name):
 
 def test_a_mixture_of_experts(tmp_path):
     served, verdict = serve_and_judge(tmp_path, plain("qwen3-moe"))
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
     assert_right(verdict)
     assert_replayed(served, BOTH)
 
@@ -102,7 +111,7 @@ def over_http(folder, name, choice, *flags):
         answers = serve_traffic_over_http(server)
         for mode in BOTH if choice == "auto" else ():
             assert server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') > 0
-        assert "self-check" not in server.output and "Capturing the graphs again" not in server.output
+        assert not re.search("self-check|Capturing the graphs again|runs unchanged", server.output)
     return judge(model, answers)
 
 
@@ -158,3 +167,23 @@ def test_the_self_check_catches_swapped_norm_weights(tmp_path):
     assert_right(serve_and_judge(tmp_path, plain("qwen3"), prepare=swap_norm_weights)[1])
     reasons = {remark["reason"] or "" for remark in report_in(tmp_path / "auto")["remarks"]}
     assert any("qkv_rmsnorm_rope failed its self-check" in reason for reason in reasons)
+
+
+@slow
+def test_the_readmes_command_answers_eight_chats_at_once(tmp_path):
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
+    capitals |= {"Germany": "Berlin", "Egypt": "Cairo", "Russia": "Moscow", "the United Kingdom": "London"}
+    with serve([ROOT / "tools/serve-npu"], tmp_path, {"HF_HUB_OFFLINE": "0"}) as server:
+
+        def ask(country):
+            messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+            reply = server.text(
+                "/v1/chat/completions", {"messages": messages, "max_tokens": 12, "temperature": 0}
+            )
+            return json.loads(reply)["choices"][0]["message"]["content"]
+
+        with ThreadPoolExecutor(len(capitals)) as threads:
+            answers = list(threads.map(ask, capitals))
+        assert all(server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in BOTH)
+        assert not re.search("self-check|runs unchanged", server.output)
+    assert all(city in answer for city, answer in zip(capitals.values(), answers, strict=True)), answers

@@ -1,15 +1,17 @@
-"""Each workload starts and captures on the null NPU, with no more launches than under vllm-ascend alone."""
+"""Each workload serves traffic on the null NPU, with no more launches than vllm-ascend alone."""
 
 import pytest
 
-from tests.engines import PROMPTS
+from tests.compiling import Outcome
+from tests.engines import PROMPTS, settings_in
 from tests.vision_models import gemma3, qwen2_5_vl, words_tokenizer
 from tests.workloads import slow
 from tools.forked import ForkedError, run_forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
-from tools.null_npu.log import LaunchLog, kernels
-from tools.null_npu.models import write_model
+from tools.null_npu.log import LaunchLog
+from tools.null_npu.models import FLEET, fleet_folder, write_model
+from tools.null_npu.traffic import requests, serve_traffic_over_http
 from tools.served import serve
 
 pytestmark = slow
@@ -21,6 +23,11 @@ CONNECTOR = {
     "kv_connector": "LayerHooks",
     "kv_connector_module_path": "tests.connectors",
     "kv_role": "kv_both",
+}
+SEQUENCE_PARALLEL = {
+    "tensor_parallel_size": 2,
+    "enable_expert_parallel": True,
+    "additional_config": {"enable_flashcomm1": True},
 }
 WORKLOADS = {
     "experts": ("qwen3-moe", {}),
@@ -38,37 +45,77 @@ WORKLOADS = {
     "pipeline_parallel": ("qwen3", {"pipeline_parallel_size": 2}),
     "expert_parallel": ("qwen3-moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     "prefill_context_parallel": ("deepseek-v3", {"prefill_context_parallel_size": 2}),
+    "sequence_parallel": ("qwen3-moe", SEQUENCE_PARALLEL),
     "breakable": ("qwen3", {"env": {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}}),
 }
 
 
-def captured(log):
-    return sum(len(kernels(graph)) for graph in log.graphs())
+PINS = {}
+"""The launches of all captured graphs together: ours, and those of vllm-ascend alone."""
 
 
-def compare(folder, model, env=None, **engine_args):
-    peer, ours = (
-        run_engine(folder / choice, model, {"ASCEND_COMPILE": choice, **(env or {})}, **engine_args)
-        for choice in ("off", "auto")
+@pytest.fixture
+def compare(tmp_path, request):
+    def compare(model, env=None, traffic=True, **engine_args):
+        peer, ours = (
+            run_engine(
+                tmp_path / choice, model, {"ASCEND_COMPILE": choice, **(env or {})}, traffic, **engine_args
+            )
+            for choice in ("off", "auto")
+        )
+        assert len(ours.log.graphs()) == len(peer.log.graphs()) and ours.report["graphs"]
+        assert not Outcome(ours.report).why("compile") and "Capturing the graphs again" not in ours.output
+        if traffic:
+            assert [len(answer.tokens) for answer in ours.served.answers] == [
+                each.length for each in requests()
+            ]
+            assert ours.served.steps == peer.served.steps
+            assert len(ours.served.sizes("FULL") | ours.served.sizes("PIECEWISE")) > 1
+        if ours.log.full_graphs():
+            assert len(ours.log.layer()) <= len(peer.log.layer())
+        assert_pinned(request, ours.log, peer.log)
+        return ours
+
+    return compare
+
+
+def assert_pinned(request, ours, peer):
+    counts = ours.captured(), peer.captured()
+    print(
+        f"COUNT {request.node.name} {counts}",
+        *(f"{len(log.layer())}" for log in (ours, peer) if log.full_graphs()),
     )
-    print(f"captured launches: {captured(ours.log)} for the peer's {captured(peer.log)}")
-    assert 0 < captured(ours.log) <= captured(peer.log)
-    assert len(ours.log.graphs()) == len(peer.log.graphs()) and ours.report["graphs"]
-    return ours
+    assert counts[0] <= counts[1]
+    assert counts == PINS.get(request.node.name.removeprefix("test_"), counts)
+
+
+@pytest.mark.parametrize("level", [2, 3])
+@pytest.mark.parametrize("name", FLEET)
+def test_fleet(compare, name, level):
+    compare(fleet_folder(name), traffic=level == 3, optimization_level=level, **FLEET[name])
+
+
+@pytest.mark.parametrize("name", ["qwen3-w8a8", "qwen3-w8a8-dynamic", "deepseek-v3"])
+def test_first_level(compare, name):
+    compare(name, optimization_level=1)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_workload(tmp_path, name):
+def test_workload(compare, name):
     model, engine_args = WORKLOADS[name]
-    compare(tmp_path, model, **engine_args)
+    compare(model, **engine_args)
 
 
 @pytest.mark.parametrize("name", ["bert", "qwen3"])
-def test_pooling(tmp_path, name):
+def test_pooling(compare, tmp_path, name):
     model = write_model(name, tmp_path / "model")
     words_tokenizer([]).save_pretrained(model)
     compare(
-        tmp_path, model, runner="pooling", enable_chunked_prefill=name == "qwen3", skip_tokenizer_init=False
+        model,
+        traffic=False,
+        runner="pooling",
+        enable_chunked_prefill=name == "qwen3",
+        skip_tokenizer_init=False,
     )
 
 
@@ -80,33 +127,39 @@ def test_vllm_ascends_mamba2_cannot_be_in_a_full_graph(tmp_path, choice, cause):
         run_engine(tmp_path, "mamba2", {"ASCEND_COMPILE": choice}, compilation_config=DECODE_ONLY)
 
 
-def test_data_parallel(tmp_path):
+def test_data_parallel(tmp_path, request):
     def launches(choice):
         (folder := tmp_path / choice).mkdir()
         flags = ["-O3", "-dp=2", "--enable-expert-parallel", "--api-server-count=1", *SERVER_FLAGS]
-        flags += ["--max-model-len=256", "--max-num-batched-tokens=256", "-cc.cudagraph_capture_sizes=[4]"]
+        flags += ["--max-model-len=256", "--max-num-batched-tokens=256"]
         flags += [NO_SELF_CHECK] * (choice == "auto")
         env = {"NULL_NPU_LOG": str(folder), "ASCEND_COMPILE": choice}
-        with serve(["vllm", "serve", write_model("qwen3-moe", folder / "model"), *flags], folder, env):
-            return captured(LaunchLog.read(folder))
+        with serve(
+            ["vllm", "serve", write_model("qwen3-moe", folder / "model"), *flags], folder, env
+        ) as server:
+            answers = serve_traffic_over_http(server, logprobs=False)
+            assert [len(answer.tokens) for answer in answers] == [each.length for each in requests()]
+            return LaunchLog.read(folder)
 
-    assert 0 < launches("auto") <= launches("off")
+    assert_pinned(request, launches("auto"), launches("off"))
 
 
-def test_eagle_with_async_scheduling(tmp_path):
+def test_eagle_with_async_scheduling(compare, tmp_path):
     drafter = write_model("llama", tmp_path / "drafter", num_hidden_layers=1)
     config = {"method": "eagle", "model": str(drafter), "num_speculative_tokens": 1}
-    report = compare(tmp_path, "llama", speculative_config=config, async_scheduling=True).report
+    report = compare("llama", speculative_config=config, async_scheduling=True).report
     assert {graph["model"] for graph in report["graphs"]} == {"target", "drafter"}
 
 
-@pytest.mark.parametrize("write", [lambda folder: qwen2_5_vl(folder, 64), gemma3], ids=["mrope", "prefix_lm"])
-def test_multimodal(tmp_path, write):
+@pytest.mark.parametrize(
+    "write",
+    [lambda folder: qwen2_5_vl(folder, 64, max_position_embeddings=256), gemma3],
+    ids=["mrope", "prefix_lm"],
+)
+def test_multimodal(compare, tmp_path, write):
     write(tmp_path / "model")
     limits = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True}
-    compare(
-        tmp_path, tmp_path / "model", skip_tokenizer_init=False, max_model_len=128, dtype="bfloat16", **limits
-    )
+    compare(tmp_path / "model", skip_tokenizer_init=False, dtype="bfloat16", **limits)
 
 
 def replays_around_sleep(folder):
@@ -121,4 +174,37 @@ def replays_around_sleep(folder):
 
 
 def test_sleep_and_wake(tmp_path):
-    assert run_forked(replays_around_sleep, tmp_path).result == [2, 2]
+    first, second = run_forked(replays_around_sleep, tmp_path).result
+    assert first == second > 0
+
+
+def test_sequence_parallelism_with_a_dense_drafter(compare, tmp_path):
+    changes = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 1024}
+    config = {"method": "eagle3", "model": str(write_model("llama", tmp_path / "drafter", **changes))}
+    engine_args = {
+        "speculative_config": config | {"num_speculative_tokens": 3},
+        "compilation_config": DECODE_ONLY,
+    }
+    compare("qwen3-moe", config={"num_hidden_layers": 7}, **engine_args, **SEQUENCE_PARALLEL)
+
+
+@pytest.mark.parametrize("breakable", [False, True])
+def test_static_and_super_kernels(tmp_path, breakable):
+    """vllm-ascend's worker builds them as it does without npugraph_ex. Only CANN could compile one."""
+
+    def run(choice, **switches):
+        env = {"ASCEND_COMPILE": choice, "VLLM_USE_BREAKABLE_CUDAGRAPH": str(int(breakable))}
+        switches = {"ascend_compilation_config": {"enable_static_kernel": True, **switches}}
+        return run_engine(tmp_path / choice, "qwen3", env, True, additional_config=switches)
+
+    peer, ours = run("off", enable_npugraph_ex=False), run("auto")
+    calls = [[line for line in each.log.lines if line.startswith("aclsk")] for each in (peer, ours)]
+    assert calls[0] == calls[1] and calls[1].count("aclskOptimize") == len(ours.log.graphs()) > 0
+    assert (ours.folder / "static_kernel_compile_outputs").exists()
+    assert settings_in(ours.report)["ascend_compilation_config.enable_static_kernel"] == (True, True, None)
+
+
+def test_static_kernels_under_pipeline_parallelism_are_off_with_a_warning(tmp_path):
+    switches = {"ascend_compilation_config": {"enable_static_kernel": True}}
+    run = run_engine(tmp_path, "qwen3", pipeline_parallel_size=2, additional_config=switches)
+    assert "enable_static_kernel=True became False: only npugraph_ex builds" in run.output

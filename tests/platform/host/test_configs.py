@@ -12,6 +12,7 @@ from tools.forked import Forked
 OPTIONS = {
     "level": 1,
     "disable": ["rope"],
+    "enable": ["swiglu_quant"],
     "dump_dir": "/dump",
     "cache_dir": "/cache",
     "check": True,
@@ -53,6 +54,34 @@ def test_each_option_under_each_graph_mode_takes_effect_or_says_why_not(args, qw
         )
     assert settings["check"].effective == (settings["cudagraph_mode"].effective != "NONE")
     assert settings["disable"].effective == ["rope"] * compiles
+
+
+def planned(args, model, ranks, sequence_parallel, **engine_args):
+    """The sizes that vLLM's config holds once we have fitted its defaults, and the decode graphs' tokens."""
+    from ascend_compile.platform import compat
+    from ascend_compile.platform.capture_sizes import fit_capture_sizes
+
+    sizes = {"compilation_config": {"max_cudagraph_capture_size": 512}, "max_num_batched_tokens": 2048}
+    config = args(str(model), skip_tokenizer_init=True, **sizes, **engine_args).create_engine_config()
+    fit_capture_sizes(config, 3, ranks if sequence_parallel else 1, None, 1)
+    decode = [
+        requests * compat.query_length(config)
+        for requests in compat.capture_sizes(config.compilation_config)[1]
+    ]
+    return config.compilation_config, decode
+
+
+def test_ninety_sequences_on_sixteen_ranks(args, qwen3):
+    config, decode = planned(args, qwen3, 16, True, max_num_seqs=90)
+    assert decode and all(size % 16 == 0 for size in (*config.cudagraph_capture_sizes, *decode))
+    assert config.max_cudagraph_capture_size == config.cudagraph_capture_sizes[-1]
+
+
+@pytest.mark.parametrize(("sequence_parallel", "smallest"), [(False, 3), (True, 12)])
+def test_two_drafts_on_four_ranks(args, qwen3, sequence_parallel, smallest):
+    drafts = {"method": "ngram_gpu", "prompt_lookup_max": 2, "num_speculative_tokens": 2}
+    _, decode = planned(args, qwen3, 4, sequence_parallel, max_num_seqs=8, speculative_config=drafts)
+    assert (decode[0], decode[-1]) == (smallest, 24) and all(size % smallest == 0 for size in decode)
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,11 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama", "qwen3", "qwen3-w8a8"])
 def test_fewer_launches_than_the_peer(tmp_path, model):
     peer, ours = (
-        run_engine(tmp_path / choice, model, {"ASCEND_COMPILE": choice}) for choice in ("off", "auto")
+        run_engine(tmp_path / choice, model, {"ASCEND_COMPILE": choice}, traffic=True)
+        for choice in ("off", "auto")
     )
-    print(f"{model}: {len(ours.log.layer())} launches for the peer's {len(peer.log.layer())}")
+    print(f"COUNT {model}: {len(ours.log.layer())} launches for the peer's {len(peer.log.layer())}")
+    assert ours.served.steps == peer.served.steps and len(ours.served.sizes("FULL")) > 1
     assert len(ours.log.layer()) < len(peer.log.layer())
     assert {graph["mode"] for graph in ours.report["graphs"]} == {"FULL", "PIECEWISE"}
 

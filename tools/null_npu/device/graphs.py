@@ -171,3 +171,22 @@ def aclmdlRICaptureTaskUpdateEnd(stream: Stream) -> None:
     require(before == after, f"an update must launch what was captured: {before} became {after}")
     submit(stream, Task("update a task group", lambda stream: setattr(group, "tasks", tasks)))
     settings.log("aclmdlRICaptureTaskUpdateEnd")
+
+
+# A super kernel joins a graph's launches and changes no result, so these only check their order.
+
+
+@handles()
+def aclskScopeBegin(name: str, stream: Stream | None) -> None:
+    settings.log("aclskScopeBegin")
+
+
+@handles()
+def aclskScopeEnd(name: str, stream: Stream | None) -> None:
+    settings.log("aclskScopeEnd")
+
+
+@handles()
+def aclskOptimize(graph: Capture) -> None:
+    require(not graph.is_open, "the graph is still being captured")
+    settings.log("aclskOptimize")

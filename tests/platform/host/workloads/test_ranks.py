@@ -82,6 +82,7 @@ def test_data_and_expert_parallelism(tmp_path, level):
     flags = ["-dp=2", "--enable-expert-parallel", "--dtype=float32", "--skip-tokenizer-init", f"-O{level}"]
     flags += [
         "--max-num-seqs=4",
+        "--worker-extension-cls=tests.planted.log_steps.Extension",
         "--kv-cache-memory-bytes=256K",
         f"--compilation-config={json.dumps(config)}",
     ]
@@ -103,3 +104,13 @@ def test_data_and_expert_parallelism(tmp_path, level):
             server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("FULL", "PIECEWISE")
         ]
     assert all(steps) == any(steps) == bool(level) == bool(report_in(tmp_path)["graphs"])
+    logs = (
+        [line.split() for line in (tmp_path / f"steps_{rank}").read_text().splitlines()] for rank in (0, 1)
+    )
+    pairs = [
+        (first, second)
+        for first, second in zip(*logs, strict=False)
+        if "NONE" not in (first[1], second[1]) or first[1] != second[1]
+    ]
+    assert all(first[1:] == second[1:] for first, second in pairs)
+    assert not level or ("FULL", "PIECEWISE") in {(first[0], second[0]) for first, second in pairs}
