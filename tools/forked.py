@@ -69,7 +69,7 @@ class Forked:
         except EOFError:
             succeeded, result = False, "The process died."
         if not succeeded:
-            raise ForkedError(f"{self.output[-3000:]}\n{result}")
+            raise ForkedError(f"{self.output[-6000:]}\n{result}")
         return result
 
     @property

@@ -62,7 +62,11 @@ def kernel_checks(
     checks = {}
     for use in uses:
         if (key := (use.kernel.name, repr(_layouts(use, tokens and tokens[1])))) not in checks:
-            counts = _token_counts(tokens, use.args.get("ranks", 1)) if tokens else {None: True}
+            counts = (
+                _token_counts(tokens, 1 if use.args.get("padded") else use.args.get("ranks", 1))
+                if tokens
+                else {None: True}
+            )
             cases = [_case(use, count, timed and is_timed) for count, timed in counts.items()]
             checks[key] = KernelCheck(use.rule, use.kernel.name, cases, use.repeats, sorted(use.weights))
     return list(checks.values())

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node, Proxy
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
@@ -28,7 +29,10 @@ def static(size: Size) -> int | None:
 
 
 def same_size(a: Size, b: Size) -> bool:
-    return statically_known_true(a == b)
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    with disable_proxy_modes_tracing():  # a kernel's trace cannot record a size from outside it
+        return statically_known_true(a == b)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:

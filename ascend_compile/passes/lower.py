@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from ascend_compile.fx.fragment import Fragment, tensor_arguments
 from ascend_compile.fx.nodes import op_name, origin, val
-from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
+from ascend_compile.fx.sizes import is_dense, same_layout, same_shape, static
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Declined, Kernel, require
 from ascend_compile.passes.rule import Context, fake_arguments
@@ -84,7 +84,8 @@ def _fit(result: Any, want: Tensor) -> Tensor:
     """Give a kernel's result the shape and the layout that later views count on."""
     require(result.dtype == want.dtype, f"the kernel gives {result.dtype} where the model has {want.dtype}")
     if not same_shape(result.shape, want.shape):
-        result = result.reshape(want.shape)
+        fixed = [-1 if (number := static(size)) is None else number for size in want.shape]
+        result = result.reshape(fixed if fixed.count(-1) < 2 and 0 not in fixed else want.shape)
     if same_layout(result, want) or (result.is_contiguous() and not is_dense(want)):
         return result
     return torch.empty_strided(want.shape, want.stride(), dtype=want.dtype, device=want.device).copy_(result)

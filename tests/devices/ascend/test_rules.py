@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
-from tests.compiling import rms, rotate_half, rotate_pairs
+from tests.compiling import assert_same, rms, rotate_half, rotate_pairs
 
 npu, vllm = torch.ops.npu, torch.ops.vllm
 WIDTH = 128
@@ -395,3 +395,16 @@ def test_the_first_level_makes_every_fusion_that_vllm_ascend_makes(ascend):
 
 def test_matmul_all_reduce_is_opt_in(ascend):
     assert not ascend(all_reduce, half(513, 256), half(16, 256)).fused
+
+
+def test_rows_that_are_padded_for_the_ranks_at_any_batch_size(ascend):
+    def layer(x, weight):
+        y = reduce_scatter(x, weight)
+        return rms(y + y.sin(), weight[0, :16])
+
+    x, weight = half(5, 256), half(16, 256)
+    torch._dynamo.mark_dynamic(x, 0)
+    compiled = ascend.compile(layer, tokens=(1, 64))
+    for rows in x, half(8, 256):
+        assert_same(compiled(rows, weight), layer(rows, weight))
+    assert ascend.outcome.fused == {"matmul_reduce_scatter": 1, "add_rms_norm": 1}

@@ -78,7 +78,7 @@ def with_a_long_prompt(folder):
 def sequence_parallel(folder):
     engine_args = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     return Case(
-        write_checkpoint("qwen3-moe", folder),
+        write_checkpoint("qwen3-next", folder),
         engine_args | {"additional_config": {"enable_flashcomm1": True}},
     )
 
