@@ -27,14 +27,21 @@ def digest(value: Any) -> str:
 
 
 @functools.cache
-def code_digest() -> str:
-    package = Path(__file__).parent
+def source_digest(code: Path = Path(__file__).parent) -> str:
+    """A digest of one module or of a whole package, which is ours by default."""
+    files = [code] if code.is_file() else sorted(code.rglob("*"))
     return digest(
-        [path.read_text() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".c", ".h")]
+        [
+            hashlib.sha256(path.read_bytes()).hexdigest()
+            for path in files
+            if path.suffix in (".py", ".c", ".h")
+        ]
     )
 
 
 class Cache:
+    """One folder of stored compilations and self-check verdicts."""
+
     def __init__(self, folder: Path, subject: str, context: Mapping[str, Any]) -> None:
         """A miss is explained by comparing with the last compilation of the same `subject`, such as a model.
 
@@ -73,7 +80,7 @@ class Cache:
 
     def load_timings(self, key: str) -> list[Timing] | None:
         """What an earlier self-check measured of a kernel that gave right results; None if there was none."""
-        if not os.path.exists(path := self._folder / "verdicts" / f"{key}.json"):  # noqa: PTH110  (never raises)
+        if not os.path.exists(path := self._folder / f"verdict-{key}.json"):  # noqa: PTH110  (never raises)
             return None
         try:
             return as_type(list[Timing], read_versioned(path, "verdict", FORMAT).get("timings"), str(path))
@@ -83,7 +90,7 @@ class Cache:
 
     def store_timings(self, key: str, timings: list[Timing]) -> None:
         content = {"format": FORMAT, "timings": list(map(dataclasses.asdict, timings))}
-        self._write(self._folder / "verdicts" / f"{key}.json", content)
+        self._write(self._folder / f"verdict-{key}.json", content)
 
     def _remember(self, factors: Mapping[str, Any]) -> None:
         record = {"format": FORMAT, "factors": factors, "context": self._context}

@@ -18,6 +18,8 @@ class OptionError(InputError):
 
 @dataclass(frozen=True)
 class Options:
+    """Our options, validated. docs/settings.md describes each."""
+
     level: int = 2
     disable: frozenset[str] = frozenset()
     dump_dir: Path | None = None

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Setting:
+    """One setting: what was asked, what took effect, and why they differ."""
+
     name: str
     requested: Any
     effective: Any
@@ -27,6 +29,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Remark:
+    """One place where a rule fused, or nearly did."""
+
     rule: str
     status: Literal["fused", "missed"]
     reason: str | None
@@ -69,6 +73,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class CacheStatus:
+    """Whether the compile cache was used, and why not."""
+
     status: Literal["hit", "miss", "off"]
     reason: str | None = None
 
@@ -92,6 +98,8 @@ class Launches:
 
 @dataclass
 class Report:
+    """Everything that we tell a user about one model's compilation and graphs."""
+
     device: str
     model: str | None = None
     settings: list[Setting] = field(default_factory=list)

@@ -22,13 +22,17 @@ def start(trial):
 
 
 def entries(trial):
-    return [path for path in (trial.folder / "cache").glob("*.json") if not path.name.startswith("last-")]
+    return [
+        path
+        for path in (trial.folder / "cache").glob("*.json")
+        if not path.name.startswith(("last-", "verdict-"))
+    ]
 
 
 def test_a_warm_start_does_no_fusion_work_and_keeps_the_remarks(start, trial, monkeypatch):
     assert start()["status"] == "miss"
     remarks = trial.outcome.report["remarks"]
-    monkeypatch.delattr(Pipeline, "run")
+    monkeypatch.delattr(Pipeline, "optimise")
     assert start() == {"status": "hit", "reason": None}
     assert trial.outcome.report["remarks"] == remarks
 
@@ -54,7 +58,7 @@ def test_a_miss_names_the_option_that_changed(start, option):
 @pytest.mark.parametrize(
     ("target", "value", "factor"),
     [
-        ("ascend_compile.backend.compiler.code_digest", lambda: "edited", "ascend_compile's code"),
+        ("ascend_compile.backend.compiler.source_digest", lambda: "edited", "ascend_compile's code"),
         ("torch.__version__", "99", "torch"),
         ("ascend_compile.devices.host.device.library", lambda: None, "availability of the C kernels"),
     ],

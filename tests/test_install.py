@@ -40,6 +40,6 @@ def test_it_serves(tmp_path, source):
             model, [[1, 2, 3]], 4
         )
         assert server.metric('ascend_compile_steps_total{mode="FULL"}') == 3
-    assert list(packages.glob("ascend_compile/platform/__pycache__/compiler.*"))
+    assert list(packages.glob("ascend_compile/platform/dynamo/__pycache__/adapter.*"))
     names = {path.name for path in (tmp_path / "dump/rank_0_dp_0").iterdir()}
     assert {"report.json", "index.html", "dynamo_code_0.py", "piece_0_3_lowered.py"} <= names

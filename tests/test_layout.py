@@ -1,46 +1,129 @@
+"""The package's shape: which parts import which, and what every class, rule and patch must say."""
+
 import ast
 import subprocess
 import sys
 from pathlib import Path
 
+import networkx
 import pytest
 
 import ascend_compile
+from ascend_compile.backend.catalogue import load
 
 PACKAGE = Path(ascend_compile.__file__).parent
 LAYERS = [
     {"cli"},
     {"platform"},
+    {"extend"},
     {"backend"},
     {"passes", "devices", "cache", "viewer"},
     {"fx", "graph_capture"},
     {"options", "report", "ops", "upstream"},
     {"files", "__init__"},
 ]
+PLATFORM_LAYERS = [
+    {"commands"},
+    {"plugin", "worker"},
+    {"ascend", "host", "dynamo", "graphs", "metrics"},
+    {"session"},
+    {"config"},
+    {"compat", "patching", "selection"},
+    {"vllm_types", "__init__"},
+]
+TREES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
 
 
 def imports():
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
+    """Each module of ours, and a dotted name that it imports, at any depth and even for typing alone."""
+    for module, tree in TREES.items():
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
-                yield from ((path, part, f"{node.module}.{alias.name}".split(".")) for alias in node.names)
+                yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
             elif isinstance(node, ast.Import):
-                yield from ((path, part, alias.name.split(".")) for alias in node.names)
+                yield from ((module, alias.name) for alias in node.names)
 
 
-def test_imports_point_down():
-    depth = {name: i for i, layer in enumerate(LAYERS) for name in layer}
-    ours = [(path, part, name[1]) for path, part, name in imports() if name[0] == "ascend_compile"]
-    assert ours
-    assert [(path, to) for path, part, to in ours if to != part and depth[to] <= depth[part]] == []
+def own_imports():
+    for module, name in imports():
+        if name.startswith("ascend_compile."):
+            name = name.removeprefix("ascend_compile.")
+            owner = name.rpartition(".")[0]
+            yield (
+                module,
+                next(
+                    each for each in (name, f"{name}.__init__", owner, f"{owner}.__init__") if each in TREES
+                ),
+            )
+
+
+@pytest.mark.parametrize(("prefix", "layers"), [("", LAYERS), ("platform.", PLATFORM_LAYERS)])
+def test_imports_point_down(prefix, layers):
+    depth = {name: i for i, layer in enumerate(layers) for name in layer}
+    inside = [pair for pair in own_imports() if all(each.startswith(prefix) for each in pair)]
+    parts = {pair: [each.removeprefix(prefix).partition(".")[0] for each in pair] for pair in inside}
+    assert parts and [pair for pair, (a, b) in parts.items() if a != b and depth[b] <= depth[a]] == []
+
+
+def test_there_is_no_circle_of_imports():
+    assert list(networkx.simple_cycles(networkx.DiGraph(list(own_imports())))) == []
 
 
 def test_only_the_platform_imports_vllm():
-    assert {part for _, part, name in imports() if name[0].startswith("vllm")} == {"platform"}
+    assert {module.partition(".")[0] for module, name in imports() if name.startswith("vllm")} == {"platform"}
 
 
-@pytest.mark.parametrize("module", ["ascend_compile", "ascend_compile.backend.entry"])
+def test_only_the_dynamo_adapter_needs_vllms_torch_compile_code():
+    of_graphs = ("breakable_cudagraph", "counter", "cuda_graph", "cudagraph_pool")
+    compiling = {
+        module
+        for module, name in imports()
+        if name.startswith(("vllm.compilation.", "vllm.ir.")) and name.split(".")[2] not in of_graphs
+    }
+    assert compiling == {"platform.dynamo.adapter", "platform.host.inductor"}  # the latter is a baseline
+    assert [pair for pair in own_imports() if pair[1] in compiling] == []
+
+
+def test_the_pipeline_does_not_know_its_front_end():
+    needed = networkx.descendants(networkx.DiGraph(list(own_imports())), "backend.pipeline")
+    assert "backend.traced" in needed and needed.isdisjoint({"backend.job", "backend.entry"})
+
+
+def test_every_class_says_what_it_is_for_and_every_rule_shows_before_and_after():
+    classes = [node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+    assert [rule.name for rule in load([]).rules if " -> " not in (rule.match.__doc__ or "")] == []
+
+
+def test_only_a_patch_replaces_an_attribute_by_name():
+    def calls(name):
+        nodes = ((module, node) for module, tree in TREES.items() for node in ast.walk(tree))
+        return [
+            (module, node)
+            for module, node in nodes
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == name
+        ]
+
+    assert {module for module, _ in calls("setattr")} == {
+        "platform.patching",
+        "platform.config.user_settings",
+    }
+    serving = [
+        node
+        for module, node in calls("patch")
+        if not module.startswith(("platform.host", "platform.commands"))
+    ]
+    assert len(serving) == 20 and all(
+        len(node.args) == 2 for node in serving
+    )  # as docs/architecture.md counts
+
+
+@pytest.mark.parametrize(
+    "module", ["ascend_compile", "ascend_compile.backend.entry", "ascend_compile.extend"]
+)
 def test_importing_us_imports_neither_vllm_nor_torch_npu(module):
     code = f"import sys, {module}; print(sorted({{'vllm', 'torch_npu'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

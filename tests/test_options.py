@@ -2,15 +2,15 @@ from pathlib import Path
 
 import pytest
 
+from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.options import OptionError, Options
-from ascend_compile.passes.rules import LEVELS
 
 
 def test_text_from_a_command_line_means_the_same_as_python_values():
     text = {"level": "3", "check": "True", "disable": "rope, swiglu", "dump_dir": "out"}
     values = {"level": 3, "check": True, "disable": ["swiglu", "rope"], "dump_dir": Path("out")}
     wanted = Options(3, frozenset({"rope", "swiglu"}), Path("out").absolute(), check=True)
-    assert Options.parse(text, LEVELS) == Options.parse(values, LEVELS) == wanted
+    assert Options.parse(text, catalogue().levels) == Options.parse(values, catalogue().levels) == wanted
 
 
 @pytest.mark.parametrize(
@@ -30,4 +30,4 @@ def test_text_from_a_command_line_means_the_same_as_python_values():
 )
 def test_a_bad_option_is_named(given, message):
     with pytest.raises(OptionError, match=message):
-        Options.parse(given, LEVELS)
+        Options.parse(given, catalogue().levels)

@@ -11,12 +11,13 @@ import os
 import signal
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from ascend_compile.cli.remote import answer_calls
 
 _PRELOADED = [
     "vllm.entrypoints.llm",
@@ -54,7 +55,7 @@ class Forked:
         self._process.start()
         theirs.close()
         try:
-            self.call(_keep, make, args)
+            self.call(make, *args)
         except BaseException:
             self.close()
             raise
@@ -63,13 +64,13 @@ class Forked:
         """`function(kept, *args)`."""
         self._pipe.send((function, args))
         try:
-            succeeded, result = (
-                self._pipe.recv() if self._pipe.poll(_TIME_LIMIT) else (False, "It timed out.")
+            outcome, result = (
+                self._pipe.recv() if self._pipe.poll(_TIME_LIMIT) else ("failed", ["It timed out."])
             )
         except EOFError:
-            succeeded, result = False, "The process died."
-        if not succeeded:
-            raise ForkedError(f"{self.output[-6000:]}\n{result}")
+            outcome, result = "failed", ["The process died."]
+        if outcome != "done":
+            raise ForkedError(f"{self.output[-3000:]}\n{result[-1]}")
         return result
 
     @property
@@ -113,10 +114,6 @@ def _inspect_models_in_a_fork() -> None:
     registry._run_in_subprocess = run_in_fork
 
 
-def _keep(kept: None, make: Callable[..., Any], args: Any) -> Any:
-    return make(*args)
-
-
 def _identity(kept: Any) -> Any:
     return kept
 
@@ -129,18 +126,5 @@ def _serve(pipe: Connection, log: Path, env: dict[str, str]) -> None:
         os.dup2(file.fileno(), 2)
     if "vllm" in sys.modules:
         _inspect_models_in_a_fork()
-    kept = None
-    while True:
-        try:
-            function, args = pipe.recv()
-            result = function(kept, *args)
-            if function is _keep:
-                kept, result = result, None
-            reply = True, result
-        except EOFError:
-            os.killpg(0, signal.SIGKILL)
-        except BaseException:  # pytest's failures are not Exceptions
-            reply = False, traceback.format_exc()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        pipe.send(reply)
+    answer_calls(pipe)
+    os.killpg(0, signal.SIGKILL)

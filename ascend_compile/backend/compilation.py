@@ -13,6 +13,8 @@ from ascend_compile.viewer.history import History
 
 @dataclass(frozen=True)
 class Compilation:
+    """One compiled graph, with what the report, the self-check and a replay need to know of it."""
+
     module: GraphModule
     """Takes the graph's inputs, and then one for each fold."""
     folds: list[tuple[int, list[Any]]] = field(default_factory=list)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
+from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.checker import Checker
 from ascend_compile.backend.compilation import Compilation
-from ascend_compile.backend.crash import PassCrash, save_crash
+from ascend_compile.backend.crash import save_crash
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
-from ascend_compile.backend.pipeline import Pipeline
-from ascend_compile.cache import Cache, code_digest, digest
+from ascend_compile.backend.pipeline import PassCrash, Pipeline
+from ascend_compile.cache import Cache, digest, source_digest
 from ascend_compile.devices.base import Device
 from ascend_compile.devices.self_check import Agree, alone
 from ascend_compile.fx import codec
@@ -24,7 +25,6 @@ from ascend_compile.fx.fingerprint import Unidentifiable, fingerprint
 from ascend_compile.graph_capture.derived import DerivedWeights
 from ascend_compile.options import Options
 from ascend_compile.passes.rule import Gate
-from ascend_compile.passes.rules import LEVELS
 from ascend_compile.report import CacheStatus, Report
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ class Program:
 
 
 class Compiler:
+    """Turns the Dynamo graphs of one model into programs, and records what became of each."""
+
     def __init__(
         self,
         options: Options,
@@ -66,7 +68,7 @@ class Compiler:
     ) -> None:
         """`rules` overrides the level's. `agree` turns this rank's self-check failure into any rank's."""
         self.options, self.device, self.report, self.cache = options, device, report, cache
-        self.dump, self.derived = dump, DerivedWeights(device.stamps, device.keep)
+        self.dump, self.derived = dump, DerivedWeights(device.weight_versions, device.keep)
         self._rules = enabled_rules(options) if rules is None else rules
         self._factors, self._checker = factors or {}, Checker(device, report, cache, agree)
         self._programs: dict[str, Program] = {}
@@ -106,7 +108,8 @@ class Compiler:
         )
         programs = [program for program in self._programs.values() if not program.compilation.unchanged]
         for program in programs:
-            program.use(pipeline.run(program.job))
+            with program.job.traced(self.report) as traced:
+                program.use(pipeline.optimise(traced))
         return [program.job for program in programs]
 
     def _checked(self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None) -> Compilation:
@@ -144,7 +147,8 @@ class Compiler:
                 stored = self.cache.load(key, factors, Compilation.from_json) if self.cache and key else None
             if stored and (stored.history or not self.dump):
                 return stored
-            compilation = pipeline.run(job)
+            with job.traced(self.report) as traced:
+                compilation = pipeline.optimise(traced)
         except PassCrash as crash:
             context = {"device": self.device.name, "rules": sorted(self._rules), **self._factors}
             raise save_crash(crash, job, self.options, context) from crash.__cause__
@@ -169,8 +173,8 @@ class Compiler:
         }
 
     def _software(self) -> dict[str, Any]:
-        versions = {"ascend_compile's code": code_digest(), "torch": str(torch.__version__)}
-        return {**self.device.factors(), **self._factors, **versions}
+        versions = {"ascend_compile's code": source_digest(), "torch": str(torch.__version__)}
+        return {**self.device.factors(), **self._factors, **versions, **catalogue().sources}
 
     def _record(self, compilation: Compilation, piece: int, job: Job) -> None:
         report = self.report
@@ -192,5 +196,5 @@ def _runnable(recipe: list[Any]) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def enabled_rules(options: Options) -> set[str]:
-    by_level = {name for name, level in LEVELS.items() if level <= options.level}
+    by_level = {name for name, level in catalogue().levels.items() if level <= options.level}
     return (by_level | options.enable) - options.disable if options.level else set()

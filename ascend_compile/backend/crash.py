@@ -5,22 +5,15 @@ import traceback
 import uuid
 from typing import Any
 
-from torch.fx import Graph
-
+from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.job import Job
+from ascend_compile.backend.pipeline import PassCrash
 from ascend_compile.files import user_cache_dir, write_atomically
 from ascend_compile.options import Options
-from ascend_compile.passes.rules import LEVELS
-
-
-class PassCrash(Exception):
-    def __init__(self, name: str, graph: Graph) -> None:
-        super().__init__(name)
-        self.name, self.graph = name, graph
 
 
 class CompilerError(RuntimeError):
-    pass
+    """A pass crashed. The message says where the evidence was saved."""
 
 
 def save_crash(crash: PassCrash, job: Job, options: Options, context: dict[str, Any]) -> CompilerError:
@@ -35,5 +28,5 @@ def save_crash(crash: PassCrash, job: Job, options: Options, context: dict[str, 
         where = f"The graph and the options are in {folder}."
     except OSError as error:
         where = f"The graph could not be saved: {error}."
-    way_round = f" The option disable={crash.name} leaves it out." if crash.name in LEVELS else ""
+    way_round = f" The option disable={crash.name} leaves it out." if crash.name in catalogue().levels else ""
     return CompilerError(f"The pass {crash.name} crashed with {crash.__cause__!r}. {where}{way_round}")

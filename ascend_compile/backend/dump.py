@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class Dump:
+    """Collects a model's pieces as they compile, and writes them to one folder."""
+
     def __init__(self, path: Path, report: Report) -> None:
         self.report, self.pieces = report, list[Piece]()
         self._folder = Folder(path)

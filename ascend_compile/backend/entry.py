@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ascend_compile import devices
+from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler, Program
 from ascend_compile.backend.crash import CompilerError
 from ascend_compile.backend.dump import Dump
@@ -25,11 +26,10 @@ from ascend_compile.devices.self_check import DeviceFault
 from ascend_compile.files import user_cache_dir
 from ascend_compile.fx.admission import runs_in_inference_mode
 from ascend_compile.fx.nodes import placeholders, source_line
-from ascend_compile.graph_capture.graph import Graph
+from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import overlap
 from ascend_compile.graph_capture.replayer import Replayer
 from ascend_compile.options import OptionError, Options
-from ascend_compile.passes.rules import LEVELS
 from ascend_compile.report import CapturedGraph, Remark, Report, Setting
 
 logger = logging.getLogger(__name__)
@@ -55,11 +55,11 @@ class Backend:
     ) -> Callable[..., Any]:
         if mode:
             raise OptionError(f"mode={mode!r} is Inductor's; pass options={{'level': 0 to 3}} instead")
-        settings = Options.parse(options or {}, LEVELS)
+        settings = Options.parse(options or {}, catalogue().levels)
         if settings.level:
             _specialise_float_settings(graph)
         where = _main_device(graph)
-        device = devices.for_tensors(where)
+        device = devices.for_tensors(where, catalogue().kernels)
         report, dump = Report(device.name if device else str(where)), None
         if folder := settings.dump_dir:
             dump = self._dumps[folder] = self._dumps.get(folder) or Dump(folder, report)
@@ -119,7 +119,7 @@ class _CompiledFunction:
         is_trusted = not options.enable.isdisjoint(("fold_weights", "pack_weights"))
         followed = [i for i in state if is_trusted and _has_version(inputs[i])]
         compiler = Compiler(options, device, self._report, _cache(graph, fakes, options), dump=self._dump)
-        self._program = compiler.compile(Job(graph, fakes, followed, exact_results=True))
+        self._program = compiler.compile(Job(graph, fakes, weights=followed, exact_results=True))
         self._derived = compiler.derived
         if not self._program.compilation.unchanged:
             self._run = self._executor(self._program, device, state, fakes)
@@ -152,8 +152,8 @@ class _CompiledFunction:
             max_bytes=options.max_graph_bytes,
         )
 
-    def _captured(self, graph: Graph) -> None:
-        entry = CapturedGraph("FULL", None, graph.watch.launches, graph.watch.bytes_allocated)
+    def _captured(self, graph: DeviceGraph) -> None:
+        entry = CapturedGraph("FULL", None, graph.observer.launches, graph.observer.bytes_allocated)
         if entry not in self._report.graphs:  # a recapture after a weight moved is no news
             self._report.graphs.append(entry)
         self._report.memory.pool = max(self._report.memory.pool, self._pool.size())
@@ -199,7 +199,7 @@ def _specialise_float_settings(graph: GraphModule) -> None:
 
     Ask it, as Inductor does, to trace again with attributes and epsilons as constants.
     """
-    floats = {
+    floats: dict[torch.fx.Node, Any] = {
         node: value.node
         for node in graph.graph.nodes
         if isinstance(value := node.meta.get("example_value"), torch.SymFloat)

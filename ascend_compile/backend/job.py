@@ -1,24 +1,32 @@
-"""One graph to compile, and what its caller knows about it."""
+"""The Dynamo front end: one of Dynamo's graphs, and how it becomes an ATen graph."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule
 
+from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.fx.nodes import input_name, placeholders, source_frame
+from ascend_compile.fx.trace import fake_inputs, trace
+from ascend_compile.report import Report
+
 
 @dataclass(frozen=True)
-class Job:
+class Job(GraphInfo):
+    """One Dynamo graph to compile."""
+
     dynamo: GraphModule
     inputs: Sequence[Any]
     """Dynamo's fake inputs."""
-    weights: Collection[int] = ()
-    """The inputs from which values may be derived ahead of time."""
-    tokens: tuple[int, int] | None = None
-    """The range of every symbolic size, where the caller knows it."""
-    attributes: Collection[int] = ()
-    """Other tensors that modules hold. They count as weights only where they are quantisation scales."""
-    body_of: Callable[[Any], Callable[..., Any] | None] = lambda target: None
-    """For an op that is several launches, the torch code that makes them."""
-    exact_results: bool = False
-    """Whether the results must keep eager's strides. vLLM's pieces feed ops that take any."""
+
+    @contextlib.contextmanager
+    def traced(self, report: Report) -> Iterator[TracedGraph]:
+        """The graph's fake values are good only inside the `with` block."""
+        with fake_inputs(self.inputs) as inputs:
+            with report.timed("tracing to ATen"):
+                module = trace(self.dynamo, inputs)
+            traces = {node.meta.get("stack_trace") for node in self.dynamo.graph.nodes}
+            names = [input_name(node) for node in placeholders(self.dynamo.graph)]
+            yield TracedGraph(module, self, names, set(filter(None, map(source_frame, traces))))

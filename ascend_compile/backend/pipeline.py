@@ -1,4 +1,4 @@
-"""Takes one graph through every stage."""
+"""Optimises one ATen graph, whichever front end it came from: lift, fuse, lower, fold, plan memory."""
 
 import contextlib
 import dataclasses
@@ -13,16 +13,15 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.types import py_sym_types
 
+from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compilation import Compilation
-from ascend_compile.backend.crash import PassCrash
-from ascend_compile.backend.history import Historian
-from ascend_compile.backend.job import Job
 from ascend_compile.backend.kernel_checks import kernel_checks
+from ascend_compile.backend.pass_recorder import PassRecorder
+from ascend_compile.backend.traced import GraphInfo, TracedGraph
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import aliasing, codec, sizes
 from ascend_compile.fx.liveness import peak_bytes
-from ascend_compile.fx.nodes import describe, is_aten, launches, placeholders, val
-from ascend_compile.fx.trace import fake_inputs, trace
+from ascend_compile.fx.nodes import describe, is_aten, is_launch, placeholders, val
 from ascend_compile.ops import Args, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
@@ -32,93 +31,100 @@ from ascend_compile.passes.lower import lower
 from ascend_compile.passes.noops import remove_noops
 from ascend_compile.passes.plan_memory import plan_memory
 from ascend_compile.passes.rule import Context, Gate, Rule, open_gate
-from ascend_compile.passes.rules import RULES
 from ascend_compile.report import Report
 
 _ACTIVITIES = {"lifted": "lifting", "fused": "fusing", "lowered": "lowering"}
 
 
+class PassCrash(Exception):
+    """A pass raised. This carries the graph as the pass left it."""
+
+    def __init__(self, name: str, graph: Graph) -> None:
+        super().__init__(name)
+        self.name, self.graph = name, graph
+
+
 @dataclass
 class Pipeline:
+    """The passes, set up for one device and one choice of rules."""
+
     device: Device
     rules: Collection[str]
     self_check: bool
     report: Report
-    """It is told where the time goes."""
+    """Receives each stage's timing."""
     rejected: Mapping[str, str] = field(default_factory=dict)
     """The kernels that failed their self-check, and how."""
     extra_pass: Callable[[Graph], None] | None = None
     keeps_history: bool = False
     gate: Gate = open_gate
 
-    def run(self, job: Job) -> Compilation:
-        with fake_inputs(job.inputs) as inputs:
-            with self.report.timed("tracing to ATen"):
-                module = trace(job.dynamo, inputs)
-            graph, most = module.graph, job.tokens and job.tokens[1]
-            history = Historian(job, graph) if self.keeps_history else None
-            step = functools.partial(self._step, graph, history)
-            context = Context(
-                self,
-                launches=history.launches if history else launches,
-                gate=self.gate,
-                exact_results=job.exact_results,
-            )
-            nodes = placeholders(graph)
-            written = aliasing.written_owners(graph)
-            remarks = []
+    def optimise(self, traced: TracedGraph) -> Compilation:
+        module, info = traced.module, traced.info
+        graph, most = module.graph, info.tokens and info.tokens[1]
+        history = PassRecorder(traced) if self.keeps_history else None
+        step = functools.partial(self._step, graph, history)
+        context = Context(
+            self,
+            launches=history.launches if history else is_launch,
+            gate=self.gate,
+            exact_results=info.exact_results,
+        )
+        nodes = placeholders(graph)
+        written = aliasing.written_owners(graph)
+        remarks = []
 
+        if self._runs("noops"):
+            with step("noops", "lifted"):
+                remove_noops(graph, info.exact_results)
+        for name, spellings in self._rules("lift"):
+            with step(name, "lifted"):
+                remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]
+
+        weights = _weights(graph, info) - written if self._runs("fold_weights") else set()
+        context = dataclasses.replace(context, weights=weights, tokens=info.tokens)
+        for name, (rule,) in self._rules("fuse"):
+            with step(name, "fused"):
+                remarks += driver.apply(rule, graph, context)
+
+        with step("lower", "lowered"):
+            uses, lowering_remarks = lower(graph, context)
             if self._runs("noops"):
-                with step("noops", "lifted"):
-                    remove_noops(graph, job.exact_results)
-            for name, spellings in self._rules("lift"):
-                with step(name, "lifted"):
-                    remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]
-
-            weights = _weights(graph, job) - written if self._runs("fold_weights") else set()
-            context = dataclasses.replace(context, weights=weights, tokens=job.tokens)
-            for name, (rule,) in self._rules("fuse"):
-                with step(name, "fused"):
-                    remarks += driver.apply(rule, graph, context)
-
-            with step("lower", "lowered"):
-                uses, lowering_remarks = lower(graph, context)
-                if self._runs("noops"):
-                    remove_noops(graph, job.exact_results)
-            with step("fold_weights", "lowered"):
-                folds = fold_weights(graph, weights)
-            before = peak_bytes(graph, most)
-            if self._runs("plan_memory"):
-                with step("plan_memory", "lowered"):
-                    plan_memory(graph, job.exact_results)
-            peaks = before, peak_bytes(graph, most)
-            uncapturable = self._why_uncapturable(graph)
-            sizes.bind(graph)
-            if self.extra_pass:
-                with step("custom pass", "lowered"):
-                    self.extra_pass(graph)
-            graph.lint()
-            module.recompile()
-            return Compilation(
-                module,
-                [(fold.source, codec.encode(GraphModule({}, fold.recipe))) for fold in folds],
-                remarks + lowering_remarks,
-                kernel_checks(uses, job.tokens, self.device.has_stopwatch) if self.self_check else [],
-                [i for i, node in enumerate(nodes) if node in written],
-                uncapturable,
-                peaks,
-                history=history.finish() if history else None,
-            )
+                remove_noops(graph, info.exact_results)
+        with step("fold_weights", "lowered"):
+            folds = fold_weights(graph, weights)
+        before = peak_bytes(graph, most)
+        if self._runs("plan_memory"):
+            with step("plan_memory", "lowered"):
+                plan_memory(graph, info.exact_results)
+        peaks = before, peak_bytes(graph, most)
+        uncapturable = self._why_uncapturable(graph)
+        sizes.bind(graph)
+        if self.extra_pass:
+            with step("custom pass", "lowered"):
+                self.extra_pass(graph)
+        graph.lint()
+        module.recompile()
+        return Compilation(
+            module,
+            [(fold.source, codec.encode(GraphModule({}, fold.recipe))) for fold in folds],
+            remarks + lowering_remarks,
+            kernel_checks(uses, info.tokens, self.device.has_stopwatch) if self.self_check else [],
+            [i for i, node in enumerate(nodes) if node in written],
+            uncapturable,
+            peaks,
+            history=history.finish() if history else None,
+        )
 
     def _runs(self, whole_graph_pass: str) -> bool:
         return whole_graph_pass in self.rules and self.gate(whole_graph_pass, None, None)
 
     def _rules(self, kind: str) -> Iterator[tuple[str, list[Rule]]]:
-        chosen = (rule for rule in RULES if rule.kind == kind and rule.name in self.rules)
+        chosen = (rule for rule in catalogue().rules if rule.kind == kind and rule.name in self.rules)
         return ((name, list(group)) for name, group in itertools.groupby(chosen, lambda rule: rule.name))
 
     @contextlib.contextmanager
-    def _step(self, graph: Graph, history: Historian | None, name: str, stage: str) -> Iterator[None]:
+    def _step(self, graph: Graph, history: PassRecorder | None, name: str, stage: str) -> Iterator[None]:
         try:
             with self.report.timed(_ACTIVITIES[stage]):
                 yield
@@ -133,8 +139,8 @@ class Pipeline:
     def offers(self, op: Op) -> bool:
         return self.device.offers(op)
 
-    def is_best_kernel(self, target: Any) -> bool:
-        return self.device.is_best_kernel(target)
+    def is_best_kernel(self, op: Op, target: Any) -> bool:
+        return self.device.is_best_kernel(op, target)
 
     def select(self, op: Op, args: Args, site: Site) -> Kernel:
         kernel = self.device.select(op, args, site)
@@ -154,19 +160,19 @@ class Pipeline:
                 isinstance(value, py_sym_types) and not isinstance(target, OpOverload)
             ):
                 continue
-            if not aliasing.is_understood(node):
+            if not aliasing.has_trusted_schema(node):
                 return f"{describe(node)} may do work in Python that a replay would skip"
             if isinstance(target, OpOverload) and draws_random_numbers(target, node.args, node.kwargs):
                 return f"{describe(node)} draws random numbers"
             if aliasing.reads_raw_memory(node):
                 return f"{describe(node)} depends on where its input lies in memory"
             if is_aten(node, "item", "_local_scalar_dense"):
-                return f"{describe(node)} reads a value on the host"
+                return f"{describe(node)} reads a value back to the CPU"
         return None
 
 
-def _weights(graph: Graph, job: Job) -> set[Node]:
+def _weights(graph: Graph, info: GraphInfo) -> set[Node]:
     inputs = placeholders(graph)
     calls = graph.find_nodes(op="call_function", target=quantise)
     scales = {call.kwargs[name] for call in calls for name in ("scale", "reciprocal", "zero")}
-    return {inputs[i] for i in job.weights} | ({inputs[i] for i in job.attributes} & scales)
+    return {inputs[i] for i in info.weights} | ({inputs[i] for i in info.attributes} & scales)

@@ -11,7 +11,7 @@ from ascend_compile.backend.compiler import Program
 
 
 class TorchairError(RuntimeError):
-    pass
+    """torchair is missing, or could not compile or run a graph."""
 
 
 def run_with_torchair(program: Program, fakes: Sequence[Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli.bench_result import FORMAT, Result, chart, print_result, read_result
-from ascend_compile.cli.logits import TOLERANCES, typical_error
+from ascend_compile.cli.logits import LOGIT_TOLERANCES, typical_error
 from ascend_compile.cli.remote import Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError, write_atomically
@@ -25,6 +25,8 @@ _STEPS, _CONTEXT, _LONG_CONTEXT, _PREFILL = 8, 16, 2000, 512
 
 @dataclass(frozen=True)
 class _Contender:
+    """The settings of one engine in the comparison."""
+
     level: int = 3
     without: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
@@ -86,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _Race:
+    """Starts every contender, and has them take turns at each measure."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
         self._measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -118,7 +122,7 @@ class _Race:
             },
             **{name: facts[name] for name in ("dtype", "is_null")},
             "baseline": baseline,
-            "tolerance": TOLERANCES[facts["dtype"]],
+            "tolerance": LOGIT_TOLERANCES[facts["dtype"]],
             "errors": errors,
             "measures": self._measures,
         }
@@ -134,7 +138,7 @@ class _Race:
                     for variable in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
                 }
                 if contender.without:
-                    kinds = ["untimed"] * (not turn)
+                    kinds = [] if turn else ["untimed"]
                 else:
                     kinds = ["cold"] if is_null else ["cold", "warm"]
                 for kind in kinds:
@@ -190,7 +194,7 @@ class _Race:
     def _start(self, contender: _Contender, env: dict[str, str]) -> Remote:
         how = contender.level, contender.config, contender.without
         return Remote(
-            "benched:BenchedEngine", self._args.model, self._args.engine_flags, *how, env=env | contender.env
+            "bench:BenchedEngine", self._args.model, self._args.engine_flags, *how, env=env | contender.env
         )
 
     def _note(self, measure: str, name: str, value: float | None) -> None:

@@ -145,8 +145,8 @@ def _change(old: Sequence[float] | None, new: Sequence[float] | None) -> str:
     if not (old and new and statistics.median(old)):
         return ""
     overlap = min(old) <= max(new) and min(new) <= max(old)
-    return f"{'~' * overlap}{statistics.median(new) / statistics.median(old) - 1:+.0%}"
+    return f"{'~' if overlap else ''}{statistics.median(new) / statistics.median(old) - 1:+.0%}"
 
 
 def _error(error: float | None, tolerance: float) -> str:
-    return "WRONG" if error is None else f"{error:.2g}" + " WRONG" * (error > tolerance)
+    return "WRONG" if error is None else f"{error:.2g}" + (" WRONG" if error > tolerance else "")

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ascend_compile.cli.terminal import print_table
 from ascend_compile.options import OptionError
 
 FORMAT = 1
@@ -35,19 +36,20 @@ def _examine(wanted: str | None) -> dict[str, Any]:
     import torch
 
     from ascend_compile import devices
+    from ascend_compile.backend.catalogue import catalogue
     from ascend_compile.devices.survey import survey
-    from ascend_compile.platform import plugin
+    from ascend_compile.platform import selection
 
-    platform = plugin.describe_platform() if importlib.util.find_spec("vllm") else "vLLM is not installed"
+    platform = selection.describe_platform() if importlib.util.find_spec("vllm") else "vLLM is not installed"
     has_npu = hasattr(torch, "npu") and torch.npu.is_available()
     if wanted == "ascend" and not has_npu:
         raise OptionError("--device ascend needs torch_npu and an NPU, and this machine has no working pair")
     where = torch.device("npu", 0) if has_npu and wanted != "host" else torch.device("cpu")
     if where.type == "npu" and importlib.util.find_spec("vllm_ascend"):
-        from ascend_compile.platform.ascend import load_kernels
+        from ascend_compile.platform.ascend.integration import load_kernels
 
         load_kernels()
-    device = devices.for_tensors(where)
+    device = devices.for_tensors(where, catalogue().kernels)
     assert device
     rows = []
     for row in survey(device):
@@ -82,20 +84,14 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _print(result: dict[str, Any]) -> None:
-    for name, value in {
-        **result["versions"],
-        "platform": result["platform"],
-        "device": result["device"],
-    }.items():
-        print(f"{name:16}{value or 'not installed'}")
-    print(f"\n{'kernel':42}{'status':9}{'error':>8}{'speed-up':>10}")
+    facts = {**result["versions"], "platform": result["platform"], "device": result["device"]}
+    print_table(((name, value or "not installed") for name, value in facts.items()), text=(0, 1))
+    rows = [("kernel", "status", "error", "speed-up", "")]
     for row in result["kernels"]:
         error = "" if row["error"] is None else f"{row['error']:.2f}"
         speedup = "" if row["speedup"] is None else f"{row['speedup']:.1f}x"
-        notes = "; ".join(
-            filter(
-                None, [row["reason"], None if row["confirmed"] else "unconfirmed: its meaning is inferred"]
-            )
-        )
-        print(f"{row['kernel']:42}{row['status']:9}{error:>8}{speedup:>10}  {notes}".rstrip())
+        notes = row["reason"], None if row["confirmed"] else "unconfirmed: its meaning is inferred"
+        rows.append((row["kernel"], row["status"], error, speedup, "; ".join(filter(None, notes))))
+    print()
+    print_table(rows, text=(0, 1, 4))
     print("\nThe error is a share of the tolerance: up to 1 passes. The speed-up is over the unfused ops.")

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
     folder = Folder(args.out.expanduser().absolute()).path
     with progress("Building the model from its config"):
-        remote = Remote("dry_run:DryRun", args.model, args.engine_flags, args.target, folder)
+        remote = Remote("dump:DryRun", args.model, args.engine_flags, args.target, folder)
     with remote, progress("Tracing and compiling"):
         remote.call("compile")
     if args.json:
@@ -51,10 +51,8 @@ def _print(report: Report) -> None:
         missed = misses(report)
         print("\nMissed, the costliest first" if missed else "\nMissed nothing")
         for miss in missed[:_MOST_MISSES]:
-            where, cost = (
-                f" at {miss.source}" * bool(miss.source),
-                f", costing {miss.cost} launches" * bool(miss.cost),
-            )
+            where = f" at {miss.source}" if miss.source else ""
+            cost = f", costing {miss.cost} launches" if miss.cost else ""
             print(f"{miss.count:6} x {miss.rule}{where}{cost}")
             print(*(f"{'':9}{line}" for line in (miss.reason, miss.advice) if line), sep="\n")
         if len(missed) > _MOST_MISSES:

@@ -8,7 +8,7 @@ Request = Sequence[tuple[int, Sequence[float]]]
 """For each step, the token that was chosen and some of the logits."""
 
 # Rounding builds up over the layers, and can send a token to another expert. A stale graph gives about 1.
-TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
+LOGIT_TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
 
 
 def largest_error(got: Sequence[Request], want: Sequence[Request]) -> float:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli import sizes_flag
-from ascend_compile.graph_capture.sizes import least_padding, padding
+from ascend_compile.cli.terminal import print_table
+from ascend_compile.graph_capture.size_planner import least_padding, padding
 from ascend_compile.graph_capture.traffic import TrafficError, parse_traffic
 
 FORMAT = 1
@@ -72,12 +73,11 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result, indent=1))
         return 0
     print(f"{result['steps']} steps observed\n")
-    print(f"{'':8}{'sizes':>6}{'padded tokens':>15}{'waste':>8}{'uncaptured steps':>18}")
-    for name in "before", "after":
-        row = result[name]
-        print(
-            f"{name:8}{row['sizes']:>6}{row['padded_tokens']:>15}{row['waste']:>8.1%}{row['uncaptured_steps']:>18}"
-        )
+    rows = (
+        [name, *(result[name] | {"waste": f"{result[name]['waste']:.1%}"}).values()]
+        for name in ("before", "after")
+    )
+    print_table([("", "sizes", "padded tokens", "waste", "uncaptured steps"), *rows])
     print(f"\n{sizes_flag.ADVICE}:\n{result['flag']}")
     return 0
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import multiprocessing
+import operator
 import os
 import pkgutil
 import signal
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -36,8 +38,10 @@ _SAFE_PATH = "import sys; sys.path[:] = filter(None, sys.path)"
 
 
 class Remote:
+    """Builds one object in a new process, and calls its methods there."""
+
     def __init__(self, factory: str, *args: Any, env: dict[str, str] | None = None) -> None:
-        """`factory` names a class in `ascend_compile.platform`, as `module:Class`."""
+        """`factory` names a class in `ascend_compile.platform.commands`, as `module:Class`."""
         if not importlib.util.find_spec("vllm"):
             raise ModuleNotFoundError(name="vllm")
         handle, self._log = tempfile.mkstemp(prefix="ascend_compile_", suffix=".log")
@@ -58,7 +62,7 @@ class Remote:
                 start_new_session=True,
             )
         try:
-            self.call(f"ascend_compile.platform.{factory}", *args)
+            self._call(_build, factory, *args)
         except BaseException:
             self.close()
             raise
@@ -68,16 +72,19 @@ class Remote:
         return self._process.pid
 
     def call(self, method: str, *args: Any) -> Any:
+        return self._call(operator.methodcaller(method, *args))
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
-            self._pipe.send((method, args))
+            self._pipe.send((function, args))
             outcome, result = self._pipe.recv()
         except (EOFError, ConnectionError):
-            outcome, result = "failed", f"its process ended with status {self._process.wait()}"
+            outcome, result = "failed", [f"its process ended with status {self._process.wait()}"]
         if outcome == "refused":
-            raise InputError(result)
+            raise InputError(result[0])
         if outcome == "failed":
             self._keeps_log = True
-            raise EngineError(f"the engine failed: {result}\nIts log is {self._log}")
+            raise EngineError(f"the engine failed: {result[0]}\nIts log is {self._log}")
         return result
 
     def close(self) -> None:
@@ -100,30 +107,43 @@ class Remote:
 
 
 def serve(descriptor: int) -> None:
-    pipe = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
-    kept: Any = None
+    answer_calls(Connection(descriptor)).close()
+    os._exit(0)
+
+
+def answer_calls(pipe: Connection) -> Any:
+    """Answers each `(function, args)` with `(outcome, result)`, and returns the kept object once the pipe
+    closes.
+
+    The first function builds that object, and each later one gets it as its first argument.
+    """
+    kept: list[Any] = []
     while True:
         try:
-            method, args = pipe.recv()
+            function, args = pipe.recv()
         except EOFError:
-            kept.close()
-            os._exit(0)
+            return kept[0] if kept else None
         try:
-            if kept is None:
-                kept, result = pkgutil.resolve_name(method)(*args), None
-            else:
-                result = getattr(kept, method)(*args)
-            reply = "done", result
+            result = function(*kept, *args)
+            reply = "done", result if kept else None
+            kept = kept or [result]
         except InputError as error:
-            reply = "refused", str(error)
-        except Exception as error:
+            reply = "refused", (str(error), traceback.format_exc())
+        except BaseException as error:
             traceback.print_exc()
-            reply = "failed", traceback.format_exception_only(error)[0].strip().splitlines()[0]
+            reply = (
+                "failed",
+                (traceback.format_exception_only(error)[0].strip().splitlines()[0], traceback.format_exc()),
+            )
         sys.stdout.flush()
         sys.stderr.flush()
         pipe.send(reply)
+
+
+def _build(factory: str, *args: Any) -> Any:
+    return pkgutil.resolve_name(f"ascend_compile.platform.commands.{factory}")(*args)
 
 
 def _end_with_the_parent() -> None:

@@ -106,7 +106,11 @@ def rewrite_script(
     return _REWRITE.format(
         imports="\n".join(imports),
         plugins=list(filter(None, plugins)),
-        options={"level": level, "self_check": False, "enable": ["pack_weights" if level == 3 else "fold_weights"]},
+        options={
+            "level": level,
+            "self_check": False,
+            "enable": ["pack_weights" if level == 3 else "fold_weights"],
+        },
         tolerance=tolerance,
         cases=text,
     )

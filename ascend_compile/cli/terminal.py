@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -24,9 +24,14 @@ def progress(doing: str) -> Iterator[None]:
     print(f"{doing}: {time.monotonic() - start:.0f} s", file=sys.stderr)
 
 
-def print_table(rows: Iterable[Sequence[Any]]) -> None:
-    """The first column is text, and the rest are aligned as numbers."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    for name, *values in cells:
-        print(name.ljust(first), *map(str.rjust, values, widths), sep="  ")
+def print_table(rows: Iterable[Sequence[Any]], text: Collection[int] = (0,)) -> None:
+    """The columns in `text` are aligned to the left, and the rest as numbers. No line is wrapped."""
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*map(str, row))
+    for i, column in enumerate(table.columns):
+        column.justify = "left" if i in text else "right"
+    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)

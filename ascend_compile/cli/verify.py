@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli import reproducers, sizes_flag
-from ascend_compile.cli.logits import TOLERANCES, is_informative, largest_error
+from ascend_compile.cli.logits import LOGIT_TOLERANCES, is_informative, largest_error
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError, write_atomically
@@ -50,14 +50,14 @@ def run(args: argparse.Namespace) -> int:
     texts = _read_prompts(args.prompts) if args.prompts else _PROMPTS
     with (
         progress("Running the prompts at -O0"),
-        Remote("verified:VerifiedEngine", args.model, args.engine_flags, True) as eager,
+        Remote("verify:VerifiedEngine", args.model, args.engine_flags, True) as eager,
     ):
         facts = eager.call("describe")
         batches = _batches(eager.call("encode", texts), facts)
         want = eager.call("logits", batches, _STEPS)
     if not is_informative(want):
         raise InputError("at -O0 the logits are constant or not finite, so there is nothing to compare with")
-    tolerance = args.tolerance or TOLERANCES[facts["dtype"]]
+    tolerance = args.tolerance or LOGIT_TOLERANCES[facts["dtype"]]
     result: dict[str, Any] = {
         "format": FORMAT,
         "dtype": facts["dtype"],
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     }
     try:
         with progress("Starting the engine to verify"):
-            engine = Remote("verified:VerifiedEngine", args.model, args.engine_flags, False)
+            engine = Remote("verify:VerifiedEngine", args.model, args.engine_flags, False)
         with engine:
             result |= _Trial(engine, args, batches, want, tolerance).run()
     except EngineError as error:
@@ -84,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _Trial:
+    """Compares one engine with -O0's logits, and bisects if they differ."""
+
     def __init__(
         self, engine: Remote, args: argparse.Namespace, batches: list[Any], want: Any, tolerance: float
     ) -> None:
@@ -130,7 +132,7 @@ class _Trial:
         script = reproducers.graph_script(
             self._args.engine_flags, self._facts["config"], self._batches, _STEPS
         )
-        what = f"the {mode} graph for {tokens} token{'s' * (tokens != 1)}"
+        what = f"the {mode} graph for {tokens} token{'' if tokens == 1 else 's'}"
         return {
             "kind": "graph",
             "mode": mode,
@@ -162,7 +164,7 @@ class _Trial:
             "kind": "rewrite",
             "rule": rule,
             "source": source,
-            "what": f"rule {rule}" + f" at {source}" * bool(source),
+            "what": f"rule {rule} at {source}" if source else f"rule {rule}",
             "flag": f"-cc.inductor_compile_config.ascend_compile.disable={disabled}",
             "script": self._save(script),
         }
@@ -185,7 +187,7 @@ class _Trial:
 
 
 def _first_at_fault(items: Sequence[Any], fails: Callable[[Sequence[Any]], bool]) -> Any:
-    """It is known that all of them together fail, and that none at all does not."""
+    """Bisects for the first item that causes the failure."""
     return items[bisect.bisect_left(range(1, len(items)), True, key=lambda count: fails(items[:count]))]
 
 

@@ -1,22 +1,26 @@
 """What every device provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from ascend_compile.graph_capture.derived import WeightStamps
+from ascend_compile.graph_capture.derived import WeightVersions
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op
-from ascend_compile.ops.kernel import Declined, Kernel, Site
+from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 
 
 class Device(ABC):
+    """Runs our ops with its kernels, and captures graphs."""
+
     name: str
     torch_device: torch.device
-    kernels: Sequence[Kernel]
-    stamps: WeightStamps
+    kernels: list[Kernel]
+    """In order of preference. Those of extensions come first."""
+    batch_invariant: bool
+    weight_versions: WeightVersions
     graph_limit: int | None = None
     """How many captured graphs the device can hold, where that is known."""
     has_stopwatch = False
@@ -43,7 +47,7 @@ class Device(ABC):
         """The same values, wherever a tensor that every step reads is best kept."""
         return derived
 
-    def is_best_kernel(self, target: Any) -> bool:
+    def is_best_kernel(self, op: Op, target: Any) -> bool:
         return False
 
     def offers(self, op: Op) -> bool:
@@ -52,6 +56,12 @@ class Device(ABC):
     def candidates(self, op: Op, args: Args) -> list[Kernel]:
         return [kernel for kernel in self.kernels if kernel.op is op and kernel.covers(args)]
 
+    def require_usable(self, kernel: Kernel, args: Args, site: Site) -> None:
+        """Raises Declined if the kernel cannot take this use on this device."""
+        for limit in kernel.limits:
+            limit(args, site)
+        require(kernel.batch_invariant or not self.batch_invariant, "VLLM_BATCH_INVARIANT rules it out")
+
     def select(self, op: Op, args: Args, site: Site) -> Kernel:
         for value in args.values():
             if isinstance(value, torch.Tensor) and value.device.type != self.torch_device.type:
@@ -59,7 +69,7 @@ class Device(ABC):
         refusals = []
         for kernel in self.candidates(op, args):
             try:
-                kernel.limits(args, site)
+                self.require_usable(kernel, args, site)
             except Declined as refusal:
                 refusals.append(f"{kernel.name}: {refusal}")
             else:

@@ -30,6 +30,8 @@ class StepFailed(Exception):
 
 @dataclass(frozen=True)
 class Verdict:
+    """What one comparison of a kernel with its original found."""
+
     error: float | None
     """As a share of the op's tolerance; None if the kernel did not run."""
     failure: str | None

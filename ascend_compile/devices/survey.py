@@ -20,6 +20,8 @@ _ROUNDS = 15
 
 @dataclass(frozen=True)
 class Row:
+    """What `doctor` found of one kernel."""
+
     kernel: str
     status: Literal["passed", "failed", "faulted", "skipped"]
     confirmed: bool
@@ -44,14 +46,16 @@ def survey(device: Device) -> Iterator[Row]:
             return
 
 
-def usable_examples(kernel: Kernel) -> list[Args]:
+def usable_examples(device: Device, kernel: Kernel) -> list[Args]:
     """The op's examples that the kernel takes, in each half-precision dtype; Declined if there are none."""
     usable, refusal = [], Declined("it needs several ranks, and is checked when an engine starts")
     for example in filter(kernel.covers, kernel.op.examples):
         for dtype in torch.bfloat16, torch.float16:
             layouts = {name: _with_dtype(value, dtype) for name, value in example.items()}
             try:
-                kernel.limits(kernel.op.generate(layouts, torch.device("meta")), Site(weights=layouts.keys()))
+                device.require_usable(
+                    kernel, kernel.op.generate(layouts, torch.device("meta")), Site(weights=layouts.keys())
+                )
             except Declined as reason:
                 refusal = reason
             else:
@@ -67,7 +71,7 @@ def _with_dtype(value: object, dtype: torch.dtype) -> object:
 
 
 def _try_examples(device: Device, kernel: Kernel) -> Row:
-    examples, worst = usable_examples(kernel), 0.0
+    examples, worst = usable_examples(device, kernel), 0.0
     for layouts in examples:
         # The reference runs on the CPU, so that it does not depend on the device that is in question.
         verdict = Trial(device, str(kernel.op), kernel).compare(

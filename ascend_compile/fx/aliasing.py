@@ -9,7 +9,8 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx.nodes import is_aten, is_item, op_name, val
+from ascend_compile.fx.facts import facts
+from ascend_compile.fx.nodes import is_aten, is_item, op_name, reachable, val
 from ascend_compile.ops import Op
 from ascend_compile.ops.effects import written_arguments
 
@@ -40,11 +41,12 @@ def written(node: Node) -> list[Node]:
     return _tensor_inputs(node)
 
 
-def is_understood(node: Node) -> bool:
-    """Whether the node's result is either fresh or a view that we know of."""
+def has_trusted_schema(node: Node) -> bool:
+    """Whether we can believe what the op's schema says of its views and writes."""
     target = node.target
     if isinstance(target, OpOverload):
-        return target.namespace in _HONEST_LIBRARIES or op_name(node) in _HONEST_OPS
+        is_in_a_kernel = facts(node).fusion is not None  # whose author vouches for it
+        return is_in_a_kernel or target.namespace in _HONEST_LIBRARIES or op_name(node) in _HONEST_OPS
     return isinstance(target, Op) or is_item(node)
 
 
@@ -53,24 +55,18 @@ def aliased(node: Node) -> list[Node]:
     target = node.target
     if node.op != "call_function" or isinstance(target, Op):
         return []
-    if not isinstance(target, OpOverload) or not is_understood(node):
+    if not isinstance(target, OpOverload) or not has_trusted_schema(node):
         return _tensor_inputs(node)
     if target.is_view or is_aten(node, "type_as"):
         return _tensor_inputs(node)[:1]
-    if node.meta.get("is_view") or torch.Tag.maybe_aliasing_or_mutating in target.tags:
+    if facts(node).is_view or torch.Tag.maybe_aliasing_or_mutating in target.tags:
         return written(node) or _tensor_inputs(node)
     return written(node)
 
 
 def owners(nodes: Iterable[Node]) -> set[Node]:
     """The nodes that may have brought these values' memory into the graph."""
-    found: set[Node] = set()
-    pending = list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += aliased(node)
-    return found
+    return reachable(nodes, aliased)
 
 
 def written_owners(graph: Graph) -> set[Node]:
@@ -137,15 +133,8 @@ class Memory:
 
 def readers(node: Node) -> set[Node]:
     """Every node that may see the memory that `node` owns."""
-    found: set[Node] = set()
-    pending = [node]
-    while pending:
-        source = pending.pop()
-        for user in source.users.keys() - found:
-            found.add(user)
-            if source in aliased(user):
-                pending.append(user)
-    return found
+    views = reachable([node], lambda source: (user for user in source.users if source in aliased(user)))
+    return {user for view in views for user in view.users}
 
 
 def _tensor_inputs(node: Node) -> list[Node]:

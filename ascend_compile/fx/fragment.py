@@ -8,19 +8,17 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ascend_compile.fx import sizes
-from ascend_compile.fx.nodes import erase_unused, is_item, launches, placeholders
+from ascend_compile.fx.facts import facts
+from ascend_compile.fx.nodes import erase_unused, is_item, is_launch, placeholders, reachable
 from ascend_compile.fx.trace import trace_function
-from ascend_compile.ops import Op
 
 
 def between(inputs: Iterable[Node], outputs: Iterable[Node]) -> list[Node]:
     """The nodes that compute `outputs` from `inputs`, in order."""
-    boundary, found, pending = set(inputs), set(), list(outputs)
-    while pending:
-        if (node := pending.pop()) not in boundary and node not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return sorted(found)
+    boundary = set(inputs)
+    return sorted(
+        reachable(outputs, lambda node: () if node in boundary else node.all_input_nodes) - boundary
+    )
 
 
 def tensor_arguments(args: Any) -> list[Node]:
@@ -30,6 +28,8 @@ def tensor_arguments(args: Any) -> list[Node]:
 
 @dataclass(frozen=True)
 class Fragment:
+    """A small graph whose inputs and results stand for nodes of a larger one."""
+
     graph: Graph
 
     @classmethod
@@ -41,8 +41,8 @@ class Fragment:
             copies[node] = graph.placeholder(f"input_{i}")
             copies[node].meta = dict(node.meta)
         for node in between(inputs, filter(None, outputs)):
-            if isinstance(node.target, Op):
-                copies[node] = node.meta["original"].paste(
+            if made := facts(node).rewritten:
+                copies[node] = cls(made.original).paste(
                     graph, [copies[n] for n in tensor_arguments(node.kwargs)]
                 )
             elif is_item(node) and isinstance(pasted := copies[node.all_input_nodes[0]], list):
@@ -67,7 +67,7 @@ class Fragment:
         return list(outputs)
 
     def launching(self) -> list[Node]:
-        return [node for node in self.graph.nodes if launches(node)]
+        return [node for node in self.graph.nodes if is_launch(node)]
 
     def specialised(self, symbols: int | None) -> Graph:
         """A runnable copy for one set of sizes."""

@@ -8,12 +8,13 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from ascend_compile.fx.aliasing import Memory
+from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import is_item, val
 from ascend_compile.fx.sizes import evaluate
 
 
 def allocates(node: Node) -> bool:
-    return node.op == "call_function" and not node.meta.get("is_view") and not is_item(node)
+    return node.op == "call_function" and not facts(node).is_view and not is_item(node)
 
 
 def allocated_bytes(node: Node, symbols: int | None) -> int:

@@ -2,13 +2,14 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import Any
 
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from ascend_compile.fx.facts import facts
 from ascend_compile.ops import Op
 from ascend_compile.ops.effects import arguments_by_name, only_allocates
 
@@ -60,10 +61,10 @@ def results(node: Node) -> list[Node | None]:
     return [items.get(i) for i in range(len(val(node)))]
 
 
-def launches(node: Node) -> bool:
+def is_launch(node: Node) -> bool:
     """Whether the node computes something, as opposed to naming or reserving memory."""
     if isinstance(node.target, OpOverload):
-        return not (node.meta.get("is_view") or only_allocates(node.target))
+        return not (facts(node).is_view or only_allocates(node.target))
     return node.op == "call_function" and not is_item(node)
 
 
@@ -71,7 +72,7 @@ def describe(node: Node) -> str:
     if node.op == "output":
         return "the graph's output (the next piece, or the caller)"
     name = node.target.__name__ if isinstance(node.target, Op) else op_name(node) or node.name
-    source = node.meta.get("source")
+    source = facts(node).source
     return f"{name} at {source}" if source else name
 
 
@@ -94,11 +95,6 @@ def layer_of(dynamo_node: Node) -> str | None:
     return found and f"{found[1]}.{found[2]}"
 
 
-def origin(node: Node) -> dict[str, Any]:
-    """Where in the model a node comes from, which whatever replaces it inherits."""
-    return {key: node.meta.get(key) for key in ("source", "layer")}
-
-
 def input_name(dynamo_node: Node) -> str:
     """Dynamo's `l_self_modules_norm_parameters_weight_` as `norm.weight`."""
     dotted = re.sub(r"_+(modules|parameters|buffers)_", ".", dynamo_node.name)
@@ -107,6 +103,17 @@ def input_name(dynamo_node: Node) -> str:
 
 def placeholders(graph: Graph) -> list[Node]:
     return list(graph.find_nodes(op="placeholder"))
+
+
+def reachable(start: Iterable[Node], next_from: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The nodes in `start`, and all that `next_from` leads to from them."""
+    found: set[Node] = set()
+    pending = list(start)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += next_from(node)
+    return found
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:

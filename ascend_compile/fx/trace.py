@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from ascend_compile.fx import aliasing, sizes
 from ascend_compile.fx.admission import MODE_SWITCHES, Untraceable
+from ascend_compile.fx.facts import facts, note
 from ascend_compile.fx.nodes import first_input, is_aten, layer_of, source_line, val
 
 _DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
@@ -57,7 +58,7 @@ def trace_function(function: Callable[..., Any], inputs: Sequence[Any]) -> Graph
         traced = make_fx(lambda *args: function(*args), pre_dispatch=True)(*inputs)
     for node in traced.graph.nodes:
         if node.op == "call_function":
-            node.meta["is_view"] = bool(_storages([node]) & _storages(node.all_input_nodes))
+            note(node, is_view=bool(_storages([node]) & _storages(node.all_input_nodes)))
     return traced
 
 
@@ -75,7 +76,7 @@ def trace(dynamo: GraphModule, inputs: Sequence[Any]) -> GraphModule:
         elif node.op == "get_attr" and isinstance(getattr(traced, node.target), FakeTensor):
             raise Untraceable("a tensor is made by a call that tracing cannot see")
     # ATen has no `.data`, and its stand-in shares the version counter that `.data` is used to avoid.
-    if any(node.meta.get("is_data") for node in aliasing.written_owners(traced.graph)):
+    if any(facts(node).is_data for node in aliasing.written_owners(traced.graph)):
         raise Untraceable("the graph writes through `.data`")
     sizes.inline(traced.graph)
     return traced
@@ -92,7 +93,7 @@ class _Tracer(Interpreter):
         for made in reversed(mode.tracer.graph.nodes):
             if made is last:
                 break
-            made.meta.update(origin, is_data=node.target is _DATA_ATTRIBUTE)
+            note(made, **origin, is_data=node.target is _DATA_ATTRIBUTE)
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

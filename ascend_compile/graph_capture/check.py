@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ascend_compile.graph_capture.graph import Graph
+from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import difference
-from ascend_compile.graph_capture.watch import Step, Watch, storage_id, tensors_in
+from ascend_compile.graph_capture.observer import CaptureObserver, Step, storage_id, tensors_in
 from ascend_compile.ops.base import TOLERANCES, relative_error
 
 
 class CheckFailure(RuntimeError):
-    pass
+    """A replay did not do what an eager run does."""
 
 
 class Snapshot:
@@ -35,7 +35,7 @@ class Snapshot:
 
 def compare_with_eager(
     name: str,
-    graph: Graph,
+    graph: DeviceGraph,
     replayed: Any,
     eager: Callable[[], Any],
     before: Snapshot,
@@ -45,14 +45,14 @@ def compare_with_eager(
     after = Snapshot(before.tensors)
     got = [tensor[:rows].clone() if rows else tensor.clone() for tensor in tensors_in(replayed)]
     before.restore()
-    with Watch(graph.watch.device_type, check=True, capturing=False) as watch:
+    with CaptureObserver(graph.observer.device_type, check=True, capturing=False) as observer:
         want = [tensor[:rows] if rows else tensor for tensor in tensors_in(eager())]
     pairs = {f"result {i}": pair for i, pair in enumerate(zip(got, want, strict=True))}
     pairs |= {key: (after.copies[key], tensor) for key, tensor in before.tensors.items()}
     differing = [key for key, pair in pairs.items() if not _close(*pair)]
     after.restore()
     if differing:
-        cause = _first_difference(graph.watch.steps, watch.steps)
+        cause = _first_difference(graph.observer.steps, observer.steps)
         raise CheckFailure(f"{name}: {differing[0]} differs from an eager run. {cause}")
 
 
@@ -136,7 +136,7 @@ def _first_difference(captured: Sequence[Step], now: Sequence[Step]) -> str:
     )
 
 
-class _LeakFinder(Watch):
+class _LeakFinder(CaptureObserver):
     """Finds the first op to put NaN into real rows when no real row of its inputs had any."""
 
     def __init__(self, device_type: str, real: int, padded: int) -> None:

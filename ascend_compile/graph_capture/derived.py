@@ -11,22 +11,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ascend_compile.graph_capture.inputs import signature
 
 
-class WeightStamps(Protocol):
+class WeightVersions(Protocol):
+    """Tells when a weight has changed."""
+
     sees_every_write: bool
 
-    def stamp(self, weight: Tensor) -> Any:
+    def version(self, weight: Tensor) -> Any:
         """A value that changes when the weight does; None if this weight cannot be followed."""
 
     def untouched(self, weights: Sequence[Tensor]) -> bool:
         """A quick way to know that no stamp has changed, for a caller who alone takes their stamps."""
 
 
-class VersionStamps:
+class TorchVersions:
     """Sees writes to the tensor and its views, but not writes through `.data`."""
 
     sees_every_write = False
 
-    def stamp(self, weight: Tensor) -> Any:
+    def version(self, weight: Tensor) -> Any:
         return signature(weight), 0 if weight.is_inference() else weight._version
 
     def untouched(self, weights: Sequence[Tensor]) -> bool:
@@ -35,14 +37,18 @@ class VersionStamps:
 
 @dataclass
 class _Derived:
+    """One derived tensor, its recipe, and the version of the weight that it came from."""
+
     compute: Callable[[Tensor], Tensor]
     value: Tensor
-    stamp: Any
+    version: Any
 
 
 class DerivedWeights:
-    def __init__(self, stamps: WeightStamps, keep: Callable[[Tensor], Tensor]) -> None:
-        self._stamps, self._keep = stamps, keep
+    """Keeps each derived tensor at one address, and recomputes it in place."""
+
+    def __init__(self, weight_versions: WeightVersions, keep: Callable[[Tensor], Tensor]) -> None:
+        self._versions, self._keep = weight_versions, keep
         self._by_weight: Any = WeakIdKeyDictionary()
 
     def get(self, weight: Tensor, recipe: str, compute: Callable[[Tensor], Tensor]) -> Tensor:
@@ -50,7 +56,7 @@ class DerivedWeights:
         known = self._by_weight.setdefault(weight, {})
         if recipe not in known:
             with torch.inference_mode():
-                known[recipe] = _Derived(compute, self._keep(compute(weight)), self._stamps.stamp(weight))
+                known[recipe] = _Derived(compute, self._keep(compute(weight)), self._versions.version(weight))
         return known[recipe].value
 
     def weights(self) -> list[Tensor]:
@@ -60,13 +66,13 @@ class DerivedWeights:
         """Recompute what has gone stale, and return how many values that was."""
         count = 0
         for weight, known in list(self._by_weight.items()):
-            stamp = self._stamps.stamp(weight)
+            version = self._versions.version(weight)
             for derived in known.values():
-                if everything or stamp is None or stamp != derived.stamp:
+                if everything or version is None or version != derived.version:
                     with torch.inference_mode():
                         fresh = derived.compute(weight)
                         fits = (fresh.shape, fresh.dtype) == (derived.value.shape, derived.value.dtype)
                         derived.value = derived.value.copy_(fresh) if fits else fresh
-                    derived.stamp = self._stamps.stamp(weight)
+                    derived.version = self._versions.version(weight)
                     count += 1
         return count

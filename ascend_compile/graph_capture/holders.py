@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ascend_compile.graph_capture.inputs import FrozenInputs, address, signature
-from ascend_compile.graph_capture.watch import storage_id
+from ascend_compile.graph_capture.observer import storage_id
 
 _PLAIN = (str, bytes, int, float, type(None))
 _HOLD_NO_TENSORS = (type, types.FunctionType, types.MethodType, logging.Logger, fx.GraphModule)
@@ -59,7 +59,7 @@ def find_slots(roots: Iterable[tuple[str, Any]], skipped: tuple[type, ...] = ())
     pending = collections.deque(
         Slot(name, value, is_in_module=isinstance(value, nn.Module)) for name, value in roots
     )
-    seen, found, sources = {id(slot.value) for slot in pending}, [], set[int]()
+    seen, found, sources = {id(slot.value) for slot in pending}, [], set[str]()
     while pending:
         parent = pending.popleft()
         sources.update(kind.__module__ for kind in type(parent.value).__mro__)

@@ -70,6 +70,8 @@ def difference(then: Any, now: Any) -> str:
 
 
 class FrozenInputs:
+    """Remembers the addresses and layouts of some values, to name those that later differ."""
+
     def __init__(self, names: Sequence[str], values: Iterable[Any]) -> None:
         self._names = names
         self._signatures = list(map(signature, values))

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
-from ascend_compile.graph_capture.graph import Graph, GraphPool
+from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.inputs import overlap, reach, signature, unexpanded
-from ascend_compile.graph_capture.watch import storage_id, tensors_in
+from ascend_compile.graph_capture.observer import storage_id, tensors_in
 
 DEFAULT_MAX_GRAPHS = 32
 
 
 @dataclass(frozen=True)
 class _Captured:
-    graph: Graph
+    """A graph, with the buffers that it reads and writes."""
+
+    graph: DeviceGraph
     inputs: list[Any]
     outputs: Sequence[Any]
     storages: Sequence[Tensor | None]
@@ -39,7 +41,7 @@ class Replayer:
         pool: GraphPool,
         weights: Collection[int],
         written: Collection[int],
-        on_capture: Callable[[Graph], None],
+        on_capture: Callable[[DeviceGraph], None],
         on_refusal: Callable[[str], None],
         check: bool = False,
         max_graphs: int | None = None,
@@ -106,8 +108,8 @@ class Replayer:
             except Exception as error:  # if capture is not the cause, the uncaptured call raises it again
                 self._refuse(str(error).strip().partition("\n")[0] or repr(error))
                 return None
-            storages = [self._borrow(_whole_storage(out)) for out in outputs]
-            results = [self._borrow(out) for out in outputs]
+            storages = [self._weak_ref(_whole_storage(out)) for out in outputs]
+            results = [self._weak_ref(out) for out in outputs]
         captured = _Captured(
             graph, [x if self._is_copied(i, x) else None for i, x in enumerate(inputs)], results, storages
         )
@@ -125,8 +127,8 @@ class Replayer:
             memory = self._input_memory[i] = torch.empty(size, dtype=tensor.dtype, device=tensor.device)
         return memory.as_strided(tensor.shape, tensor.stride())
 
-    def _borrow(self, value: Any) -> Any:
-        return self._pool.borrow(value) if isinstance(value, Tensor) else value
+    def _weak_ref(self, value: Any) -> Any:
+        return self._pool.weak_ref(value) if isinstance(value, Tensor) else value
 
     def _size(self, newest: _Captured) -> int:
         buffers = tensors_in([captured.inputs for captured in (*self.graphs.values(), newest) if captured])

@@ -24,11 +24,13 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK 
 
 
 class TrafficError(InputError):
-    pass
+    """A file or a scrape cannot be read as batch sizes."""
 
 
 @dataclass(frozen=True)
 class Traffic:
+    """The batch sizes that a server has seen."""
+
     steps: dict[int, int]
     """How many steps had each number of tokens."""
     unsized: int = 0

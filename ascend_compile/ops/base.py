@@ -3,13 +3,15 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
 Args = dict[str, Any]
 Results = Sequence[Tensor | None]
 
@@ -135,3 +137,11 @@ def op(
 ) -> Callable[[Callable[..., Results]], Op]:
     """Define an op by its reference. `adjust` edits the flat random inputs in place to make them valid."""
     return lambda reference: Op(reference, examples, adjust, error)
+
+
+def declared_in(modules: Iterable[ModuleType], kind: type[T]) -> list[T]:
+    """The rules or kernels that these modules declare, in the order of their source. No other list exists."""
+    found = {
+        id(value): value for module in modules for value in vars(module).values() if isinstance(value, kind)
+    }
+    return list(found.values())

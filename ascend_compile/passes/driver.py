@@ -2,17 +2,17 @@
 
 import functools
 import operator
-from typing import Any
 
 from torch.fx import Graph, Node
 
 from ascend_compile.fx.aliasing import Memory
+from ascend_compile.fx.facts import Rewritten, facts, note_origin
 from ascend_compile.fx.fragment import Fragment, between, tensor_arguments
-from ascend_compile.fx.nodes import describe, erase_unused, is_item, launches, op_name, origin, val
+from ascend_compile.fx.nodes import describe, erase_unused, is_item, is_launch, op_name, val
 from ascend_compile.ops import Op
 from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.passes.matching import is_reshape, is_upcast
 from ascend_compile.passes.rule import Context, Rewrite, Rule, fake_arguments
-from ascend_compile.passes.spelling import reshapes, upcasts
 from ascend_compile.report import Remark
 
 
@@ -23,7 +23,7 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
     for root in list(graph.nodes):
         if root._erased or (root.target if isinstance(root.target, Op) else op_name(root)) not in rule.roots:
             continue
-        proposal, source = None, root.meta.get("source")
+        proposal, source = None, facts(root).source
         try:
             if proposal := rule.match(root, context):
                 region, anchor = _check(proposal, memory())
@@ -33,9 +33,8 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
                     )
                 original = Fragment.cut(tensor_arguments(proposal.args), proposal.results)
                 if context.gate(rule.name, source, original):
-                    _commit(
-                        proposal, memory(), region, anchor, origin(root), rule=rule.name, original=original
-                    )
+                    _commit(proposal, _record(rule.name, original, region), memory(), root, anchor)
+                    erase_unused(region)
         except Declined as refusal:
             found = proposal and between(tensor_arguments(proposal.args), filter(None, proposal.results))
             cost = context.cost(found) if found else None
@@ -79,34 +78,36 @@ def _survivors(region: list[Node], inputs: list[Node], results: list[Node]) -> s
         if node in results or not readers:
             continue
         needed = between([*inputs, *results], [node])
-        if work := [n for n in needed if launches(n) and not upcasts(n)]:
+        if work := [n for n in needed if is_launch(n) and not is_upcast(n)]:
             raise Declined(f"the result of {describe(work[-1])} is also read by {_consumer(readers[0])}")
         kept.update(needed)
     return kept
 
 
 def _consumer(node: Node) -> str:
-    while (is_item(node) or reshapes(node)) and node.users:
+    while (is_item(node) or is_reshape(node)) and node.users:
         node = next(iter(node.users))
-    rule = node.meta.get("rule")
-    return describe(node) + (f", which rule {rule} made" if rule else "")
+    made = facts(node).rewritten
+    return describe(node) + (f", which rule {made.rule} made" if made else "")
 
 
-def _commit(
-    proposal: Rewrite, memory: Memory, region: list[Node], anchor: Node, place: dict[str, Any], **meta: Any
-) -> None:
+def _record(rule: str, original: Fragment, region: list[Node]) -> Rewritten:
+    inner = {node: made for node in region if (made := facts(node).rewritten)}
+    includes = [name for made in inner.values() for name in (made.rule, *made.includes)]
+    covers = [name for node in region for name in (inner[node].covers if node in inner else [node.name])]
+    return Rewritten(rule, original.graph, includes, covers)
+
+
+def _commit(proposal: Rewrite, record: Rewritten, memory: Memory, root: Node, anchor: Node) -> None:
     graph = anchor.graph
-    inner = [node.meta for node in region if isinstance(node.target, Op)]
-    meta["includes"] = [rule for made in inner for rule in (made["rule"], *made["includes"])]
-    meta["covers"] = [name for node in region for name in node.meta.get("covers", [node.name])]
     with graph.inserting_before(anchor):
         call = graph.call_function(proposal.op, kwargs=proposal.args)
-        values = tuple(node and val(node) for node in proposal.results)
-        call.meta.update(place, val=values, **meta)
+        call.meta["val"] = tuple(node and val(node) for node in proposal.results)
+        note_origin(call, root, rewritten=record)
         for i, node in enumerate(proposal.results):
             if node:
                 item = graph.call_function(operator.getitem, (call, i))
-                item.meta.update(place, val=values[i], is_view=True)
+                item.meta["val"] = val(node)
+                note_origin(item, root, is_view=True)
                 node.replace_all_uses_with(item)
                 memory.note_replacement(node, item)
-    erase_unused(region)

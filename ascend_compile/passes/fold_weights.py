@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.fragment import Fragment, between
-from ascend_compile.fx.nodes import erase_unused, is_aten, launches, op_name, placeholders, val
+from ascend_compile.fx.nodes import erase_unused, is_aten, is_launch, op_name, placeholders, val
 from ascend_compile.fx.sizes import static
-from ascend_compile.passes.spelling import casts, reshapes
+from ascend_compile.passes.matching import is_cast, is_reshape
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def fold_weights(graph: Graph, weights: Collection[Node]) -> list[Fold]:
     for node in sorted(origin):
         steps = between([origin[node]], [node])
         escapes = memory.is_returned(node) or node in memory.layout_reader
-        if escapes or not any(map(launches, steps)) or all(user in origin for user in node.users):
+        if escapes or not any(map(is_launch, steps)) or all(user in origin for user in node.users):
             continue
         folds.append(Fold(inputs.index(origin[node]), Fragment.cut([origin[node]], [node]).graph))
         with graph.inserting_after(last_input):
@@ -50,7 +50,7 @@ def _foldable(node: Node) -> bool:
     """Only vectors, and the copies that a lowering asks for, so no matrix is kept twice by accident."""
     if op_name(node) == "ascend_compile_host::pack":
         return True
-    if not (casts(node) or reshapes(node) or is_aten(node, "add", "mul")):
+    if not (is_cast(node) or is_reshape(node) or is_aten(node, "add", "mul")):
         return False
     sizes = [static(size) for size in val(node).shape]
     constant = not any(isinstance(arg, py_sym_types) for arg in tree_leaves((node.args, node.kwargs)))

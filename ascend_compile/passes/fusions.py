@@ -9,85 +9,55 @@ from ascend_compile import ops
 from ascend_compile.fx.nodes import arguments, first_input, results, val
 from ascend_compile.fx.sizes import same_shape
 from ascend_compile.ops.kernel import require
-from ascend_compile.passes.rule import Context, Rewrite, fuse, producer, rewrite
-from ascend_compile.passes.spelling import (
+from ascend_compile.passes.matching import (
     Columns,
-    behind,
-    casts,
     columns,
+    is_cast,
     is_number,
+    is_reshape,
+    is_row_view,
     is_tensor,
+    is_upcast,
     operands,
-    reshapes,
-    row_views,
-    upcasts,
+    skip_views,
     width,
 )
+from ascend_compile.passes.rule import Context, Rewrite, fuse, producer, rewrite
 
 
 @fuse("add_rms_norm", ops.rms_norm, level=1)
 def add_rms_norm(norm: Node, context: Context) -> Rewrite | None:
-    """Add the residual inside the norm."""
+    """`rms_norm(x + r, w)` -> `add_rms_norm(x, r, w)`, which also gives the sum"""
     named = arguments(norm)
-    total, dtype = behind(named.pop("x"), row_views), named.pop("dtype")
+    total, dtype = skip_views(named.pop("x"), is_row_view), named.pop("dtype")
     if not (terms := _residual_terms(total)):
         return None
     if dtype:  # the sum and the norm are in fp32, and each is cast back
-        terms = [behind(term, upcasts) for term in terms]
+        terms = [skip_views(term, is_upcast) for term in terms]
         require({val(term).dtype for term in terms} == {dtype}, f"the norm gives {dtype}, unlike its input")
-        total = next((user for user in total.users if casts(user) and val(user).dtype == dtype), None)
+        total = next((user for user in total.users if is_cast(user) and val(user).dtype == dtype), None)
     return rewrite(ops.add_rms_norm, [*results(norm), total], x=terms[0], residual=terms[1], **named)
 
 
 @fuse("add_layer_norm", ops.layer_norm, level=2)
 def add_layer_norm(norm: Node, context: Context) -> Rewrite | None:
+    """`layer_norm(x + r, w, b)` -> `add_layer_norm(x, r, w, b)`, which also gives the sum"""
     named = arguments(norm)
-    total = behind(named.pop("x"), row_views)
+    total = skip_views(named.pop("x"), is_row_view)
     if not (terms := _residual_terms(total)):
         return None
     return rewrite(ops.add_layer_norm, [*results(norm), total], x=terms[0], residual=terms[1], **named)
 
 
-@fuse("norm_quant", ops.quantise, level=1)
-def norm_quant(quant: Node, context: Context) -> Rewrite | None:
-    """Quantise inside the norm, which saves a round trip of the activations."""
-    scheme = arguments(quant)
-    if not (norm := producer(scheme.pop("x"), ops.add_rms_norm, ops.rms_norm)):
-        return None
-    named = {"residual": None, **arguments(norm)}
-    require(not named.pop("dtype", None), "the norm changes the dtype")
-    total = results(norm)[1] if named["residual"] else None
-    return rewrite(ops.norm_quant, [*results(quant), total], **named, **scheme)
-
-
-@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", level=1)
-def norm_cast(cast: Node, context: Context) -> Rewrite | None:
-    """Have the norm write its result in fp32 as well, as MoE routers need it."""
-    if not casts(cast) or not context.target.offers(ops.add_rms_norm_cast):
-        return None
-    norm = producer(first_input(cast), ops.add_rms_norm)
-    if not norm or val(cast).dtype != torch.float32 or val(first_input(cast)).dtype == torch.float32:
-        return None
-    return rewrite(ops.add_rms_norm_cast, [*results(norm), cast], **arguments(norm))
-
-
-@fuse("swiglu_quant", ops.quantise, level=2)
-def swiglu_quant(quant: Node, context: Context) -> Rewrite | None:
-    scheme = arguments(quant)
-    if not (swiglu := producer(scheme.pop("x"), ops.swiglu)):
-        return None
-    return rewrite(ops.swiglu_quant, results(quant), **arguments(swiglu), **scheme)
-
-
 @fuse("qk_norm_rope", ops.rope_lookup, level=1)
 def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
-    """Split the QKV product, normalise each head of q and k, and rotate them, in one kernel."""
+    """`q, k, v = split(qkv); rope_lookup(rms_norm(q), rms_norm(k))` -> `qk_norm_rope(qkv)`"""
     named = arguments(rope)
     q, k = _head_norm(named["q"]), _head_norm(named["k"])
     if not q or not k:
         return None
     require(not named["sections"], "the positions are multimodal")
-    q_part, k_part = (columns(behind(norm["x"], reshapes)) for norm in (q, k))
+    q_part, k_part = (columns(skip_views(norm["x"], is_reshape)) for norm in (q, k))
     require(q_part and k_part, "q and k do not come from a split")
     assert q_part and k_part
     qkv, kv_size = q_part.source, k_part.stop - k_part.start
@@ -125,8 +95,41 @@ def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
     )
 
 
+@fuse("norm_quant", ops.quantise, level=1)
+def norm_quant(quant: Node, context: Context) -> Rewrite | None:
+    """`quantise(add_rms_norm(x, r, w))` -> `norm_quant(x, r, w)`"""
+    scheme = arguments(quant)
+    if not (norm := producer(scheme.pop("x"), ops.add_rms_norm, ops.rms_norm)):
+        return None
+    named = {"residual": None, **arguments(norm)}
+    require(not named.pop("dtype", None), "the norm changes the dtype")
+    total = results(norm)[1] if named["residual"] else None
+    return rewrite(ops.norm_quant, [*results(quant), total], **named, **scheme)
+
+
+@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", level=1)
+def norm_cast(cast: Node, context: Context) -> Rewrite | None:
+    """`add_rms_norm(x, r, w).float()`, as MoE routers need it -> `add_rms_norm_cast(x, r, w)`"""
+    if not is_cast(cast) or not context.target.offers(ops.add_rms_norm_cast):
+        return None
+    norm = producer(first_input(cast), ops.add_rms_norm)
+    if not norm or val(cast).dtype != torch.float32 or val(first_input(cast)).dtype == torch.float32:
+        return None
+    return rewrite(ops.add_rms_norm_cast, [*results(norm), cast], **arguments(norm))
+
+
+@fuse("swiglu_quant", ops.quantise, level=2)
+def swiglu_quant(quant: Node, context: Context) -> Rewrite | None:
+    """`quantise(swiglu(x))` -> `swiglu_quant(x)`"""
+    scheme = arguments(quant)
+    if not (swiglu := producer(scheme.pop("x"), ops.swiglu)):
+        return None
+    return rewrite(ops.swiglu_quant, results(quant), **arguments(swiglu), **scheme)
+
+
 @fuse("scale_add", "aten::add", level=1)
 def scale_add(add: Node, context: Context) -> Rewrite | None:
+    """`x * scale + y` -> `scale_add(x, y, scale)`"""
     for product, y in operands(add, "add"):
         for x, scale in operands(product, "mul"):
             if is_number(scale) and _alike(x, y) and val(x).is_floating_point():
@@ -137,13 +140,6 @@ def scale_add(add: Node, context: Context) -> Rewrite | None:
                 )
                 return rewrite(ops.scale_add, [add], x=x, y=y, scale=float(scale))
     return None
-
-
-@fuse("pack_weights", ops.linear, level=3)
-def pack_weights(linear: Node, context: Context) -> Rewrite | None:
-    if not context.target.offers(ops.packed_linear):
-        return None
-    return rewrite(ops.packed_linear, results(linear), **arguments(linear))
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -165,17 +161,17 @@ def _residual_terms(total: Node) -> list[Node] | None:
 
 def _head_norm(node: Node) -> dict[str, Any] | None:
     """The arguments of the norm that made `node`, and the bias that was added after it."""
-    node, bias = behind(node, reshapes), None
+    node, bias = skip_views(node, is_reshape), None
     for normed, addend in operands(node, "add"):
         if is_tensor(addend) and val(addend).ndim == 1 and width(addend) == width(node):
             node, bias = normed, addend
-    norm = producer(node, ops.rms_norm, through=reshapes)
+    norm = producer(node, ops.rms_norm, through=is_reshape)
     return {**arguments(norm), "bias": bias} if norm else None
 
 
 def _only_norm_of(node: Node) -> Node | None:
     while len(node.users) == 1:
         (node,) = node.users
-        if not reshapes(node):
+        if not is_reshape(node):
             return node if node.target is ops.rms_norm else None
     return None

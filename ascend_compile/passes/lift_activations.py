@@ -10,30 +10,33 @@ from ascend_compile.fx.fragment import between
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, val
 from ascend_compile.fx.sizes import same_shape
 from ascend_compile.ops.kernel import require
+from ascend_compile.passes.matching import halves_of, is_last, is_number, is_tensor, operands, skip_views
 from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
-from ascend_compile.passes.spelling import behind, halves_of, is_last, is_number, is_tensor, operands
 
 
 @lift("swiglu", "npu::npu_swiglu")
 def swiglu_op(node: Node, context: Context) -> Rewrite | None:
+    """`npu_swiglu(x)` -> `swiglu(x)`"""
     x = first_input(node)
     return rewrite(ops.swiglu, [node], x=x) if is_last(arguments(node)["dim"], x) else None
 
 
 @lift("swiglu", "aten::mul")
 def swiglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
+    """`silu(gate) * up` -> `swiglu(gate, up)`, or `swiglu(x)` if they are the halves of `x`"""
     for activated, up in operands(node, "mul"):
-        if is_tensor(up) and (gate := _silu_input(behind(activated))):
+        if is_tensor(up) and (gate := _silu_input(skip_views(activated))):
             return rewrite(ops.swiglu, [node], **_gate_and_up(gate, activated, up))
     return None
 
 
 @lift("geglu", "aten::mul")
 def geglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
+    """`gelu(gate) * up` -> `geglu(gate, up)`, or `geglu(x)` if they are the halves of `x`"""
     for activated, up in operands(node, "mul"):
         if not is_tensor(up):
             continue
-        if is_aten(gelu := behind(activated), "gelu"):
+        if is_aten(gelu := skip_views(activated), "gelu"):
             gate, approximate = first_input(gelu), arguments(gelu)["approximate"]
             return rewrite(ops.geglu, [node], **_gate_and_up(gate, activated, up), approximate=approximate)
         if tanh_gate := _tanh_gelu_input(activated):

@@ -9,24 +9,25 @@ from ascend_compile import ops
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
 from ascend_compile.ops.kernel import require
 from ascend_compile.ops.quantisation import MX_BLOCK
+from ascend_compile.passes.matching import is_last, skip_views
 from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
-from ascend_compile.passes.spelling import behind, is_last
 
 
 @lift("linear", "aten::linear", "vllm::unquantized_gemm")
 def linear_op(node: Node, context: Context) -> Rewrite | None:
+    """`F.linear(x, w, b)` or `unquantized_gemm(x, w, b)` -> `linear(x, w, b)`"""
     x, weight, bias = list(arguments(node).values())[:3]
     return _linear(node, x, weight, bias)
 
 
 @lift("linear", "aten::mm", "aten::matmul", "aten::addmm")
 def linear_arithmetic(node: Node, context: Context) -> Rewrite | None:
-    """`x @ weight.T`, with or without a bias."""
+    """`x @ w.T + b` -> `linear(x, w, b)`"""
     named = arguments(node)
     if named.get("alpha", 1) != 1 or named.get("beta", 1) != 1 or "out" in named or "out_dtype" in named:
         return None
     bias, x, matrix = node.args[:3] if is_aten(node, "addmm") else (None, *node.args[:2])
-    transposed = behind(matrix)
+    transposed = skip_views(matrix)
     if is_aten(transposed, "t", "numpy_T", "mT") or (
         is_aten(transposed, "transpose") and (transposed.args[1] - transposed.args[2]) % 2
     ):
@@ -36,6 +37,7 @@ def linear_arithmetic(node: Node, context: Context) -> Rewrite | None:
 
 @lift("quantise", "vllm::quantize", "npu::npu_dynamic_quant", "npu::npu_dynamic_mx_quant")
 def quantise_op(node: Node, context: Context) -> Rewrite | None:
+    """`quantize(x, ...)`, `npu_dynamic_quant(x)` or `npu_dynamic_mx_quant(x)` -> `quantise(x, scheme)`"""
     named, x = arguments(node), first_input(node)
     if op_name(node) == "vllm::quantize":
         _, scale, reciprocal, zero = named.values()

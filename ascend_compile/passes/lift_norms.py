@@ -8,23 +8,24 @@ from ascend_compile import ops
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
 from ascend_compile.fx.sizes import same_size
 from ascend_compile.ops.kernel import Declined, require
-from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
-from ascend_compile.passes.spelling import (
-    behind,
-    casts,
+from ascend_compile.passes.matching import (
+    is_cast,
     is_last,
     is_number,
     is_tensor,
+    is_upcast,
     only_user,
     operands,
-    upcasts,
+    skip_views,
 )
+from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
 
 _GEMMA_KERNELS = ("npu::npu_gemma_rms_norm", "_C_ascend::npu_gemma_rms_norm")
 
 
 @lift("rms_norm", "vllm_ir::rms_norm", "npu::npu_rms_norm", "aten::rms_norm", *_GEMMA_KERNELS)
 def rms_norm_op(node: Node, context: Context) -> Rewrite | None:
+    """`npu_rms_norm(x, w)`, `F.rms_norm` and the like -> `rms_norm(x, w)`"""
     named, x = arguments(node), first_input(node)
     weight = named.get("weight") or named.get("gamma")
     _require_whole_rows(named, weight)
@@ -35,10 +36,37 @@ def rms_norm_op(node: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.rms_norm, results(node)[:1], x=x, weight=weight, eps=_constant(eps), offset=offset)
 
 
+@lift("rms_norm", "aten::rsqrt", "aten::sqrt", "aten::pow")
+def rms_norm_arithmetic(root: Node, context: Context) -> Rewrite | None:
+    """`x * rsqrt(mean(x ** 2) + eps) * w`, with casts anywhere -> `rms_norm(x, w)`"""
+    if is_aten(root, "pow") and root.args[1] != -0.5:
+        return None
+    terms = [(skip_views(a), b) for a, b in operands(root.args[0], "add") if is_aten(skip_views(a), "mean")]
+    if not terms or not (x := _squared(first_input(terms[0][0]))):
+        return None
+    mean, eps = terms[0]
+    named = arguments(mean)
+    dims = named.get("dim") or []
+    require(
+        len(dims) == 1 and is_last(dims[0], x) and named["keepdim"], "the mean is not over the last dimension"
+    )
+
+    scaling = "div" if is_aten(root, "sqrt") else "mul"
+    scaled = [
+        u for u in root.users for a, b in operands(u, scaling) if b is root and skip_views(a, is_upcast) is x
+    ]
+    require(scaled, "the root mean square does not scale the tensor that it was taken from")
+    result, weight = _tail(scaled[0], x)
+    weight, offset = _weight_and_offset(weight)
+    dtype = None if val(result).dtype == val(x).dtype else val(result).dtype
+    return rewrite(ops.rms_norm, [result], x=x, weight=weight, eps=_constant(eps), offset=offset, dtype=dtype)
+
+
 @lift(
     "add_rms_norm", "vllm_ir::fused_add_rms_norm", "npu::npu_add_rms_norm", "_C_ascend::npu_add_rms_norm_bias"
 )
 def add_rms_norm_op(node: Node, context: Context) -> Rewrite | None:
+    """`npu_add_rms_norm(x, r, w)` and the like -> `add_rms_norm(x, r, w)`"""
     named, outputs = arguments(node), results(node)
     x, residual, weight = list(named.values())[:3]
     _require_whole_rows(named, weight)
@@ -55,32 +83,9 @@ def add_rms_norm_op(node: Node, context: Context) -> Rewrite | None:
     )
 
 
-@lift("rms_norm", "aten::rsqrt", "aten::sqrt", "aten::pow")
-def rms_norm_arithmetic(root: Node, context: Context) -> Rewrite | None:
-    """`x * rsqrt(mean(x ** 2) + eps)`, then casts and a weight in any order."""
-    if is_aten(root, "pow") and root.args[1] != -0.5:
-        return None
-    terms = [(behind(a), b) for a, b in operands(root.args[0], "add") if is_aten(behind(a), "mean")]
-    if not terms or not (x := _squared(first_input(terms[0][0]))):
-        return None
-    mean, eps = terms[0]
-    named = arguments(mean)
-    dims = named.get("dim") or []
-    require(
-        len(dims) == 1 and is_last(dims[0], x) and named["keepdim"], "the mean is not over the last dimension"
-    )
-
-    scaling = "div" if is_aten(root, "sqrt") else "mul"
-    scaled = [u for u in root.users for a, b in operands(u, scaling) if b is root and behind(a, upcasts) is x]
-    require(scaled, "the root mean square does not scale the tensor that it was taken from")
-    result, weight = _tail(scaled[0], x)
-    weight, offset = _weight_and_offset(weight)
-    dtype = None if val(result).dtype == val(x).dtype else val(result).dtype
-    return rewrite(ops.rms_norm, [result], x=x, weight=weight, eps=_constant(eps), offset=offset, dtype=dtype)
-
-
 @lift("layer_norm", "aten::layer_norm")
 def layer_norm_op(node: Node, context: Context) -> Rewrite | None:
+    """`F.layer_norm(x, w, b)` over the last dimension -> `layer_norm(x, w, b)`"""
     named = arguments(node)
     if len(named["normalized_shape"]) != 1 or not is_number(named["eps"]):
         return None
@@ -102,12 +107,12 @@ def _require_whole_rows(named: dict[str, Any], weight: Node | None) -> None:
 
 
 def _squared(node: Node) -> Node | None:
-    node = behind(node)
+    node = skip_views(node)
     if is_aten(node, "square") or (is_aten(node, "pow") and node.args[1] == 2):
-        return behind(node.args[0], upcasts)
+        return skip_views(node.args[0], is_upcast)
     for a, b in operands(node, "mul"):
-        if behind(a, upcasts) is behind(b, upcasts):
-            return behind(a, upcasts)
+        if skip_views(a, is_upcast) is skip_views(b, is_upcast):
+            return skip_views(a, is_upcast)
     return None
 
 
@@ -121,7 +126,7 @@ def _tail(node: Node, x: Node) -> tuple[Node, Node | None]:
             weight = factors[0]
         else:
             widest = val(node).dtype.itemsize if weight else 8
-            if not (casts(user) and first_input(user) is node and 2 <= val(user).dtype.itemsize <= widest):
+            if not (is_cast(user) and first_input(user) is node and 2 <= val(user).dtype.itemsize <= widest):
                 break
         is_rounded = val(node).dtype != val(x).dtype and val(node).dtype.itemsize <= val(x).dtype.itemsize
         if is_rounded and val(user).dtype != val(node).dtype:
@@ -139,8 +144,8 @@ def _is_row_of(node: Any, x: Node) -> bool:
 
 def _weight_and_offset(weight: Node | None) -> tuple[Node | None, float]:
     """Gemma's `1 + weight` as the weight and the 1."""
-    weight = behind(weight, upcasts)
+    weight = skip_views(weight, is_upcast)
     for base, offset in operands(weight, "add"):
         if weight and is_tensor(base) and is_number(offset) and only_user(weight):
-            return behind(base, upcasts), float(offset)
+            return skip_views(base, is_upcast), float(offset)
     return weight, 0.0

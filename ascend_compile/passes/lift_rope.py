@@ -8,12 +8,21 @@ from ascend_compile import ops
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
 from ascend_compile.fx.sizes import same_shape
 from ascend_compile.ops.kernel import require
+from ascend_compile.passes.matching import (
+    halves_of,
+    is_last,
+    is_reshape,
+    is_tensor,
+    operands,
+    skip_views,
+    width,
+)
 from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
-from ascend_compile.passes.spelling import behind, halves_of, is_last, is_tensor, operands, reshapes, width
 
 
 @lift("rope", "vllm_ir::rotary_embedding", "vllm::npu_rotary_embedding", "npu::npu_mrope")
 def rope_op(node: Node, context: Context) -> Rewrite | None:
+    """`rotary_embedding(positions, q, k, table)` and the like -> `rope_lookup(positions, q, k, table)`"""
     named = arguments(node)
     table, sections = named["cos_sin_cache"], named.get("mrope_section")
     require(
@@ -28,10 +37,10 @@ def rope_op(node: Node, context: Context) -> Rewrite | None:
     return rewrite(
         ops.rope_lookup,
         results(node),
-        positions=behind(named["positions"]),
-        q=behind(named["query"]),
-        k=behind(named["key"]),
-        table=behind(table),
+        positions=skip_views(named["positions"]),
+        q=skip_views(named["query"]),
+        k=skip_views(named["key"]),
+        table=skip_views(table),
         head_size=named["head_size"],
         interleaved=interleaved,
         sections=list(sections) if sections and any(sections) else None,
@@ -40,13 +49,13 @@ def rope_op(node: Node, context: Context) -> Rewrite | None:
 
 @lift("rope", "aten::add")
 def rope_by_columns(node: Node, context: Context) -> Rewrite | None:
-    """`x * cos + rotate(x) * sin`, as transformers writes it."""
+    """`x * cos + rotate(x) * sin`, as transformers writes it -> `rope(x, cos, sin)`"""
     for straight, turned in operands(node, "add"):
         for rotated, sin in operands(turned, "mul"):
-            if not (joined := _joined(rotated)) or not is_aten(negated := behind(joined[0]), "neg"):
+            if not (joined := _joined(rotated)) or not is_aten(negated := skip_views(joined[0]), "neg"):
                 continue
             if x := halves_of(joined[1], first_input(negated), interleaved=joined[2]):
-                cosines = [cos for same, cos in operands(straight, "mul") if behind(same) is x]
+                cosines = [cos for same, cos in operands(straight, "mul") if skip_views(same) is x]
                 require(cosines, "the cosine does not multiply the tensor that is rotated")
                 return _rope(node, x, cosines[0], sin, joined[2], width(x))
     return None
@@ -54,7 +63,7 @@ def rope_by_columns(node: Node, context: Context) -> Rewrite | None:
 
 @lift("rope", "aten::cat", "aten::concat", "aten::flatten", "aten::view", "aten::reshape")
 def rope_by_pairs(node: Node, context: Context) -> Rewrite | None:
-    """`x1 * cos - x2 * sin` beside `x2 * cos + x1 * sin`, as vLLM writes it."""
+    """`cat(x1 * cos - x2 * sin, x2 * cos + x1 * sin)`, as vLLM writes it -> `rope(x, cos, sin)`"""
     if not (joined := _joined(node)):
         return None
     for minuend, subtrahend in operands(joined[0], "sub"):
@@ -76,7 +85,7 @@ def _joined(node: Any) -> tuple[Node, Node, bool] | None:
     """Two tensors put side by side, or interleaved (True), along the last dimension."""
     if not is_tensor(node):
         return None
-    join = behind(node, reshapes)
+    join = skip_views(node, is_reshape)
     if not is_aten(join, "cat", "concat", "stack"):
         return None
     named = arguments(join)

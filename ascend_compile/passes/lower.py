@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ascend_compile.fx.aliasing import written_owners
+from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment, tensor_arguments
-from ascend_compile.fx.nodes import op_name, origin, val
+from ascend_compile.fx.nodes import op_name, placeholders, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape, static
-from ascend_compile.ops import Args, Op
+from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, Kernel, require
 from ascend_compile.passes.rule import Context, fake_arguments
 from ascend_compile.report import Remark
@@ -32,15 +34,15 @@ class Lowered:
 
 def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
     uses, remarks = [], []
-    for call in [node for node in graph.nodes if isinstance(node.target, Op)]:
-        op: Any = call.target
-        rule, source, original = call.meta["rule"], call.meta["source"], call.meta["original"]
-        replacement, steps, includes = original, original.launching(), call.meta["includes"]
-        fusion = {"fusion": {"rule": rule, "id": call.name, "covers": call.meta["covers"]}}
-        if len(steps) == 1 and context.target.is_best_kernel(steps[0].target):
+    for call, made in [(node, made) for node in graph.nodes if (made := facts(node).rewritten)]:
+        op, rule, source, original = call.target, made.rule, facts(call).source, Fragment(made.original)
+        steps, includes = original.launching(), made.includes
+        replacement: Fragment | None = original
+        fusion = {"rule": rule, "id": call.name, "covers": made.covers}
+        if len(steps) == 1 and context.target.is_best_kernel(op, steps[0].target):
             if context.target.offers(op):
                 remarks.append(Remark(rule, "fused", None, source, op_name(steps[0]), includes=includes))
-                steps[0].meta.update(fusion)
+                note(steps[0], fusion=fusion)
         elif len(steps) > 1 or context.target.offers(op):
             try:
                 args, site = fake_arguments(dict(call.kwargs)), context.site(dict(call.kwargs))
@@ -51,14 +53,14 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
             else:
                 remarks.append(Remark(rule, "fused", None, source, kernel.name, includes=includes))
                 if replacement is None:
-                    call.meta.update(fusion, kernel=kernel.name)
+                    note(call, fusion=fusion, kernel=kernel.name)
                     continue
                 uses.append(
                     Lowered(rule, kernel, args, original, replacement, _repeats(call.kwargs), site.weights)
                 )
                 for node in replacement.graph.nodes:
-                    node.meta.update(origin(call) | fusion)
-        _replace(call, replacement)
+                    note_origin(node, call, fusion=fusion)
+        _replace(call, replacement or original)
     return uses, remarks
 
 
@@ -77,7 +79,10 @@ def _trace(kernel: Kernel, args: Args, wanted: Sequence[Tensor | None]) -> Fragm
         results = kernel.run(**{**args, **dict(zip(names, tensors, strict=True))})
         return [None if want is None else _fit(got, want) for got, want in zip(results, wanted, strict=True)]
 
-    return Fragment.trace(run, inputs)
+    traced = Fragment.trace(run, inputs)
+    is_pure = written_owners(traced.graph).isdisjoint(placeholders(traced.graph))
+    require(is_pure, f"{kernel.name} writes to an argument, which no kernel may do")
+    return traced
 
 
 def _fit(result: Any, want: Tensor) -> Tensor:

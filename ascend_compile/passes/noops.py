@@ -11,9 +11,10 @@ from torch.fx import Graph, Node
 
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.aliasing import Memory
+from ascend_compile.fx.facts import facts, note
 from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
-from ascend_compile.passes.spelling import casts, identities, only_user, reshapes, upcasts
+from ascend_compile.passes.matching import is_cast, is_identity, is_reshape, is_upcast, only_user
 
 aten = torch.ops.aten
 _FUNCTIONAL = {
@@ -27,7 +28,8 @@ def remove_noops(graph: Graph, exact_results: bool = False) -> None:
     """With `exact_results`, the graph's results keep their strides."""
     for node in graph.nodes:
         if node.target in _FUNCTIONAL and _is_private(first_input(node), node) and _keeps_dtype(node):
-            node.target, node.meta["is_view"] = _FUNCTIONAL[node.target], False
+            node.target = _FUNCTIONAL[node.target]
+            note(node, is_view=False)
     if copies := graph.find_nodes(op="call_function", target=aten.copy_.default):
         memory = Memory(graph, exact_results)
         for node in copies:
@@ -40,9 +42,10 @@ def remove_noops(graph: Graph, exact_results: bool = False) -> None:
             inputs = node.all_input_nodes
             node.replace_all_uses_with(source)
             memory.note_replacement(node, source)
-            erase_unused([node, *filter(casts, inputs)])
+            erase_unused([node, *filter(is_cast, inputs)])
         elif _copies_only_to_be_contiguous(node, memory):
-            node.target, node.kwargs, node.meta["is_view"] = aten.contiguous.default, {}, True
+            node.target, node.kwargs = aten.contiguous.default, {}
+            note(node, is_view=True)
         elif is_aten(node, "view") and _is_plain_view(node) and _is_plain_view(inner := first_input(node)):
             node.update_arg(0, first_input(inner))
             erase_unused([inner])
@@ -58,7 +61,7 @@ def _is_returned(node: Node) -> bool:
 
 def _same_tensor(node: Node, memory: Memory) -> Node | None:
     """The input, if the node is only another name for it."""
-    if not node.meta.get("is_view") or not identities(node) or _is_returned(node):
+    if not facts(node).is_view or not is_identity(node) or _is_returned(node):
         return None
     if is_aten(node, "detach") and memory.is_returned(node):
         return None  # a view of a parameter would require gradients
@@ -70,7 +73,7 @@ def _same_values(node: Node, memory: Memory) -> Node | None:
     """The source of a copy or of a cast there and back, if nothing can tell the two apart."""
     if (is_aten(node, "clone") and not arguments(node)["memory_format"]) or _pads_nothing(node):
         source = first_input(node)
-    elif casts(node) and casts(inner := first_input(node)) and upcasts(inner):
+    elif is_cast(node) and is_cast(inner := first_input(node)) and is_upcast(inner):
         source = first_input(inner)
     else:
         return None
@@ -96,7 +99,7 @@ def _may_share(source: Node, copy: Node, memory: Memory) -> bool:
         return False
     if not memory.is_returned(copy):
         return True
-    chain = [copy, first_input(copy)] if casts(copy) else [copy]
+    chain = [copy, first_input(copy)] if is_cast(copy) else [copy]
     return _is_private(source, chain[-1]) and all(only_user(inner) is copy for inner in chain[1:])
 
 
@@ -104,11 +107,11 @@ def _is_private(node: Node, user: Node) -> bool:
     """Whether `user` is the only way to reach the memory of `node`."""
     # The results of one call are separate buffers.
     while only_user(node) is user or (is_item(user) and all(map(is_item, node.users))):
-        if not aliasing.is_understood(node):
+        if not aliasing.has_trusted_schema(node):
             return False
         if not aliasing.aliased(node):
             return True
-        if not (is_item(node) or reshapes(node) or is_aten(node, "transpose", "permute", "t")):
+        if not (is_item(node) or is_reshape(node) or is_aten(node, "transpose", "permute", "t")):
             return False
         node, user = first_input(node), node
     return False

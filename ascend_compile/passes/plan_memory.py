@@ -8,9 +8,10 @@ from torch.fx import Graph, Node
 
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.aliasing import Memory
+from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import first_input, is_aten, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape, static
-from ascend_compile.passes.spelling import is_tensor
+from ascend_compile.passes.matching import is_tensor
 
 _ELEMENTWISE = ("add", "sub", "mul", "div", "neg", "silu", "gelu", "relu", "sigmoid", "tanh")
 
@@ -20,12 +21,13 @@ def plan_memory(graph: Graph, exact_results: bool = False) -> None:
     memory, is_ours = Memory(graph, exact_results), dict[Node, bool]()
     for node in graph.nodes:
         # A custom op may return a buffer that it keeps, so only memory from a torch op is known to be ours.
-        is_known = node.op == "call_function" and aliasing.is_understood(node)
+        is_known = node.op == "call_function" and aliasing.has_trusted_schema(node)
         is_ours[node] = is_known and all(is_ours[source] for source in aliasing.aliased(node))
     for node in graph.nodes:
         in_place = is_aten(node, *_ELEMENTWISE) and _in_place_form(node)
         if in_place and is_ours[first_input(node)] and _dies_at(node, memory):
-            node.target, node.meta["is_view"] = in_place, True
+            node.target = in_place
+            note(node, is_view=True)
 
 
 def _in_place_form(node: Node) -> OpOverload | None:

@@ -11,10 +11,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ascend_compile.fx.fragment import Fragment
-from ascend_compile.fx.nodes import first_input, is_item, launches, val
+from ascend_compile.fx.nodes import first_input, is_item, is_launch, val
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Site, Target
-from ascend_compile.passes.spelling import Through, behind, row_views
+from ascend_compile.passes.matching import Through, is_row_view, skip_views
 
 OPT_IN = 4
 """The level of a rule that only the option `enable` turns on."""
@@ -28,11 +28,13 @@ def open_gate(rule: str, source: str | None, original: Fragment | None) -> bool:
 
 @dataclass(frozen=True)
 class Context:
+    """What a rule may ask about the compilation that it is part of."""
+
     target: Target
     weights: Collection[Node] = ()
     """Inputs whose changes we can follow, so that values may be derived from them ahead of time."""
     tokens: tuple[int, int] | None = None
-    launches: Callable[[Node], int] = launches
+    launches: Callable[[Node], int] = is_launch
     gate: Gate = open_gate
     exact_results: bool = False
     """Whether the graph's results must keep the strides that they have in eager."""
@@ -42,7 +44,7 @@ class Context:
         return max(sum(map(self.launches, nodes)) - 1, 0)
 
     def is_weight(self, node: Any) -> bool:
-        return isinstance(node, Node) and behind(node) in self.weights
+        return isinstance(node, Node) and skip_views(node) in self.weights
 
     def site(self, args: Args) -> Site:
         return Site(self.tokens, {name for name, value in args.items() if self.is_weight(value)})
@@ -59,11 +61,15 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Rule:
+    """A named match function, and the ops that it starts from."""
+
     name: str
     level: int
     kind: Literal["lift", "fuse"]
     roots: Collection[str | Op]
     match: Callable[[Node, Context], Rewrite | None]
+    after: str | None = None
+    """The rule that it follows directly. Where two rules want the same node, the earlier one takes it."""
 
 
 def rewrite(op: Op, results: Sequence[Node | None], /, **args: Any) -> Rewrite:
@@ -71,18 +77,18 @@ def rewrite(op: Op, results: Sequence[Node | None], /, **args: Any) -> Rewrite:
 
 
 def lift(name: str, *roots: str) -> Callable[[Any], Rule]:
-    """A rule that recognises a spelling of our op, starting from torch ops such as `aten::add`."""
+    """Declares a rule that recognises a spelling of our op, starting from torch ops such as `aten::add`."""
     return lambda match: Rule(name, 1, "lift", roots, match)
 
 
-def fuse(name: str, *roots: str | Op, level: int) -> Callable[[Any], Rule]:
-    """A rule that makes a larger op. It fires only if the device has a kernel for the result."""
-    return lambda match: Rule(name, level, "fuse", roots, match)
+def fuse(name: str, *roots: str | Op, level: int, after: str | None = None) -> Callable[[Any], Rule]:
+    """Declares a rule that makes a larger op. It fires only if the device has a kernel for the result."""
+    return lambda match: Rule(name, level, "fuse", roots, match, after)
 
 
-def producer(node: Any, *ops: Op, through: Through = row_views) -> Node | None:
+def producer(node: Any, *ops: Op, through: Through = is_row_view) -> Node | None:
     """The call of one of `ops` whose first result `node` is."""
-    node = behind(node, through)
+    node = skip_views(node, through)
     if is_item(node) and node.args[1] == 0 and first_input(node).target in ops:
         return first_input(node)
     return None

@@ -10,32 +10,30 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from ascend_compile.platform.vllm_types import CompilationConfig, ModelRunner, VllmConfig
+
 OLDEST = {"ascend": (0, 23), "host": (0, 35)}
 NEWEST = (0, 35)
 RUN_WITH = ("0.23.0", "0.35.0")
 """The releases that the tests start engines on."""
-_FOR_COMMANDS = (
-    "benched",
-    "dry_run",
-    "engine_flags",
-    "offline",
-    "probes",
-    "switches",
-    "verified",
-    "weightless",
-)
-"""The modules that serving does not load."""
+_SERVING = {"ascend": ("", "config", "graphs", "ascend"), "host": ("", "config", "graphs", "host")}
+"""The folders that serving loads, apart from the Dynamo adapter."""
 
 
-def obstacle(platform: str, version: str, package: Path | None = None) -> str | None:
-    """Why we cannot work with this vLLM, whose source is in `package`."""
+def incompatibility(platform: str, version: str, package: Path | None = None) -> str | None:
+    """Says why we cannot work with this vLLM, whose source is in `package`."""
     if (line := _line(version)) and line < OLDEST[platform]:
         return (
             f"vLLM {version} is too old: the {platform} platform needs {_dotted(OLDEST[platform])} or later"
         )
-    if missing := list(_missing_imports(platform, package or _installed())):
-        return f"vLLM {version} lacks {', '.join(missing[:3])}"
-    return None
+    missing = list(_missing_imports(_SERVING[platform], package or _installed()))
+    return f"vLLM {version} lacks {', '.join(missing[:3])}" if missing else None
+
+
+def why_no_dynamo(package: Path | None = None) -> str | None:
+    """Says what this vLLM lacks of its torch.compile path. Graphs and their guards work without it."""
+    missing = next(_missing_imports(["dynamo"], package or _installed()), None)
+    return missing and f"this vLLM has no {missing}, so nothing can be compiled"
 
 
 def caution(version: str) -> str | None:
@@ -47,16 +45,16 @@ def caution(version: str) -> str | None:
     )
 
 
-def has_graph_managers(runner: Any) -> bool:
+def has_graph_managers(runner: ModelRunner) -> bool:
     """Whether this is vLLM's second model runner. The first keeps FULL graphs in a wrapper."""
     return hasattr(runner, "input_buffers")
 
 
-def drafter(runner: Any) -> Any:
+def drafter(runner: ModelRunner) -> Any:
     return runner.speculator if has_graph_managers(runner) else getattr(runner, "drafter", None)
 
 
-def graphs_per_size_for_lora(runner: Any) -> int:
+def graphs_per_size_for_lora(runner: ModelRunner) -> int:
     cases = (
         runner.lora_capture_cases
         if has_graph_managers(runner)
@@ -65,12 +63,12 @@ def graphs_per_size_for_lora(runner: Any) -> int:
     return len(cases or [0])
 
 
-def has_decode_sizes(compilation_config: Any) -> bool:
+def has_decode_sizes(compilation_config: CompilationConfig) -> bool:
     """Whether decode graphs have a list of sizes of their own."""
     return hasattr(compilation_config, "decode_cudagraph_capture_request_sizes")
 
 
-def capture_sizes(config: Any) -> tuple[list[int], list[int]]:
+def capture_sizes(config: CompilationConfig) -> tuple[list[int], list[int]]:
     """The tokens of the mixed graphs, and the requests of the decode graphs."""
     if not has_decode_sizes(config):
         return config.cudagraph_capture_sizes or [], []
@@ -80,7 +78,7 @@ def capture_sizes(config: Any) -> tuple[list[int], list[int]]:
     )
 
 
-def set_capture_sizes(config: Any, mixed: list[int], decode: list[int], length: int) -> None:
+def set_capture_sizes(config: CompilationConfig, mixed: list[int], decode: list[int], length: int) -> None:
     if has_decode_sizes(config):
         config.prefill_cudagraph_capture_token_sizes = mixed
         config.decode_cudagraph_capture_request_sizes = decode
@@ -90,22 +88,28 @@ def set_capture_sizes(config: Any, mixed: list[int], decode: list[int], length: 
     config.max_cudagraph_capture_size = max(config.cudagraph_capture_sizes, default=0)
 
 
-def uses_breakable_graphs(compilation_config: Any) -> bool:
+def uses_breakable_graphs(compilation_config: CompilationConfig) -> bool:
     from vllm import envs
 
     return bool(getattr(compilation_config, "use_breakable_cudagraph", envs.VLLM_USE_BREAKABLE_CUDAGRAPH))
 
 
-def query_length(vllm_config: Any) -> int:
+def query_length(vllm_config: VllmConfig) -> int:
     """The tokens of each request in a decode step."""
     return int(getattr(vllm_config, "uniform_decode_query_len", 1 + vllm_config.num_speculative_tokens))
 
 
-def config_fields(compilation_config: Any, names: Sequence[str]) -> list[str]:
+def kv_bytes_per_token(vllm_config: VllmConfig) -> int:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+    return int(2 * heads * model.get_head_size() * model.dtype.itemsize)
+
+
+def config_fields(compilation_config: CompilationConfig, names: Sequence[str]) -> list[str]:
     return [name for name in names if hasattr(compilation_config, name)]
 
 
-def capture_pool(pool: Any, vllm_config: Any) -> contextlib.AbstractContextManager[Any]:
+def capture_pool(pool: Any, vllm_config: VllmConfig) -> contextlib.AbstractContextManager[Any]:
     """Tells vLLM's sleep mode and its collectives which pool is being captured into."""
     try:
         from vllm.compilation.cudagraph_pool import capture_pool
@@ -136,14 +140,13 @@ def _installed() -> Path:
     return Path(spec.origin).parent
 
 
-def _missing_imports(platform: str, package: Path) -> Iterator[str]:
-    """Of what the modules for serving import as they load.
+def _missing_imports(folders: Sequence[str], package: Path) -> Iterator[str]:
+    """The names that these folders' modules import as they load, and that vLLM lacks.
 
-    We read vLLM, since importing it this early is not safe.
+    We read vLLM's source, because a plugin loads before it is safe to import.
     """
-    here = Path(__file__).parent
-    modules = here.rglob("*.py") if platform == "host" else here.glob("*.py")
-    for ours in sorted(path for path in modules if path.stem not in _FOR_COMMANDS):
+    modules = (path for folder in folders for path in sorted((Path(__file__).parent / folder).glob("*.py")))
+    for ours in (path for path in modules if path.stem != "inductor"):  # only the host's baseline loads that
         for node in ast.parse(ours.read_bytes()).body:
             if not isinstance(node, ast.ImportFrom) or not str(node.module).startswith("vllm."):
                 continue

@@ -7,9 +7,13 @@ from typing import Any
 from prometheus_client import Counter, Histogram
 
 from ascend_compile.graph_capture.traffic import BUCKETS, HISTOGRAM
+from ascend_compile.platform.patching import patch
+from ascend_compile.platform.vllm_types import ModelRunner
 
 
 class _Metrics:
+    """Our counters and our histogram."""
+
     def __init__(self) -> None:
         steps = Counter("ascend_compile_steps", "Engine steps, by the kind of graph that ran them.", ["mode"])
         self.steps = {mode: steps.labels(mode) for mode in ("FULL", "PIECEWISE", "NONE")}
@@ -25,6 +29,10 @@ def _metrics() -> _Metrics:
     return _Metrics()
 
 
+@patch(
+    "vllm.v1.metrics.loggers:PrometheusStatLogger.record",
+    "A stat-logger entry point turns statistics on for everyone, even with ASCEND_COMPILE=off.",
+)
 def count_steps(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def record(logger: Any, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
@@ -36,3 +44,14 @@ def count_steps(original: Callable[..., None]) -> Callable[..., None]:
             metrics.sizes.observe(step.num_unpadded_tokens)
 
     return record
+
+
+@patch(":pool", "vLLM drops a pooling step's graph mode and padding.")
+def keep_step_statistics(runner: ModelRunner, original: Callable[[], Any]) -> Callable[[], Any]:
+    def pool() -> Any:
+        step, output = runner.execute_model_state, original()
+        if hasattr(output, "model_runner_output"):
+            output.model_runner_output.cudagraph_stats = step.cudagraph_stats
+        return output
+
+    return pool

@@ -2,11 +2,10 @@
 
 import logging
 import multiprocessing
-import os
 import sys
 
-from ascend_compile.options import OptionError
-from ascend_compile.platform import compat, patches
+from ascend_compile.platform import compat, patching
+from ascend_compile.platform.selection import active_platform, choice
 
 logger = logging.getLogger(__name__)
 
@@ -14,17 +13,10 @@ HOST_PLATFORM = "ascend_compile.platform.host.platform.HostPlatform"
 _HOST_PLUGIN = "ascend_compile_host"
 
 
-def choice() -> str:
-    value = os.environ.get("ASCEND_COMPILE", "").strip().lower() or "auto"
-    if value not in ("auto", "host", "off"):
-        raise OptionError(f"ASCEND_COMPILE must be auto, host or off, not {value!r}")
-    return value
-
-
 def offer_host_platform() -> str | None:
     if choice() == "off" or (choice() == "auto" and _another_platform_is_active()):
         return None
-    if reason := compat.obstacle("host", _vllm_version()):
+    if reason := compat.incompatibility("host", _vllm_version()):
         logger.warning("ascend_compile does not offer its host platform: %s", reason)
         return None
     from ascend_compile.platform.host.environment import prepare_environment
@@ -34,33 +26,31 @@ def offer_host_platform() -> str | None:
 
 
 def attach() -> None:
-    if choice() == "off" or not (platform := active_platform()):
+    if not (platform := active_platform()):
         return
     logging.getLogger("ascend_compile").parent = logging.getLogger("vllm")  # its level, format and handlers
-    wanted = patches.FRONT_END + patches.ASCEND * (platform == "ascend")
-    reason = compat.obstacle(platform, _vllm_version()) or patches.obstacle(wanted)
+    reason = compat.incompatibility(platform, _vllm_version()) or _apply_patches(platform)
     if multiprocessing.parent_process() is None:  # every worker comes to the same conclusion
         if reason:
             logger.warning("ascend_compile cannot attach, so vLLM runs without it: %s", reason)
         elif warning := compat.caution(_vllm_version()):
             logger.warning("%s", warning)
-    if not reason:
-        patches.apply(wanted)
 
 
-def active_platform() -> str | None:
-    """`host`, `ascend`, or None where vLLM runs on some other device."""
-    from vllm.platforms import current_platform
+def _apply_patches(platform: str) -> str | None:
+    """Applies all the patches that precede an engine, or applies none and says why."""
+    from ascend_compile.platform import metrics
+    from ascend_compile.platform.ascend import hooks
+    from ascend_compile.platform.config import user_settings
 
-    packages = {cls.__module__.partition(".")[0] for cls in type(current_platform).__mro__}
-    return "host" if "ascend_compile" in packages else "ascend" if "vllm_ascend" in packages else None
-
-
-def describe_platform() -> str:
-    from vllm.platforms import current_platform
-
-    ours = choice() != "off" and active_platform()
-    return ours or f"{type(current_platform).__name__}, without ascend_compile (ASCEND_COMPILE={choice()})"
+    patches = [user_settings.keep_pass_switches, metrics.count_steps]
+    if platform == "ascend":
+        if missing := hooks.missing():
+            return f"vllm-ascend's platform has no {missing}"
+        patches.append(hooks.with_our_compiler)
+    if not (reason := patching.incompatibility(patches)):
+        patching.apply(patches)
+    return reason
 
 
 def _vllm_version() -> str:

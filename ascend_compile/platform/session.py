@@ -5,10 +5,10 @@ import logging
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch.distributed
 import vllm
@@ -19,15 +19,13 @@ from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
-from ascend_compile.graph_capture.graph import Graph, GraphPool
-from ascend_compile.graph_capture.watch import Watch
+from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
+from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.platform import compat
-from ascend_compile.platform.request import request_of
-from ascend_compile.platform.settings import choose_rules, describe_settings
+from ascend_compile.platform.config.effective import choose_rules, describe_settings
+from ascend_compile.platform.config.user_settings import user_settings
+from ascend_compile.platform.vllm_types import VllmConfig
 from ascend_compile.report import CapturedGraph, Report, Setting
-
-if TYPE_CHECKING:
-    from ascend_compile.platform.piecewise import PiecewiseGraphs
 
 logger = logging.getLogger(__name__)
 
@@ -50,29 +48,49 @@ class Integration(Protocol):
 
     def capture_full(
         self, original: Callable[..., Any], check: bool, *args: Any, **kwargs: Any
-    ) -> AbstractContextManager[Graph]:
+    ) -> AbstractContextManager[DeviceGraph]:
         """Stands in for `torch.cuda.graph`, which is `original`."""
 
     def piece_scope(self) -> AbstractContextManager[Any]:
         """Surrounds a compiled piece inside its PIECEWISE capture."""
 
-    def watch_kernel_libraries(self) -> None:
+    def observe_kernel_libraries(self) -> None:
         """Has captures see the launches that bypass torch. It is called once the model's code is loaded."""
 
-    def adopt(self, wrapper: "PiecewiseGraphs") -> None:
+    def adopt(self, wrapper: "GraphOwner") -> None:
         """Let whoever clears PIECEWISE graphs know of these."""
 
 
 class GraphSize(NamedTuple):
+    """Names a capture size: its mode, vLLM's description of the batch, and the model."""
+
     mode: str
     batch: Any
     model: Model
 
 
+class GraphOwner(Protocol):
+    """Keeps PIECEWISE or breakable graphs."""
+
+    def observers(self) -> Iterable[tuple[GraphSize, CaptureObserver]]: ...
+
+    def clear_graphs(self) -> None: ...
+
+
+@dataclasses.dataclass
+class CurrentStep:
+    """The batch and the attention metadata of this step, which vLLM does not pass to a replay."""
+
+    batch: Any = None
+    metadata: Any = None
+
+
 class Session:
-    def __init__(self, vllm_config: Any, integration: Integration) -> None:
+    """Holds one worker's options, compiler, report and graphs."""
+
+    def __init__(self, vllm_config: VllmConfig, integration: Integration) -> None:
         self.vllm_config, self.integration = vllm_config, integration
-        request = request_of(vllm_config)
+        request = user_settings(vllm_config)
         _fall_back_from_unwritable_cache(vllm_config)
         self.options = dataclasses.replace(request.options, dump_dir=_dump_dir(vllm_config))
         self.rules = choose_rules(request)
@@ -89,12 +107,13 @@ class Session:
             first_of_any_rank,
             self.dump,
         )
-        self.wrappers: list[PiecewiseGraphs] = []
+        self.wrappers: list[GraphOwner] = []
         self.managers: dict[Any, Model] = {}
         """vLLM's graph managers, which hold the FULL graphs."""
-        self.wrapped: dict[GraphSize, Watch] = {}
+        self.wrapped: dict[GraphSize, CaptureObserver] = {}
         """The FULL graphs of a runner that has no managers."""
         self.capturing_for: Model = "target"
+        self.step = CurrentStep()
         self.has_skipped_a_graph = False
         self.target: Callable[[], Any] = lambda: None
         """Gives the model that is served, as opposed to a drafter, with any wrapper round it."""
@@ -112,15 +131,14 @@ class Session:
         parallel = self.vllm_config.parallel_config
         return bool(parallel.world_size_across_dp > parallel.pipeline_parallel_size)
 
-    def watches(self) -> dict[GraphSize, list[Watch]]:
+    def observers(self) -> dict[GraphSize, list[CaptureObserver]]:
         """What was seen of each capture size's graphs."""
-        found = defaultdict(list, {size: [watch] for size, watch in self.wrapped.items()})
-        for wrapper in self.wrappers:
-            for entry in wrapper.concrete_aclgraph_entries.values():
-                found[entry.size].append(entry.graph.watch)
+        found = defaultdict(list, {size: [observer] for size, observer in self.wrapped.items()})
+        for size, observer in (pair for wrapper in self.wrappers for pair in wrapper.observers()):
+            found[size].append(observer)
         for manager, model in self.managers.items():
             for batch, graph in manager.graphs.items():
-                found[GraphSize("FULL", batch, model)].append(graph.ascend_compile.watch)
+                found[GraphSize("FULL", batch, model)].append(graph.ascend_compile.observer)
         return found
 
     def write_report(self, planned: Sequence[CapturedGraph] = (), ignored: Sequence[Setting] = ()) -> None:
@@ -140,7 +158,7 @@ class Session:
                 len(seen),
                 model,
             )
-            for (mode, batch, model), seen in self.watches().items()
+            for (mode, batch, model), seen in self.observers().items()
         ]
         report.memory.pool = self.integration.pool.size() if report.graphs else 0
         report.graphs += planned
@@ -165,7 +183,7 @@ class Session:
         logger.info("%s", self.report.summary())
 
 
-def session_of(vllm_config: Any) -> Session:
+def session_of(vllm_config: VllmConfig) -> Session:
     session = getattr(vllm_config.compilation_config, "ascend_compile_session", None)
     if session is None:
         raise RuntimeError(
@@ -190,15 +208,19 @@ def first_of_any_rank(finding: str | None) -> str | None:
     return next(filter(None, findings), None)
 
 
-def _dump_dir(vllm_config: Any) -> Path | None:
-    parallel, folder = vllm_config.parallel_config, request_of(vllm_config).options.dump_dir
+def _dump_dir(vllm_config: VllmConfig) -> Path | None:
+    parallel, folder = vllm_config.parallel_config, user_settings(vllm_config).options.dump_dir
     if folder:
         return folder / f"rank_{parallel.rank}_dp_{parallel.data_parallel_index}"
     return vllm_config.compile_debug_dump_path()
 
 
-def _cache(vllm_config: Any) -> Cache | None:
-    config, request, model = vllm_config.compilation_config, request_of(vllm_config), vllm_config.model_config
+def _cache(vllm_config: VllmConfig) -> Cache | None:
+    config, request, model = (
+        vllm_config.compilation_config,
+        user_settings(vllm_config),
+        vllm_config.model_config,
+    )
     if envs.VLLM_DISABLE_COMPILE_CACHE or config.inductor_compile_config.get("force_disable_caches"):
         return None
     # Not vLLM's hashed subfolder: there, a changed setting would leave nothing to compare with.
@@ -218,7 +240,7 @@ def _cache(vllm_config: Any) -> Cache | None:
     return Cache(folder, f"{model.model} rank {vllm_config.parallel_config.rank}", context)
 
 
-def _fall_back_from_unwritable_cache(vllm_config: Any) -> None:
+def _fall_back_from_unwritable_cache(vllm_config: VllmConfig) -> None:
     """vLLM itself stops if it cannot make its cache folders."""
 
     def writable(folder: str) -> str:
@@ -229,7 +251,7 @@ def _fall_back_from_unwritable_cache(vllm_config: Any) -> None:
             logger.warning(
                 "The cache folder %s cannot be written, so vLLM gets a temporary one: %s", folder, error
             )
-            request_of(vllm_config).reasons["cache_dir"] = f"{folder} cannot be written"
+            user_settings(vllm_config).reasons["cache_dir"] = f"{folder} cannot be written"
             return tempfile.mkdtemp(prefix="vllm_cache_")
         return folder
 

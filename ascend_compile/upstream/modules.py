@@ -34,11 +34,15 @@ def node_of(found: Any) -> Any:
 
 
 class _KeepNodes(griffe.Extension):
+    """Has griffe keep each object's syntax tree."""
+
     def on_instance(self, *, node: Any, obj: griffe.Object, **_: Any) -> None:
         obj.extra["ascend_compile"]["node"] = node
 
 
 class Modules:
+    """One package's modules, parsed when first needed."""
+
     def __init__(self, files: Files) -> None:
         self.files = files
         self.paths = {module_name(path): path for path in sorted(files) if path.endswith(".py")}

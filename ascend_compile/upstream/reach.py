@@ -44,6 +44,8 @@ def _mentions(roots: Iterable[ast.AST]) -> Iterator[str]:
 
 
 class _Pruner(ast.NodeTransformer):
+    """Removes the branches that a release of vLLM would not take."""
+
     def __init__(self, conditions: Conditions, can_import: Callable[[str], bool]) -> None:
         self._conditions, self._can_import = conditions, can_import
         self.cut: list[ast.AST] = []

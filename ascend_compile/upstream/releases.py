@@ -29,6 +29,8 @@ _FOR_X86 = [
 
 @dataclass(frozen=True)
 class Release:
+    """One version of vLLM, and how to get its source."""
+
     label: str
     version: Version | None
     read: Callable[[], Files]

@@ -13,6 +13,8 @@ from ascend_compile.upstream.modules import node_of
 
 @dataclass(frozen=True)
 class Signature:
+    """The parameters of a function, as a call must fit them."""
+
     name: str
     positional: tuple[str, ...]
     keyword_only: tuple[str, ...]
@@ -42,7 +44,7 @@ class Signature:
         def shown(names: Sequence[str]) -> list[str]:
             return [name + "=..." * (name in self.optional) for name in names]
 
-        star = ["*args"] if self.any_positional else ["*"] * bool(self.keyword_only)
+        star = ["*args"] if self.any_positional else ["*"] if self.keyword_only else []
         parts = [*shown(self.positional), *star, *shown(self.keyword_only), *["**kwargs"] * self.any_keyword]
         return f"{self.name}({', '.join(parts)})"
 

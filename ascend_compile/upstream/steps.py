@@ -16,6 +16,8 @@ from ascend_compile.upstream.world import MISSING, World
 
 @dataclass(frozen=True)
 class Finding:
+    """One use of vLLM that an upgrade breaks, or that needs a review."""
+
     grade: Grade
     kind: str
     file: str

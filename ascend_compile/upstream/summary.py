@@ -23,7 +23,7 @@ def as_markdown(summary: dict[str, Any]) -> str:
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"# {_code(summary['plugin'])} from vLLM {_code(summary['from'])} to {_code(summary['to'])}\n"
     yield f"Status: **{summary['status']}**\n"
-    columns = ["Step", *_HEADINGS.values(), *["Tests"] * bool(summary["steps"][0]["tests"])]
+    columns = ["Step", *_HEADINGS.values(), *(["Tests"] if summary["steps"][0]["tests"] else [])]
     yield f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
     for step in summary["steps"]:
         cells = [_span(step), *(str(len(_graded(step, grade))) for grade in _HEADINGS)]

@@ -21,11 +21,15 @@ _PROJECT_FILES = ("pyproject.toml", "setup.py")
 
 @dataclass(frozen=True)
 class Trial:
+    """The result of the plugin's tests on one release."""
+
     status: Literal["passed", "failed", "not installed"]
     log: str
 
 
 class Trials:
+    """Runs the plugin's tests in a fresh environment for each release."""
+
     def __init__(self, plugin: Path, command: str, resume: bool) -> None:
         if not plugin.is_dir():
             raise InputError("--run needs the plugin as a folder")

@@ -20,6 +20,8 @@ class Place(NamedTuple):
 
 @dataclass
 class Use:
+    """What one release makes of one place where the plugin uses vLLM."""
+
     form: str | None
     """A path or a signature; None if vLLM does not have it."""
     problems: dict[str, Grade] = field(default_factory=dict)

@@ -25,6 +25,8 @@ def find_uses(world: World) -> dict[Place, Use]:
 
 
 class _Walker(ast.NodeVisitor):
+    """Visits one file of the plugin, and notes each use of vLLM."""
+
     def __init__(self, world: World, path: str, uses: dict[Place, Use]) -> None:
         self._world, self._values, self._path, self._uses = world, Values(world), path, uses
         self._scope = Scope(world.plugin.load(module_name(path)))

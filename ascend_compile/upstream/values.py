@@ -16,23 +16,31 @@ _WRAPPERS = ("Annotated", "ClassVar", "Final", "Optional", "SkipValidation")
 
 @dataclass(frozen=True)
 class Instance:
+    """A value that is known to be an instance of a class."""
+
     classes: tuple[Any, ...]
     """Where its attributes are looked for. For `super()`, these are the later ones only."""
 
 
 @dataclass(frozen=True)
 class Bound:
+    """A method that was reached through an instance."""
+
     function: Function
 
 
 @dataclass
 class Scope:
+    """The names that are known at one place in the plugin."""
+
     module: Module
     names: dict[str, Any] = field(default_factory=dict)
     cls: Class | None = None
 
 
 class Values:
+    """Works out what an expression is, from imports, annotations and assignments."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self._typing: set[str] = set()

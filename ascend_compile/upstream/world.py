@@ -23,6 +23,8 @@ def is_vllms(found: Any) -> bool:
 
 
 class World:
+    """Resolves dotted names in the plugin and in one release of vLLM."""
+
     def __init__(self, vllm: Modules, plugin: Modules, earlier: "World | None") -> None:
         self.vllm, self.plugin, self._earlier = vllm, plugin, earlier
         self._resolving: set[str] = set()
@@ -118,7 +120,7 @@ class World:
             ]
         else:
             owner = self.home(was.parent.path)
-            candidates = [f"{owner}.{was.name}"] * bool(owner)
+            candidates = [f"{owner}.{was.name}"] if owner else []
         candidates = [each for each in sorted(candidates) if self.resolve(each) is not MISSING]
         return next(iter(difflib.get_close_matches(path, candidates, 1, 0)), None)
 
@@ -150,7 +152,7 @@ class World:
         if not target or not re.fullmatch(r"[\w.]+(:\w+)?", target):
             return None
         source, _, attribute = target.partition(":")
-        found = self.resolve(f"{module.path * source.startswith('.')}{source}.{attribute or name}")
+        found = self.resolve(f"{module.path if source.startswith('.') else ''}{source}.{attribute or name}")
         return None if found is MISSING else found
 
     def _mro(self, cls: Class) -> list[Any]:

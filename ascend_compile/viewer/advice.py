@@ -24,7 +24,7 @@ _BY_REASON = {
     r"cannot see every write": "Set enable=pack_weights, if nothing writes weights through .data or NumPy.",
     r"gradients are needed": "Call the model under torch.no_grad() or torch.inference_mode().",
     r"autocast": "Cast the model to that dtype, and call it without autocast.",
-    r"reads a value on the host": "Keep the value in a tensor, as torch.where does for a branch.",
+    r"reads a value back to the CPU": "Keep the value in a tensor, as torch.where does for a branch.",
 }
 
 

@@ -12,6 +12,8 @@ _NAMES = re.compile(r"index\.html|(piece_\d+_\d_[a-z]+|dynamo_code_\d+)\.py")
 
 
 class Folder:
+    """A dump's folder, in which we replace only files that we wrote."""
+
     def __init__(self, path: Path) -> None:
         """Raises InputError unless a dump can be written there with nothing lost."""
         self.path = path

@@ -22,6 +22,8 @@ class Line(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """A graph as one pass left it."""
+
     name: str
     """The pass that made it."""
     stage: str
@@ -34,6 +36,8 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
+    """One piece's snapshots, in the order of the passes."""
+
     snapshots: list[Snapshot]
     sources: dict[str, list[str]]
     """The path and the text of each `file.py:line`."""

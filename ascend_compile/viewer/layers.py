@@ -8,6 +8,8 @@ from ascend_compile.viewer.history import Line, Piece, Snapshot
 
 @dataclass
 class Layer:
+    """One kind of layer, as the page draws it."""
+
     names: list[str]
     """One for each time that it occurs."""
     snapshots: list[Snapshot]

@@ -8,6 +8,8 @@ from ascend_compile.viewer.advice import advice
 
 @dataclass(frozen=True)
 class Fusion:
+    """How often one rule fused with one kernel."""
+
     rule: str
     kernel: str | None
     count: int
@@ -15,6 +17,8 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Miss:
+    """How often one rule missed for one reason, and what to do about it."""
+
     rule: str
     reason: str
     source: str | None

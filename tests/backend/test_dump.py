@@ -36,8 +36,8 @@ def test_a_new_dump_removes_the_last_ones_files_and_no_others(trial, tmp_path):
 def test_a_crash_in_a_pass_saves_the_graph_and_the_options(trial, monkeypatch):
     commit = driver._commit
 
-    def crash(*args, rule, **meta):
-        return 1 / 0 if rule == "swiglu" else commit(*args, rule=rule, **meta)
+    def crash(proposal, record, *args):
+        return 1 / 0 if record.rule == "swiglu" else commit(proposal, record, *args)
 
     monkeypatch.setattr(driver, "_commit", crash)
     reason = trial(Block(), torch.randn(3, 64), torch.randn(3, 64), level=3).why("compile")

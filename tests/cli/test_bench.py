@@ -8,7 +8,7 @@ import transformers
 from ascend_compile.cli.bench_result import chart, print_result
 from ascend_compile.cli.logits import typical_error
 from ascend_compile.cli.remote import Remote
-from ascend_compile.platform import probes
+from ascend_compile.platform.commands import bench_worker
 from tests.commands import ascend_compile
 from tests.engines import worker_of
 from tests.workloads import QWEN3_MOE, serve, slow
@@ -86,9 +86,9 @@ def test_a_wrong_contender_is_a_finding_and_the_result_is_saved(tmp_path):
 
 def floor_of(llm):
     worker = worker_of(llm)
-    read = probes.weights_of_one_token(worker.get_model())
+    read = bench_worker.weights_of_one_token(worker.get_model())
     sizes = [sum(weight.numel() for weight in each) for each in (worker.get_model().parameters(), read)]
-    return sizes, probes.seconds_to_read_the_weights(worker)
+    return sizes, bench_worker.seconds_to_read_the_weights(worker)
 
 
 @slow

@@ -10,7 +10,7 @@ from ascend_compile.devices.host import kernels
 @pytest.fixture
 def doctor(capfd, monkeypatch):
     # Asking vLLM for its platform would activate ours in this process.
-    monkeypatch.setattr("ascend_compile.platform.plugin.describe_platform", lambda: "host")
+    monkeypatch.setattr("ascend_compile.platform.selection.describe_platform", lambda: "host")
 
     def doctor(*flags):
         return main(["doctor", *flags]), *capfd.readouterr()

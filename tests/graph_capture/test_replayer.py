@@ -75,7 +75,7 @@ def test_a_pool_gives_back_the_memory_of_graphs_that_have_gone():
     assert pool.size() == 0
 
 
-def test_a_host_read_runs_uncaptured_with_a_remark():
+def test_a_read_back_to_the_cpu_runs_uncaptured_with_a_remark():
     run, captures, refusals = replayer(lambda x: [x * x.sum().item()])
     for x in torch.randn(4, 4):
         assert_same(run(x), [x * x.sum()])

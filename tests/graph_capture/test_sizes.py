@@ -4,7 +4,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascend_compile.graph_capture.sizes import Constraints, least_padding, padding, plan
+from ascend_compile.graph_capture.size_planner import Constraints, least_padding, padding, plan
 
 DEFAULT = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 

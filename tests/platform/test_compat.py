@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import ascend_compile
-from ascend_compile.platform import compat, patches
+from ascend_compile.platform import compat, patching
 from ascend_compile.upstream.files import read_plugin
 from ascend_compile.upstream.releases import find_releases
 from ascend_compile.upstream.steps import Reading
@@ -25,8 +25,8 @@ from ascend_compile.upstream.steps import Reading
 )
 def test_every_kind_of_version_in_the_range_works_in_silence(version):
     assert (
-        compat.obstacle("host", version)
-        is compat.obstacle("ascend", version)
+        compat.incompatibility("host", version)
+        is compat.incompatibility("ascend", version)
         is compat.caution(version)
         is None
     )
@@ -34,12 +34,12 @@ def test_every_kind_of_version_in_the_range_works_in_silence(version):
 
 @pytest.mark.parametrize("version", ["0.36.0", "1.0.0rc1", "0.35.1.dev3", "0.1.dev9999+gabc", "dev"])
 def test_a_newer_or_unnumbered_one_works_with_a_warning(version):
-    assert compat.obstacle("ascend", version) is None and version in compat.caution(version)
+    assert compat.incompatibility("ascend", version) is None and version in compat.caution(version)
 
 
 def test_an_old_one_is_told_what_it_needs():
-    assert "needs 0.23 or later" in compat.obstacle("ascend", "0.22.1")
-    assert "needs 0.35 or later" in compat.obstacle("host", "0.23.0") and not compat.obstacle(
+    assert "needs 0.23 or later" in compat.incompatibility("ascend", "0.22.1")
+    assert "needs 0.35 or later" in compat.incompatibility("host", "0.23.0") and not compat.incompatibility(
         "ascend", "0.23.0rc1"
     )
 
@@ -49,33 +49,41 @@ def test_a_missing_name_is_found_without_importing_it(tmp_path):
         compat._installed(), tmp_path / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a)
     )
     (package / "model_executor/model_loader/utils.py").unlink()  # which only `dump` needs
-    assert compat.obstacle("ascend", "0.36.0", package) is None
+    assert compat.incompatibility("ascend", "0.36.0", package) is None
+    assert compat.why_no_dynamo(package) is None
+    (package / "compilation/compiler_interface.py").unlink()
+    assert "no vllm.compilation.compiler_interface.CompilerInterface" in compat.why_no_dynamo(package)
+    assert compat.incompatibility("ascend", "0.36.0", package) is None
     (package / "compilation/counter.py").unlink()
     assert (
-        compat.obstacle("ascend", "0.36.0", package)
+        compat.incompatibility("ascend", "0.36.0", package)
         == "vLLM 0.36.0 lacks vllm.compilation.counter.compilation_counter"
     )
 
 
+def passing_on(target):
+    return patching.patch(target, "")(lambda original: lambda *args: original(*args))
+
+
 def test_a_second_engine_does_not_stack_a_patch_on_the_first():
     owner = types.SimpleNamespace(call=lambda wrapper, name: name)
-    patch = patches.Patch(":call", "runner:note_remote_calls", "")
-    patches.apply([patch], to=owner)
+    patch = passing_on(":call")
+    patching.apply([patch], to=owner)
     once = owner.call
-    patches.apply([patch], to=owner)
+    patching.apply([patch], to=owner)
     assert owner.call is once and once(owner, "asked") == "asked"
 
 
 def test_patches_are_undone_when_one_of_them_fails():
     owner = types.SimpleNamespace(good=len, bad=len)
-    both = [patches.Patch(":good", "runner:note_remote_calls", ""), patches.Patch(":bad", "runner:gone", "")]
-    with pytest.raises(AttributeError, match="gone"), patches.applied(both, to=owner):
+    both = [passing_on(":good"), patching.patch(":bad", "")(lambda original: original.gone)]
+    with pytest.raises(AttributeError, match="gone"), patching.applied(both, to=owner):
         pass
     assert owner.good is len
 
 
 def test_a_missing_patch_target_is_named():
-    assert "has no attribute 'gone'" in patches.obstacle([patches.Patch("json:gone", "", "")])
+    assert "has no attribute 'gone'" in patching.incompatibility([passing_on("json:gone")])
 
 
 @pytest.mark.parametrize("version", compat.RUN_WITH)

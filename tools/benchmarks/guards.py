@@ -7,7 +7,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from ascend_compile.platform.probes import Stopwatch, timed
+from ascend_compile.platform.commands.bench_worker import Stopwatch, timed
 from tools.host import REAL_MODEL, generate, start
 
 STEPS = 200

@@ -1,18 +1,19 @@
 """One Ascend chip, and the kernels that it has in this process."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from ascend_compile.devices.ascend.limits import A2, A3, A950, P310, SPECS
-from ascend_compile.devices.ascend.lowerings import LOWERINGS, Group, Lowering
+from ascend_compile.devices.ascend.kernels import activations, matmuls, norms, rotary
+from ascend_compile.devices.ascend.limits import A2, A3, A950, P310
 from ascend_compile.devices.base import Device
-from ascend_compile.graph_capture.derived import VersionStamps
+from ascend_compile.graph_capture.derived import TorchVersions
 from ascend_compile.graph_capture.graph import GraphPool
-from ascend_compile.ops import Args, Op, Results
+from ascend_compile.ops import Args, Op, Results, declared_in
 from ascend_compile.ops.kernel import Kernel, Site, require
 
 _CHIPS_BY_SOC = {
@@ -24,11 +25,14 @@ _CHIPS_BY_SOC = {
 }
 # From vllm-ascend's release notes, for HDK 25.5.1 and CANN 8.5 or later. They give no figure for A2.
 _GRAPH_LIMITS = {A3: 32 * 1024, A950: 64 * 1024}
+KERNELS = declared_in((norms, activations, rotary, matmuls), Kernel)
 _NZ = 29
 _SEVERAL_LAUNCHES = ("vllm::npu_rotary_embedding", "aten::rms_norm")
 
 
 class AscendDevice(Device):
+    """The Ascend device: torch_npu's fused kernels, and aclgraph."""
+
     _driver: str | None = None
 
     def __init__(
@@ -40,6 +44,7 @@ class AscendDevice(Device):
         is_preview: bool = False,
         ruled_out: Mapping[Op, str] | None = None,
         weights: Callable[[], Iterable[torch.Tensor]] = tuple,
+        extra_kernels: Collection[Kernel] = (),
     ) -> None:
         """`groups` has the communicator's name and the size of each process group that may be fused with.
         `ruled_out` has the ops that this deployment must not fuse, and why. `weights` gives the model's.
@@ -48,14 +53,17 @@ class AscendDevice(Device):
         """
         self.chip, self.name, self.torch_device = chip, f"Ascend {chip}", torch_device
         self.graph_limit = _GRAPH_LIMITS.get(chip)
-        self.stamps = VersionStamps()
-        self._batch_invariant, self._is_preview = batch_invariant, is_preview
+        self.weight_versions = TorchVersions()
+        self.batch_invariant, self._is_preview = batch_invariant, is_preview
         self._ruled_out, self._weights = ruled_out or {}, weights
+        self._extended = {kernel.op for kernel in extra_kernels if kernel.device == "ascend"}
         self.has_stopwatch = torch_device.type == "npu"
         self._groups = {
-            name: Group(*group, self._collective_mode()) for name, group in (groups or {}).items()
+            name: matmuls.Group(*group, self._collective_mode()) for name, group in (groups or {}).items()
         }
-        self.kernels = [self._kernel(lowering) for lowering in LOWERINGS]
+        self.kernels = [
+            self._bound(kernel) for kernel in (*extra_kernels, *KERNELS) if kernel.device == "ascend"
+        ]
 
     @classmethod
     def detect(cls, torch_device: torch.device, **how: Any) -> "AscendDevice":
@@ -73,7 +81,7 @@ class AscendDevice(Device):
             "torch_npu": version("torch_npu"),
             "CANN or the chip": self._driver,
             "the fusions that are ruled out": sorted(map(str, self._ruled_out)),
-            "VLLM_BATCH_INVARIANT": self._batch_invariant,
+            "VLLM_BATCH_INVARIANT": self.batch_invariant,
             "process groups": repr(self._groups),
             **{f"availability of {kernel.name}": _is_registered(kernel.name) for kernel in self.kernels},
         }
@@ -104,13 +112,28 @@ class AscendDevice(Device):
         is_tiled = weight.is_contiguous() and any(torch_npu.get_npu_format(w) == _NZ for w in alike)
         return torch_npu.npu_format_cast(weight, _NZ) if is_tiled else weight
 
-    def is_best_kernel(self, target: Any) -> bool:
-        return target.namespace != "vllm_ir" and target._schema.name not in _SEVERAL_LAUNCHES
+    def is_best_kernel(self, op: Op, target: Any) -> bool:
+        is_several = target.namespace == "vllm_ir" or target._schema.name in _SEVERAL_LAUNCHES
+        return not is_several and op not in self._extended
 
     def candidates(self, op: Op, args: Args) -> list[Kernel]:
         """A remark need not list the kernels for other chips, if this one has its own."""
         kernels = super().candidates(op, args)
-        return [kernel for kernel in kernels if self.chip in SPECS[_short(kernel.name)].chips] or kernels
+        return [kernel for kernel in kernels if self.chip in (kernel.chips or [self.chip])] or kernels
+
+    def require_usable(self, kernel: Kernel, args: Args, site: Site) -> None:
+        require(
+            self.chip in (kernel.chips or [self.chip]),
+            f"it is for {', '.join(kernel.chips)}, and this chip is {self.chip}",
+        )
+        super().require_usable(kernel, args, dataclasses.replace(site, chip=self.chip))
+        require(self._is_preview or _is_registered(kernel.name), "it is not installed")
+        require(kernel.op not in self._ruled_out, self._ruled_out.get(kernel.op, ""))
+        if "group" in args:
+            # On A2, all of a model's fused collectives must share one communicator.
+            require(args["group"] in self._groups, f"group {args['group']} is not the tensor-parallel one")
+            ranks = self._groups[args["group"]].ranks
+            require(ranks in (2, 4, 8) or "ranks" in args, f"there are {ranks} ranks, and must be 2, 4 or 8")
 
     def _collective_mode(self) -> str:
         """As vllm_ascend/device/device_op.py chooses it."""
@@ -118,37 +141,15 @@ class AscendDevice(Device):
             return "aiv"
         return "ccu" if os.environ.get("HCCL_OP_EXPANSION_MODE") == "CCU_SCHED" else "ai_cpu"
 
-    def _kernel(self, lowering: Lowering) -> Kernel:
-        spec = SPECS[_short(lowering.name)]
-
-        def limits(args: Args, site: Site) -> None:
-            spec.check(self.chip, args, site)
-            require(self._is_preview or _is_registered(lowering.name), "it is not installed")
-            require(spec.batch_invariant or not self._batch_invariant, "VLLM_BATCH_INVARIANT rules it out")
-            require(lowering.op not in self._ruled_out, self._ruled_out.get(lowering.op, ""))
-            if "group" in args:
-                # On A2, all of a model's fused collectives must share one communicator.
-                require(
-                    args["group"] in self._groups, f"group {args['group']} is not the tensor-parallel one"
-                )
-                ranks = self._groups[args["group"]].ranks
-                require(
-                    ranks in (2, 4, 8) or "ranks" in args, f"there are {ranks} ranks, and must be 2, 4 or 8"
-                )
+    def _bound(self, kernel: Kernel) -> Kernel:
+        """The kernel as this process runs it: a group's name becomes its communicator."""
 
         def run(**args: Any) -> Results:
-            if "group" in args:
-                args["group"] = self._groups[args["group"]]
-            return lowering.run(**args)
+            return kernel.run(**{key: self._groups[x] if key == "group" else x for key, x in args.items()})
 
-        return Kernel(
-            lowering.name, lowering.op, run, limits, lowering.covers, spec.confirmed, not self._is_preview
-        )
-
-
-def _short(name: str) -> str:
-    return name.partition("::")[2]
+        return dataclasses.replace(kernel, run=run, installed=not self._is_preview)
 
 
 def _is_registered(name: str) -> bool:
-    return hasattr(getattr(torch.ops, name.partition("::")[0]), _short(name))
+    namespace, is_torch_op, op = name.partition("::")
+    return not is_torch_op or hasattr(getattr(torch.ops, namespace), op)

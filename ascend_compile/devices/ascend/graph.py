@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch_npu
 
-from ascend_compile.devices.ascend.launches import AclWatch
-from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
-from ascend_compile.graph_capture.watch import unwatched
+from ascend_compile.devices.ascend.launches import AclObserver
+from ascend_compile.graph_capture.errors import CaptureError, model_line
+from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
+from ascend_compile.graph_capture.observer import unobserved
 
 _FEWER_GRAPHS = (
     "The device has no streams left for another graph. Capture fewer sizes (see `ascend-compile plan`), "
@@ -68,10 +69,10 @@ class _Segments:
             self._calls.append(graph.replay)
 
     def interrupt(self, call: Callable[[], Any]) -> Any:
-        unwatched(self.end)
+        unobserved(self.end)
         self._calls.append(call)
-        result = unwatched(call)
-        unwatched(self.begin)
+        result = unobserved(call)
+        unobserved(self.begin)
         return result
 
     def replay(self) -> None:
@@ -84,6 +85,8 @@ class _Segments:
 
 
 class AclGraphPool(GraphPool):
+    """Captures aclgraphs that share one memory pool on one card."""
+
     def __init__(
         self, card: torch.device, handle: Callable[[], Any] | None = None, super_kernels: bool = False
     ) -> None:
@@ -94,16 +97,16 @@ class AclGraphPool(GraphPool):
         self._card, self._stream = card, torch_npu.npu.Stream(card)
 
     @contextlib.contextmanager
-    def capture(self, check: bool = False) -> Iterator[Graph]:
+    def capture(self, check: bool = False) -> Iterator[DeviceGraph]:
         # Not torch.npu.graph: that empties both caches for every piece, and a failure leaves its stream set.
-        segments, watch = _Segments(self._card, self._handle()), AclWatch(check)
+        segments, observer = _Segments(self._card, self._handle()), AclObserver(check)
         self._graphs.add(segments)
         torch_npu.npu.synchronize(self._card)
         with advice(), torch_npu.npu.device(self._card), torch_npu.npu.stream(self._stream):
             segments.begin()
             try:
-                with watch:
-                    yield Graph(segments.replay, watch, segments.interrupt)
+                with observer:
+                    yield DeviceGraph(segments.replay, observer, segments.interrupt)
             finally:
                 segments.end()
         for graph in segments.graphs if self._super_kernels else ():
@@ -117,7 +120,7 @@ class AclGraphPool(GraphPool):
     def is_capturing(self) -> bool:
         return bool(torch_npu.npu.is_current_stream_capturing())
 
-    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+    def weak_ref(self, tensor: torch.Tensor) -> torch.Tensor:
         with torch_npu.npu.device(self._card):
             return tensor if tensor.is_cpu else torch_npu._C._weak_ref_tensor(tensor)
 

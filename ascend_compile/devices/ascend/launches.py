@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ascend_compile.graph_capture.watch import Watch, tensors_in
+from ascend_compile.graph_capture.observer import CaptureObserver, tensors_in
 from ascend_compile.ops.effects import arguments_by_name
 
 _COPIES = (
@@ -47,7 +47,7 @@ _STRIDED = {
 _CACHES = ("cache", "state", "states")
 
 
-class AclWatch(Watch):
+class AclObserver(CaptureObserver):
     """Sees each op as aclgraph captures it."""
 
     def __init__(self, check: bool = False) -> None:

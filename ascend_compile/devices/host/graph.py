@@ -15,9 +15,16 @@ from torch.utils._pytree import tree_map_only
 from ascend_compile.devices.host import native
 from ascend_compile.devices.host.build import library
 from ascend_compile.devices.host.memory import Arena
-from ascend_compile.graph_capture.graph import CaptureError, Graph, GraphPool, model_line
+from ascend_compile.graph_capture.errors import CaptureError, model_line
+from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.inputs import unexpanded
-from ascend_compile.graph_capture.watch import Watch, active_watch, storage_id, tensors_in, unwatched
+from ascend_compile.graph_capture.observer import (
+    CaptureObserver,
+    active_observer,
+    storage_id,
+    tensors_in,
+    unobserved,
+)
 from ascend_compile.ops.effects import only_allocates
 
 aten = torch.ops.aten
@@ -25,39 +32,41 @@ _COPIES = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.contiguous, at
 
 
 class HostPool(GraphPool):
+    """Records host graphs that share one arena."""
+
     def __init__(self) -> None:
         self._arena = Arena()
 
     @contextlib.contextmanager
-    def capture(self, check: bool = False) -> Iterator[Graph]:
+    def capture(self, check: bool = False) -> Iterator[DeviceGraph]:
         recorder = _Recorder(self._arena, check)
-        with _NoHostReads(), recorder:
-            yield Graph(recorder.replay, recorder, recorder.interrupt)
+        with _NoReadsBack(), recorder:
+            yield DeviceGraph(recorder.replay, recorder, recorder.interrupt)
         recorder.finish()
 
     def is_capturing(self) -> bool:
-        return bool((watch := active_watch()) and watch.capturing)
+        return bool((observer := active_observer()) and observer.capturing)
 
-    def borrow(self, tensor: Tensor) -> Tensor:
-        return tensor if (borrowed := self._arena.borrow(tensor)) is None else borrowed
+    def weak_ref(self, tensor: Tensor) -> Tensor:
+        return tensor if (borrowed := self._arena.weak_ref(tensor)) is None else borrowed
 
     def size(self) -> int:
         return self._arena.size()
 
 
-class _NoHostReads(TorchFunctionMode):
-    """On a device these copy to the host. On the host they bypass torch's dispatcher."""
+class _NoReadsBack(TorchFunctionMode):
+    """Refuses the calls that copy to the CPU on an NPU. Here they bypass torch's dispatcher."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             raise CaptureError(
-                f"{function.__name__} at {model_line()} reads a value on the host, "
+                f"{function.__name__} at {model_line()} reads a value back to the CPU, "
                 "which a captured graph cannot do"
             )
         return function(*args, **(kwargs or {}))
 
 
-class _Recorder(Watch):
+class _Recorder(CaptureObserver):
     """Ops do run at capture, to learn their results' layouts, but never on memory from before the capture."""
 
     def __init__(self, arena: Arena, check: bool) -> None:
@@ -79,7 +88,7 @@ class _Recorder(Watch):
 
     def interrupt(self, call: Callable[[], Any]) -> Any:
         self._calls.append(call)
-        return unwatched(call)
+        return unobserved(call)
 
     def run_kernel(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         args, kwargs = tree_map_only(Tensor, self._freeze, (args, kwargs))
@@ -91,7 +100,7 @@ class _Recorder(Watch):
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op.namespace == "ascend_compile_host":  # these read no values, and looking slows them threefold
             return super().expand(op, args, kwargs)
-        with _NoHostReads():
+        with _NoReadsBack():
             return super().expand(op, args, kwargs)
 
     def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
@@ -153,7 +162,7 @@ class _Recorder(Watch):
 
     def _freeze(self, tensor: Tensor) -> Tensor:
         """The memory that the tensor has now, whatever becomes of the tensor."""
-        borrowed = self._arena.borrow(self._plain(tensor))
+        borrowed = self._arena.weak_ref(self._plain(tensor))
         self._kept_alive.append(tensor.detach() if borrowed is None else borrowed)
         return self._kept_alive[-1]
 

@@ -33,6 +33,8 @@ class Segment(mmap.mmap):
 
 
 class Arena:
+    """Hands out blocks of large mappings, as a device's graph pool does."""
+
     def __init__(self, huge_pages: bool = False) -> None:
         self._huge_pages = huge_pages and Path("/sys/kernel/mm/transparent_hugepage").exists()
         self._segments: weakref.WeakKeyDictionary[Segment, None] = weakref.WeakKeyDictionary()
@@ -53,7 +55,7 @@ class Arena:
         place = address(tensor)
         return next((each for each in self._segments if 0 <= place - each.start < len(each)), None)
 
-    def borrow(self, tensor: Tensor) -> Tensor | None:
+    def weak_ref(self, tensor: Tensor) -> Tensor | None:
         """The same memory, without a hold on its block; None for a tensor from elsewhere."""
         if (segment := self.segment_of(tensor)) is None:
             return None

@@ -18,6 +18,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ascend_compile.devices.host.attention import attend, write_kv
 from ascend_compile.devices.host.native import FLOATS
+from ascend_compile.platform.vllm_types import VllmConfig
 
 _TYPES = (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
 
@@ -39,9 +40,13 @@ class HostMetadata:
 
 
 class HostMetadataBuilder(AttentionMetadataBuilder):
+    """Points the metadata at the runner's own buffers."""
+
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
-    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
+    ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self._spans = (
@@ -62,6 +67,8 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
 
 
 class HostAttention(AttentionImpl):
+    """Paged attention, by our C kernel."""
+
     def __init__(
         self,
         num_heads: int,
@@ -170,6 +177,8 @@ class HostLatentAttention(MLAAttentionImpl):
 
 
 class HostAttentionBackend(AttentionBackend):
+    """Describes `HostAttention` and its cache to vLLM."""
+
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOATS)
 
@@ -203,6 +212,8 @@ class HostAttentionBackend(AttentionBackend):
 
 
 class HostLatentBackend(HostAttentionBackend):
+    """The same for latent attention."""
+
     @staticmethod
     def get_impl_cls() -> type:
         return HostLatentAttention

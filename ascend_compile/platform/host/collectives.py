@@ -10,6 +10,7 @@ from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
 from ascend_compile.devices.host.native import recorded_whole
+from ascend_compile.platform.patching import patch
 
 
 @recorded_whole(writes="x")
@@ -18,6 +19,8 @@ def sum_over_ranks(x: Tensor, group: str) -> None:
 
 
 class HostCommunicator(CpuCommunicator):
+    """vLLM's CPU communicator, with collectives that a graph can record."""
+
     def all_reduce(self, input_: Tensor) -> Tensor:
         total = input_.clone(memory_format=torch.contiguous_format)
         sum_over_ranks(total, self.device_group.group_name)
@@ -44,6 +47,10 @@ class HostCommunicator(CpuCommunicator):
         return parts[self.rank_in_group].clone(memory_format=torch.contiguous_format)
 
 
+@patch(
+    "vllm.distributed.parallel_state:GroupCoordinator.graph_capture",
+    "vLLM's method asserts that the communicator is CUDA's or XPU's.",
+)
 def plain_graph_capture(original: Any) -> Any:
     @contextlib.contextmanager
     def graph_capture(group: Any, context: Any) -> Iterator[Any]:

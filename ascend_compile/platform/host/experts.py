@@ -18,6 +18,8 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 class HostExperts(UnquantizedFusedMoEMethod):
+    """Runs a layer's experts as one op, which a graph can record."""
+
     is_monolithic = False
 
     def process_weights_after_loading(self, layer: Any) -> None:

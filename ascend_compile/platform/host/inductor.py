@@ -4,8 +4,12 @@ from typing import Any
 
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 
+from ascend_compile.platform.vllm_types import VllmConfig
+
 
 class _Nothing:
+    """A pass that does nothing."""
+
     def __call__(self, graph: Any) -> None:
         """Every op that the real pass repairs is one of the CUDA kernels in `torch.ops._C`, absent here."""
 
@@ -14,6 +18,8 @@ class _Nothing:
 
 
 class InductorPassManager(PostGradPassManager):
-    def configure(self, config: Any) -> None:
+    """vLLM's pass manager, less the one pass that needs CUDA's ops."""
+
+    def configure(self, config: VllmConfig) -> None:
         super().configure(config)
         self.fix_functionalization = _Nothing()

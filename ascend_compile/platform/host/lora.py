@@ -10,6 +10,8 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 
 class HostPunica(PunicaWrapperCPU):
+    """Applies each token's adapter with plain torch ops."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Padded rows read these too.

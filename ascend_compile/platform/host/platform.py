@@ -9,10 +9,20 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform, PlatformEnum
 
-_PACKAGE = "ascend_compile.platform"
+from ascend_compile.platform.vllm_types import VllmConfig
+
+_PACKAGE = "ascend_compile.platform.host"
+
+
+def _settings() -> Any:
+    from ascend_compile.platform.config import user_settings
+
+    return user_settings
 
 
 class HostPlatform(CpuPlatform):
+    """Tells vLLM which worker, attention, compiler and graphs the host has."""
+
     # Not CPU: that sends layers to `_C` kernels which the official wheel lacks.
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
@@ -38,15 +48,15 @@ class HostPlatform(CpuPlatform):
         if attn_selector_config.use_sparse:
             raise ValueError("ascend_compile's host attention does not support sparse attention")
         kind = "Latent" if attn_selector_config.use_mla else "Attention"
-        return f"{_PACKAGE}.host.attention.Host{kind}Backend"
+        return f"{_PACKAGE}.attention.Host{kind}Backend"
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        return f"{_PACKAGE}.host.lora.HostPunica"
+        return f"{_PACKAGE}.lora.HostPunica"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return f"{_PACKAGE}.host.collectives.HostCommunicator"
+        return f"{_PACKAGE}.collectives.HostCommunicator"
 
     @classmethod
     def use_custom_op_collectives(cls) -> bool:
@@ -56,45 +66,42 @@ class HostPlatform(CpuPlatform):
         return True
 
     @classmethod
-    def get_cudagraph_capture_defaults(cls, vllm_config: Any) -> Any:
+    def get_cudagraph_capture_defaults(cls, vllm_config: VllmConfig) -> Any:
         """Beyond this many tokens, a step is all arithmetic, and a graph would only slow the start."""
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
         return CUDAGraphCaptureDefaults(max_prefill_tokens=32, max_decode_requests=64, max_decode_tokens=64)
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CUDAGraphMode
 
-        from ascend_compile.platform.request import request_of, use_our_compiler
-
-        use_our_compiler(vllm_config)
-        config, request = vllm_config.compilation_config, request_of(vllm_config)
+        _settings().use_our_compiler(vllm_config)
+        config, request = vllm_config.compilation_config, _settings().user_settings(vllm_config)
         if config.backend == "inductor":
             request.reasons["cudagraph_mode"] = "host graphs cannot record Inductor's C++ kernels"
             config.cudagraph_mode = CUDAGraphMode.NONE
             config.inductor_compile_config.update(combo_kernels=False, benchmark_combo_kernel=False)
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         from ascend_compile.platform.host.support import refuse_unsupported_engine
-        from ascend_compile.platform.request import use_our_worker
 
         refuse_unsupported_engine(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = f"{_PACKAGE}.host.worker.HostWorker"
-        use_our_worker(vllm_config)
+            parallel.worker_cls = f"{_PACKAGE}.worker.HostWorker"
+        _settings().use_our_worker(vllm_config)
         parallel.disable_custom_all_reduce = True
         os.environ.setdefault("TORCHINDUCTOR_CPP_DYNAMIC_THREADS", "1")
 
     @classmethod
-    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
     def get_compile_backend(cls) -> str:
-        return f"{_PACKAGE}.compiler.AscendCompiler"
+        return _settings().COMPILER
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:
@@ -102,8 +109,8 @@ class HostPlatform(CpuPlatform):
 
         config = get_current_vllm_config_or_none()
         if config and config.compilation_config.backend == "inductor":
-            return f"{_PACKAGE}.host.inductor.InductorPassManager"
-        return f"{_PACKAGE}.compiler.PassManager"
+            return f"{_PACKAGE}.inductor.InductorPassManager"
+        return _settings().PASS_MANAGER
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:
@@ -111,7 +118,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def get_static_graph_wrapper_cls(cls) -> str:
-        return f"{_PACKAGE}.piecewise.PiecewiseGraphs"
+        return _settings().GRAPH_WRAPPER
 
     @classmethod
     def graph_pool_handle(cls) -> tuple[int, int]:

@@ -8,12 +8,12 @@ from torch import Tensor
 from vllm.triton_utils import tl
 from vllm.triton_utils.dispatcher import register_kernels
 
-from ascend_compile.platform import patches
+from ascend_compile.platform.patching import apply, patch
 
 
 def register() -> None:
     ops = "vllm.model_executor.layers.mamba.ops"
-    patches.apply(patches.HOST_RECURRENT)
+    apply([late_bound])
     register_kernels(
         {
             f"{ops}.gather_initial_states.gather_initial_states": _initial_states,
@@ -23,6 +23,10 @@ def register() -> None:
     )
 
 
+@patch(
+    "vllm.third_party.flash_linear_attention.ops.fused_recurrent:exp",
+    "The name is bound at import, before Triton's interpreter puts its own function in place.",
+)
 def late_bound(original: Any) -> Any:
     return lambda x: getattr(tl, original.__name__)(x)
 

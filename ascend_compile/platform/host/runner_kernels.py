@@ -13,11 +13,16 @@ from torch import Tensor
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
-from ascend_compile.platform import patches
+from ascend_compile.platform.patching import apply, patch
+from ascend_compile.platform.vllm_types import BlockTables, VllmConfig
+
+_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
+_RAW_POINTERS = "Its Triton kernel takes raw pointers, so the kernel registry cannot stand in for it."
 
 
-def register(vllm_config: Any) -> None:
+def register(vllm_config: VllmConfig) -> None:
     gpu = "vllm.v1.worker.gpu"
+    apply([apply_staged_writes])
     register_kernels(
         {
             f"{gpu}.buffer_utils._apply_write_kernel": _apply_write,
@@ -30,7 +35,7 @@ def register(vllm_config: Any) -> None:
     model, stages = vllm_config.model_config, vllm_config.parallel_config.pipeline_parallel_size
     if vllm_config.speculative_config or stages > 1 or model.is_hybrid or model.is_attention_free:
         return
-    patches.apply(patches.HOST_PLAIN_STEPS)
+    apply([gather_block_tables, compute_slot_mappings])
     register_kernels(
         {
             f"{gpu}.input_batch.prepare_prefill_inputs": _prepare_prefill_inputs,
@@ -176,18 +181,20 @@ def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) -
     return logits if k is None and p is None else apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)
 
 
+@patch(f"{_TABLES}.apply_staged_writes", _RAW_POINTERS)
 def apply_staged_writes(original: Any) -> Callable[..., None]:
-    def apply(tables: Any) -> None:
+    def apply_writes(tables: BlockTables) -> None:
         for table in tables.block_tables:
             table.apply_write()
         tables.num_blocks.copy_to_uva()
 
-    return apply
+    return apply_writes
 
 
+@patch(f"{_TABLES}.gather_block_tables", _RAW_POINTERS)
 def gather_block_tables(original: Any) -> Callable[..., Any]:
     def gather(
-        tables: Any, requests: Tensor, num_reqs_padded: int, num_computed_tokens: Tensor | None = None
+        tables: BlockTables, requests: Tensor, num_reqs_padded: int, num_computed_tokens: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """Blocks that have left a sliding window stay listed: our attention never reads them."""
         for source, batch in zip(tables.block_tables, tables.input_block_tables, strict=True):
@@ -198,9 +205,10 @@ def gather_block_tables(original: Any) -> Callable[..., Any]:
     return gather
 
 
+@patch(f"{_TABLES}.compute_slot_mappings", _RAW_POINTERS)
 def compute_slot_mappings(original: Any) -> Callable[..., Tensor]:
     def compute(
-        tables: Any, requests: Tensor, starts: Tensor, positions: Tensor, num_tokens_padded: int
+        tables: BlockTables, requests: Tensor, starts: Tensor, positions: Tensor, num_tokens_padded: int
     ) -> Tensor:
         places = positions.numpy()
         for source, size, slots in zip(

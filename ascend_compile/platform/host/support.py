@@ -1,9 +1,9 @@
 """What the host platform cannot do, refused before it can stop an engine."""
 
-from typing import Any
+from ascend_compile.platform.vllm_types import VllmConfig
 
 
-def refuse_unsupported_engine(vllm_config: Any) -> None:
+def refuse_unsupported_engine(vllm_config: VllmConfig) -> None:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     if model is None:
         return

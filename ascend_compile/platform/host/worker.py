@@ -14,9 +14,9 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from ascend_compile.devices.host import kernels
 from ascend_compile.devices.host.build import library
-from ascend_compile.graph_capture.watch import tensors_in
-from ascend_compile.platform import patches
-from ascend_compile.platform.host import experts, recurrent, runner_kernels
+from ascend_compile.graph_capture.observer import tensors_in
+from ascend_compile.platform import compat, patching
+from ascend_compile.platform.host import collectives, experts, integration, recurrent, runner_kernels
 
 _LEAST_KV_CACHE_BYTES = 1 << 30
 
@@ -36,12 +36,14 @@ class HostLogitsProcessor(LogitsProcessor):
 
 
 class HostWorker(Worker):
+    """Runs vLLM's GPU model runner on CPU tensors."""
+
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        patches.apply(patches.HOST)
+        patching.apply([*integration.PATCHES, collectives.plain_graph_capture])
         runner_kernels.register(self.vllm_config)
         experts.register()
         if self.model_config.is_hybrid:
@@ -54,7 +56,7 @@ class HostWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        # vLLM has just cut torch to one thread, since on a GPU the host only launches.
+        # vLLM has just cut torch to one thread, since beside a GPU the CPU only launches.
         if "OMP_NUM_THREADS" not in os.environ or os.environ.get(
             vllm.utils.torch_utils.OMP_NUM_THREADS_SET_BY_VLLM
         ):
@@ -82,13 +84,8 @@ class HostWorker(Worker):
             self.model_runner._dummy_run(
                 min(16, self.model_runner.max_num_tokens), skip_attn=True, is_profile=True
             )
-        model, parallel = self.model_config, self.parallel_config
-        per_token = (
-            2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
-        )
-        one_request = (
-            per_token * model.dtype.itemsize * (model.max_model_len + 4 * self.cache_config.block_size)
-        )
+        tokens = self.model_config.max_model_len + 4 * self.cache_config.block_size
+        one_request = tokens * compat.kv_bytes_per_token(self.vllm_config)
         return self.cache_config.kv_cache_memory_bytes or max(_LEAST_KV_CACHE_BYTES, one_request)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.options import Options
-from ascend_compile.passes.rules import LEVELS
-from ascend_compile.platform.ascend import load_kernels
+from ascend_compile.platform.ascend.integration import load_kernels
 from ascend_compile.report import Report
 from tests.compiling import Trial
 from tools.forked import Forked
@@ -73,9 +73,13 @@ class AscendTrial(Trial):
             )
             dump = Dump(options["dump_dir"], report) if "dump_dir" in options else None
             compiler = Compiler(
-                Options.parse({"level": 3} | options, LEVELS), device, report, self.cache, dump=dump
+                Options.parse({"level": 3} | options, catalogue().levels),
+                device,
+                report,
+                self.cache,
+                dump=dump,
             )
-            program = compiler.compile(Job(graph, fakes, weights, tokens))
+            program = compiler.compile(Job(graph, fakes, weights=weights, tokens=tokens))
             report.write(self.dump)
             return lambda *args: (compiler.derived.refresh(), program(*args))[1]
 

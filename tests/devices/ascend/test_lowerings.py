@@ -5,16 +5,16 @@ import itertools
 import pytest
 
 from ascend_compile import ops
-from ascend_compile.devices.ascend.limits import CHIPS, SPECS
-from ascend_compile.devices.ascend.lowerings import LOWERINGS
+from ascend_compile.devices.ascend.device import KERNELS
+from ascend_compile.devices.ascend.limits import CHIPS
 from ascend_compile.devices.self_check import DeviceFault, Trial
 from ascend_compile.devices.survey import survey, usable_examples
-from ascend_compile.graph_capture.watch import Watch
+from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops import Layout
 from tools.null_npu import references
 from tools.null_npu.references import REFERENCES
 
-NAMES = [lowering.name for lowering in LOWERINGS]
+NAMES = [kernel.name for kernel in KERNELS]
 MATMUL = {"x": Layout((6, 256)), "weight": Layout((32, 256)), "bias": None, "group": "tp"}
 COLLECTIVES = {
     ops.matmul_all_reduce: [MATMUL],
@@ -27,9 +27,11 @@ COLLECTIVES = {
 
 
 def failures(make_device, name):
-    device = make_device(SPECS[name.partition("::")[2]].chips[0])
+    device = make_device(KERNELS[NAMES.index(name)].chips[0])
     (kernel,) = [kernel for kernel in device.kernels if kernel.name == name]
-    examples = [kernel.op.bind(**args) for args in COLLECTIVES.get(kernel.op, ())] or usable_examples(kernel)
+    examples = [kernel.op.bind(**args) for args in COLLECTIVES.get(kernel.op, ())] or usable_examples(
+        device, kernel
+    )
     return [
         Trial(device, "rule", kernel).compare(layouts, lambda args: kernel.op(**args)).failure
         for layouts in examples
@@ -39,7 +41,7 @@ def failures(make_device, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_lowering_equals_its_op_when_fresh_memory_holds_nan(use_references, make_device, name):
     use_references()
-    with Watch("cpu", check=True, capturing=False):
+    with CaptureObserver("cpu", check=True, capturing=False):
         assert set(failures(make_device, name)) == {None}
 
 
@@ -49,7 +51,7 @@ def test_every_kernel_has_a_basis_and_an_inferred_one_is_unconfirmed(make_device
     assert [kernel.confirmed for kernel in kernels] == [
         not REFERENCES[kernel.name].inferred for kernel in kernels
     ]
-    assert all(spec.source and set(spec.chips) <= set(CHIPS) for spec in SPECS.values())
+    assert all(kernel.source and set(kernel.chips) <= set(CHIPS) for kernel in KERNELS)
 
 
 def altered(name, change):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ascend_compile.devices.host.graph import HostPool
-from ascend_compile.graph_capture.graph import CaptureError
+from ascend_compile.graph_capture.errors import CaptureError
 
 
 def test_capture_records_work_without_doing_it():
@@ -42,7 +42,7 @@ def test_addresses_and_scalars_freeze():
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_host_read_is_an_error_at_its_line_and_the_pool_stays_usable(name, read, mode):
+def test_a_read_back_to_the_cpu_is_an_error_at_its_line_and_the_pool_stays_usable(name, read, mode):
     pool, x = HostPool(), torch.ones(2)
     line = f"test_graph.py:{read.__code__.co_firstlineno} "
     with pytest.raises(CaptureError, match=line) as error, mode(), pool.capture():
@@ -64,7 +64,7 @@ def test_sizes_share_one_pool_and_each_still_replays():
     for tokens in range(16, 0, -1):
         with pool.capture() as graph:
             output = model(x[:tokens])
-        graphs[tokens] = graph, pool.borrow(output)
+        graphs[tokens] = graph, pool.weak_ref(output)
         del output
         sizes.append(pool.size())
     assert sizes[-1] == sizes[1] == sizes[0] > 0

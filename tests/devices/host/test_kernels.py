@@ -10,7 +10,7 @@ from ascend_compile import ops
 from ascend_compile.devices.host import attention, experts, kernels
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.devices.self_check import Trial
-from ascend_compile.graph_capture.watch import Watch
+from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops import Layout
 from tests.commands import run
 from tests.compiling import Block, assert_same
@@ -52,7 +52,7 @@ def layouts(op, tokens, half, outputs, dtype):
 @given(st.integers(1, 60), st.integers(4, 40), st.integers(1, 40), dtypes)
 def test_a_kernel_equals_its_reference_when_fresh_memory_holds_nan(kernel, tokens, half, outputs, dtype):
     args = kernel.op.bind(**layouts(kernel.op, tokens, half, outputs, dtype))
-    with Watch("cpu", check=True, capturing=False):
+    with CaptureObserver("cpu", check=True, capturing=False):
         assert Trial(DEVICE, "rule", kernel).compare(args, lambda args: kernel.op(**args)).failure is None
 
 

@@ -49,7 +49,7 @@ def test_no_model_compiles_twice_for_a_rule_that_cannot_fire(process, tmp_path):
 def test_mega_moe_and_several_nodes_rule_fused_collectives_out(process, tmp_path):
     from vllm_ascend import ascend_config
 
-    from ascend_compile.platform.collectives import ruled_out
+    from ascend_compile.platform.ascend.collectives import ruled_out
 
     config = configure(write_model("qwen3-moe", tmp_path), enable_expert_parallel=True)
     assert ruled_out(config, "A3") == {}

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import torch
 
-from ascend_compile.graph_capture.graph import CaptureError
+from ascend_compile.graph_capture.errors import CaptureError
 from tests.compiling import Outcome
 from tests.engines import (
     FAULT,
@@ -99,7 +99,7 @@ def test_a_moved_weight_is_captured_again_and_only_once(llm, folder):
     assert captures == [2 * 4 + 1, 0]
 
 
-def read_on_the_host(x):
+def read_back_to_the_cpu(x):
     x.sum().item()
 
 
@@ -110,7 +110,10 @@ def wait_for_the_stream(x):
 
 @pytest.mark.parametrize(
     ("fault", "line", "cause"),
-    [(read_on_the_host, 1, "reads a value on the host"), (wait_for_the_stream, 2, "waits for the device")],
+    [
+        (read_back_to_the_cpu, 1, "reads a value back to the CPU"),
+        (wait_for_the_stream, 2, "waits for the device"),
+    ],
 )
 def test_a_failed_capture_names_its_line_and_leaves_the_engine_usable(llm, folder, fault, line, cause):
     recapture = worker_of(llm).ascend_compile.recapture

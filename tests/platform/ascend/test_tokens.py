@@ -13,6 +13,7 @@ from tests import simulated
 from tests.commands import ROOT
 from tests.compiling import Outcome
 from tests.engines import report_in
+from tests.extensions import install_the_example
 from tests.simulated import plain, serve_and_judge
 from tests.vision_models import words_tokenizer
 from tests.workloads import slow
@@ -53,6 +54,7 @@ FLAGS = [
     "-O3",
     "--max-num-seqs=8",
     "--max-model-len=256",
+    "--max-num-batched-tokens=256",
     '--additional-config={"enable_cpu_binding": false}',
 ]
 
@@ -102,11 +104,13 @@ def test_a_mixture_of_experts(tmp_path):
     assert_replayed(served, BOTH)
 
 
-def over_http(folder, name, choice, *flags):
+def over_http(folder, name, choice, *flags, env=None):
     model = write_checkpoint(name, folder / "model")
     words_tokenizer([], 1024).save_pretrained(model)
     with serve(
-        ["vllm", "serve", model, *FLAGS, *flags], folder, {**SIMULATED, "ASCEND_COMPILE": choice}
+        ["vllm", "serve", model, *FLAGS, *flags],
+        folder,
+        {**SIMULATED, "ASCEND_COMPILE": choice, **(env or {})},
     ) as server:
         answers = serve_traffic_over_http(server)
         for mode in BOTH if choice == "auto" else ():
@@ -120,8 +124,18 @@ def test_a_dense_model_over_http(tmp_path):
 
 
 @slow
+def test_the_example_extension_fires_under_vllm_serve(tmp_path):
+    flags = ["-cc.inductor_compile_config.ascend_compile.dump_dir=."]
+    assert_right(over_http(tmp_path, "qwen3-next", "auto", *flags, env=install_the_example(tmp_path)))
+    report = report_in(tmp_path)
+    assert "sigmoid_gate.run" in set(Outcome(report).kernels) & {
+        timing["kernel"] for timing in report["timings"]
+    }
+
+
+@slow
 def test_data_and_expert_parallelism(tmp_path):
-    flags = "-dp=2", "--enable-expert-parallel", "--api-server-count=1", "--max-num-batched-tokens=256"
+    flags = "-dp=2", "--enable-expert-parallel", "--api-server-count=1"
     stock, ours = (over_http(tmp_path / choice, "qwen3-moe", choice, *flags) for choice in ("off", "auto"))
     assert_right(ours, stock)
 

@@ -120,7 +120,7 @@ def test_pooling(compare, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("choice", "cause"), [("off", "107027"), ("auto", r"causal_conv1d.py:\d+ reads a value on the host")]
+    ("choice", "cause"), [("off", "107027"), ("auto", r"causal_conv1d.py:\d+ reads a value back to the CPU")]
 )
 def test_vllm_ascends_mamba2_cannot_be_in_a_full_graph(tmp_path, choice, cause):
     with pytest.raises(ForkedError, match=cause):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from ascend_compile.platform import patches
 from tests.commands import run
+from tests.engines import replaced
 from tools.forked import Forked
 
 OPTIONS = {
@@ -39,7 +39,7 @@ def args():
 @pytest.mark.parametrize("mode", ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"])
 def test_each_option_under_each_graph_mode_takes_effect_or_says_why_not(args, qwen3, mode, compiles):
     from ascend_compile.devices.host.device import HostDevice
-    from ascend_compile.platform.settings import describe_settings
+    from ascend_compile.platform.config.effective import describe_settings
 
     given = {
         "mode": 3 * compiles,
@@ -59,7 +59,7 @@ def test_each_option_under_each_graph_mode_takes_effect_or_says_why_not(args, qw
 def planned(args, model, ranks, sequence_parallel, **engine_args):
     """The sizes that vLLM's config holds once we have fitted its defaults, and the decode graphs' tokens."""
     from ascend_compile.platform import compat
-    from ascend_compile.platform.capture_sizes import fit_capture_sizes
+    from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
 
     sizes = {"compilation_config": {"max_cudagraph_capture_size": 512}, "max_num_batched_tokens": 2048}
     config = args(str(model), skip_tokenizer_init=True, **sizes, **engine_args).create_engine_config()
@@ -96,10 +96,23 @@ def test_what_the_host_cannot_do_is_refused_at_start(args, qwen3, flags, named):
         args(str(qwen3), skip_tokenizer_init=True, **flags).create_engine_config()
 
 
-def test_every_patch_is_listed_with_a_reason_and_a_replacement(args):
-    listed = [patch for group in vars(patches).values() if isinstance(group, tuple) for patch in group]
-    assert len(listed) > 30 and all(patch.reason.endswith(".") for patch in listed)
-    assert all(callable(patches._replacement(patch)) for patch in listed)
+def test_without_vllms_torch_compile_code_the_engine_is_configured_with_graphs_alone(args, qwen3):
+    from ascend_compile.platform import compat
+    from ascend_compile.platform.config.user_settings import user_settings
+
+    with replaced(compat, "why_no_dynamo", lambda: "it has gone"):
+        config = args(str(qwen3), skip_tokenizer_init=True, optimization_level=3).create_engine_config()
+    assert (config.compilation_config.mode, user_settings(config).reasons["mode"]) == (0, "it has gone")
+    assert config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+
+
+def test_each_class_that_vllm_takes_by_name_exists(args):
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+
+    from ascend_compile.platform.config import user_settings
+
+    names = user_settings.COMPILER, user_settings.PASS_MANAGER, user_settings.GRAPH_WRAPPER
+    assert all(isinstance(resolve_obj_by_qualname(name), type) for name in names)
 
 
 @pytest.mark.parametrize(("choice", "platform"), [("off", "UnspecifiedPlatform"), ("auto", "CpuPlatform")])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ascend_compile.graph_capture.graph import CaptureError, StaleGraphError
+from ascend_compile.graph_capture.errors import CaptureError, StaleGraphError
 from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, warnings_logged, worker_of
 from tools.forked import Forked
 from tools.host import expected_tokens, generate, start, write_tiny_model
@@ -257,7 +257,7 @@ def test_a_rare_request_is_served_or_refused_and_the_engine_lives(llm, qwen3, fe
     assert_serves(llm, qwen3)
 
 
-def read_on_the_host(x):
+def read_back_to_the_cpu(x):
     x.sum().item()
 
 
@@ -276,7 +276,7 @@ def size_by_data(x):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (read_on_the_host, "reads a value on the host"),
+        (read_back_to_the_cpu, "reads a value back to the CPU"),
         (wait_for_the_stream, "waits for the device"),
         (wait_for_the_device, "waits for the device"),
         (size_by_data, "depends on the data"),

@@ -1,4 +1,4 @@
-"""Events, by which streams and the host wait for each other and read the clock."""
+"""Events, by which streams and the CPU wait for each other and read the clock."""
 
 import ctypes
 import operator
@@ -95,7 +95,7 @@ def _uncaptured(event: Event) -> Mark | None:
     if not (event.mark and event.mark.capture):
         return event.mark
     if event.mark.capture.is_open:
-        raise DeviceError("the host asks after an event that is being captured", _EVENT_IS_CAPTURED)
+        raise DeviceError("the CPU asks after an event that is being captured", _EVENT_IS_CAPTURED)
     return None
 
 

@@ -95,7 +95,7 @@ class TaskGroup:
     tasks: list[Task]
 
     def start(self, stream: Stream) -> None:
-        # They are read only now, so an update that the host issued after the replay is still seen.
+        # They are read only now, so an update that the CPU issued after the replay is still seen.
         enqueue(stream, self.tasks, first=True)
 
 

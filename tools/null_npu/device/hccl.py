@@ -1,6 +1,6 @@
 """Collectives between the processes of one machine, over local sockets. The null NPU's move nothing.
 
-A collective is two tasks: one sends this rank's part, and the next waits for the others'. So the host never
+A collective is two tasks: one sends this rank's part, and the next waits for the others'. So the CPU never
 blocks in a call, and a thread keeps a rank's stream going while its host does something else.
 """
 
@@ -120,7 +120,7 @@ def _keep_streams_going() -> None:
             try:
                 streams.run_urgent_streams()
             except DeviceError as fault:
-                streams.device.fault = fault  # the host's next wait raises it
+                streams.device.fault = fault  # the CPU's next wait raises it
 
     _in_background(run)
 

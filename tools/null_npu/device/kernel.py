@@ -57,7 +57,7 @@ class Kernel:
     wanted: frozenset[str]
     takes_descriptors: bool
     sizes_its_results: bool
-    """The host reads its results' sizes, so the call waits for it."""
+    """The CPU reads its results' sizes, so the call waits for it."""
 
     @property
     def exchanges(self) -> bool:

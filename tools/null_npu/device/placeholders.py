@@ -1,4 +1,4 @@
-"""The few results that the null NPU must give: the host reads them, and garbage would stop an engine."""
+"""The few results that the null NPU must give: the CPU reads them, and garbage would stop an engine."""
 
 import functools
 from collections.abc import Callable, Sequence

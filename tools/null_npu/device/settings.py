@@ -9,7 +9,7 @@ def computes() -> bool:
 
 
 def streams_run_late() -> bool:
-    """Whether work waits until the host needs its result, which exposes a missing wait."""
+    """Whether work waits until the CPU needs its result, which exposes a missing wait."""
     return _is_on("NULL_NPU_LATE")
 
 

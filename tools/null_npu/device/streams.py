@@ -37,7 +37,7 @@ class Stream:
     """Where its tasks go instead of the queue, in a capture or an update."""
     capture: object = None
     is_urgent: bool = False
-    """Other ranks wait for its queue, so it cannot wait for this rank's host."""
+    """Other ranks wait for its queue, so it cannot wait for this rank's CPU."""
 
 
 class _Device:
@@ -45,7 +45,7 @@ class _Device:
         self.default_stream = Stream()
         self.busy: dict[Stream, None] = {}
         self.capturing_threads: dict[object, int] = {}
-        self.host_clock = 0.0
+        self.cpu_clock = 0.0
         self.fault: DeviceError | None = None
         self.lock = threading.RLock()
         self.launches = ctypes.c_int64.in_dll(library, "null_npu_launches")
@@ -80,7 +80,7 @@ def submit(stream: Stream | None, task: Task) -> None:
         return
     with device.lock:
         device.launches.value += task.launches
-        stream.clock = stream.clock if stream.queue else max(stream.clock, device.host_clock)
+        stream.clock = stream.clock if stream.queue else max(stream.clock, device.cpu_clock)
         enqueue(stream, [task])
         stream.is_urgent |= task.involves_ranks
         if settings.streams_run_late():
@@ -144,27 +144,27 @@ def _in_order_of_need(stream: Stream | None) -> Iterable[Stream]:
 
 
 def wait_until(is_done: Callable[[], bool], wanted: Stream | None = None) -> None:
-    """The host waits. CANN allows no wait of any kind during a capture."""
+    """The CPU waits. CANN allows no wait of any kind during a capture."""
     if threading.get_ident() in device.capturing_threads.values():
-        raise DeviceError("the host waits for the device during a capture", STREAM_IS_CAPTURED)
+        raise DeviceError("the CPU waits for the device during a capture", STREAM_IS_CAPTURED)
     for _ in range(_SECONDS_TO_WAIT_FOR_A_RANK * 100):
         with device.lock:
             if fault := device.fault:
                 device.fault = None
                 raise fault
             if _run_until(is_done, wanted):
-                device.host_clock = max(device.host_clock, wanted.clock if wanted else 0)
+                device.cpu_clock = max(device.cpu_clock, wanted.clock if wanted else 0)
                 return
             heads = [stream.queue[0] for stream in device.busy]
         if not any(head.involves_ranks for head in heads):
             break
         with news_from_ranks:
             news_from_ranks.wait(0.01)
-    raise DeviceError(f"deadlock: the host waits, and so does every stream: {[head.name for head in heads]}")
+    raise DeviceError(f"deadlock: the CPU waits, and so does every stream: {[head.name for head in heads]}")
 
 
 def poll(is_done: Callable[[], bool], wanted: Stream | None) -> bool:
-    """The host asks whether work has ended. It may ask for ever, so late streams must make way."""
+    """The CPU asks whether work has ended. It may ask for ever, so late streams must make way."""
     return _run_until(is_done, wanted)
 
 

@@ -1,0 +1,96 @@
+"""Matmuls that are fused with a collective."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.devices.ascend.limits import (
+    A2,
+    A3,
+    HALF,
+    NO_BIAS,
+    NOT_310P,
+    at_least,
+    at_most,
+    fewest_rows,
+    one_of,
+    vendor_kernel,
+    width,
+)
+from ascend_compile.ops import Results
+
+npu = torch.ops.npu
+PREFILL_TOKENS = 512
+"""Batches above this count as prefill. It is vllm-ascend's largest default capture size."""
+GATHERED_ROWS = 1024
+"""With fewer rows on each rank, vllm-ascend does not fuse an all-gather with its matmul."""
+_SCATTERED = (
+    NO_BIAS,
+    at_least("the matmul's inner size", width("x"), 256),
+    at_most("the matmul's inner size", width("x"), 65534),
+    # The docs allow more on the A3, but not in the mode that we ask for: see vllm_ascend/ops/agmm.py.
+    one_of("the number of ranks", lambda args, site: args["ranks"], 2, 4, 8),
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of vLLM's process groups, as the fused collectives address it."""
+
+    communicator: str
+    ranks: int
+    mode: str
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+
+
+@vendor_kernel(
+    ops.matmul_all_reduce,
+    "npu::npu_mm_all_reduce_base",
+    (A2,),
+    HALF,
+    NO_BIAS,
+    at_least("the smallest batch of this compile range", fewest_rows, PREFILL_TOKENS + 1),
+    batch_invariant=False,
+    source="docs, which advise it for prefill only",
+)
+def matmul_all_reduce(x: Tensor, weight: Tensor, bias: None, group: Group) -> Results:
+    return (npu.npu_mm_all_reduce_base(as_rows(x), weight.t(), group.communicator),)
+
+
+@vendor_kernel(
+    ops.matmul_reduce_scatter,
+    "npu::npu_mm_reduce_scatter_base",
+    NOT_310P,
+    HALF,
+    *_SCATTERED,
+    batch_invariant=False,
+    source="docs; for the 950, vllm_ascend/device/device_op.py",
+)
+def matmul_reduce_scatter(
+    x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int, padded: bool
+) -> Results:
+    x = as_rows(x)
+    if padded:
+        x = F.pad(x, (0, 0, 0, -x.shape[0] % ranks))
+    return (npu.npu_mm_reduce_scatter_base(x, weight.t(), group.communicator, ranks, comm_mode=group.mode),)
+
+
+@vendor_kernel(
+    ops.all_gather_matmul,
+    "npu::npu_all_gather_base_mm",
+    (A2, A3),
+    HALF,
+    *_SCATTERED,
+    at_least("a rank's share of this compile range's smallest batch", fewest_rows, GATHERED_ROWS),
+    batch_invariant=False,
+    source="docs; vllm_ascend/models/minimax_m3 for the rows",
+)
+def all_gather_matmul(x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int) -> Results:
+    how = {"gather_output": True, "comm_mode": group.mode}
+    return tuple(npu.npu_all_gather_base_mm(x, weight.t(), group.communicator, ranks, **how))

@@ -1,0 +1,184 @@
+"""RoPE, alone and fused with the norms of q and k."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.devices.ascend.kernels.matmuls import as_rows
+from ascend_compile.devices.ascend.kernels.norms import with_offset
+from ascend_compile.devices.ascend.limits import (
+    A2,
+    A3,
+    A950,
+    FLOATS,
+    NOT_310P,
+    SMALL_OFFSET,
+    Measure,
+    at_most,
+    largest,
+    multiple_of,
+    one_of,
+    vendor_kernel,
+    width,
+)
+from ascend_compile.fx.sizes import same_size, static
+from ascend_compile.ops import Args, Results
+from ascend_compile.ops.kernel import Kernel, Limit, Site
+from ascend_compile.ops.rotary import widen
+
+npu = torch.ops.npu
+
+
+def rope_layout(x: torch.Tensor, cos: torch.Tensor) -> list[int] | None:
+    """The order of x's dimensions that puts heads, over which the angles repeat, next to last."""
+    if x.ndim not in (3, 4) or cos.ndim > x.ndim:
+        return None
+    sizes = [1] * (x.ndim - cos.ndim) + list(cos.shape)
+    for heads in x.ndim - 2, x.ndim - 3:
+        others = [dim for dim in range(x.ndim - 1) if dim != heads]
+        if static(sizes[heads]) == 1 and same_size(sizes[others[-1]], x.shape[others[-1]]):
+            return [*others, heads, x.ndim - 1]
+    return None
+
+
+def _rope_shapes(args: Args, site: Site) -> str:
+    x, cos, sin = args["x"], args["cos"], args["sin"]
+    order = rope_layout(x, cos)
+    return (
+        "by token"
+        if order and order == rope_layout(x, sin)
+        else f"{list(cos.shape)} for x of {list(x.shape)}"
+    )
+
+
+def _rope_batch_and_heads(args: Args, site: Site) -> int | None:
+    x = args["x"].permute(rope_layout(args["x"], args["cos"]))
+    sizes: list[Any] = [largest(x.shape[-2], site), largest(x.shape[0], site) if x.ndim == 4 else 1]
+    return None if None in sizes else math.prod(sizes) if args["interleaved"] else max(sizes)
+
+
+def _interleaved_batches(args: Args, site: Site) -> int | None:
+    per_batch = args["interleaved"] and args["cos"].ndim == 4 and args["x"].ndim == 4
+    return static(args["cos"].shape[0]) if per_batch else 1
+
+
+@vendor_kernel(
+    ops.rope,
+    "npu::npu_rotary_mul",
+    NOT_310P,
+    FLOATS,
+    one_of("the layout of cos and sin", _rope_shapes, "by token"),
+    at_most("the head size", width("x"), 895),
+    at_most("the count of batches or heads", _rope_batch_and_heads, 999),
+    one_of("the batch size of interleaved angles", _interleaved_batches, 1),
+    same_dtype=("cos", "sin"),
+    source="docs; vllm-ascend calls it on the 950 too",
+)
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Results:
+    order = rope_layout(x, cos)
+    assert order
+    if cos.shape[-1] != x.shape[-1]:
+        cos, sin = widen(cos, interleaved), widen(sin, interleaved)
+    by_token = [t[(None,) * (x.ndim - t.ndim)].permute(order) for t in (x, cos, sin)]
+    y = npu.npu_rotary_mul(*by_token, "interleave" if interleaved else "half")
+    return (y.permute([order.index(dim) for dim in range(x.ndim)]),)
+
+
+def _head_size(args: Args, site: Site) -> int:
+    return int(args["head_size"])
+
+
+def _aligned(what: str, measure: Measure) -> Limit:
+    """The docs ask for a multiple of 32 in fp16 and bf16, and of 16 in fp32."""
+    return multiple_of(
+        f"{what} in bytes", lambda a, s: (n := measure(a, s)) and n * a["q"].dtype.itemsize, 64
+    )
+
+
+@vendor_kernel(
+    ops.rope_lookup,
+    "npu::npu_mrope",
+    NOT_310P,
+    FLOATS,
+    # The tiling of November 2025 divides by zero beyond this, which no self-check would survive.
+    at_most("the width of q", lambda args, site: static(math.prod(args["q"].shape[1:])), 42 * 128),
+    _aligned("the head size", _head_size),
+    _aligned("the rotary size", width("table")),
+    one_of(
+        "the list of sections",
+        lambda args, site: list(args["sections"] or ()),
+        *([], [16, 24, 24], [24, 20, 20], [8, 12, 12], [16, 16, 16, 16]),
+    ),
+    one_of(
+        "the number of position rows", lambda args, site: args["positions"].ndim - bool(args["sections"]), 1
+    ),
+    same_dtype=("k", "table"),
+    source="docs; CANN's ops-transformer for the 950 and for the width",
+)
+def rope_lookup(
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor,
+    table: Tensor,
+    head_size: int,
+    interleaved: bool,
+    sections: Sequence[int] | None,
+) -> Results:
+    how = {"mrope_section": sections or [0, 0, 0], "rotary_mode": "interleave" if interleaved else "half"}
+    # CANN reads the positions as contiguous int64, and follows only the row strides of q and k.
+    q, k = (x if static(x.stride(-1)) == 1 else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
+    return tuple(npu.npu_mrope(positions.long().contiguous(), q, k, table, head_size, **how))
+
+
+def _qk_norm_rope(name: str, chips: Sequence[str], *limits: Limit, v_norm: bool = False) -> Kernel:
+    """One of vllm-ascend's three Triton kernels, which take the same arguments."""
+
+    @vendor_kernel(
+        ops.qk_norm_rope,
+        f"vllm::{name}",
+        chips,
+        [torch.bfloat16],
+        SMALL_OFFSET,
+        one_of("the RoPE style", lambda args, site: "interleaved" if args["interleaved"] else "half", "half"),
+        one_of("the number of position rows", lambda args, site: args["positions"].ndim, 1),
+        *limits,
+        same_dtype=("q_weight", "k_weight", "v_weight", "q_bias", "k_bias", "table"),
+        covers=lambda args: args["v_norm"] == v_norm,
+        source=f"vllm_ascend/ops/triton/linearnorm/split_{name}.py, device/device_op.py and its fusion pass",
+    )
+    def run(qkv: Tensor, q_size: int, head_size: int, offset: float, table: Tensor, **rest: Any) -> Results:
+        q, k, v = getattr(torch.ops.vllm, name)(
+            input=as_rows(qkv).contiguous(),
+            cos_sin_cache=table.contiguous(),
+            positions=rest["positions"].contiguous(),
+            q_hidden_size=q_size,
+            kv_hidden_size=(qkv.shape[-1] - q_size) // 2,
+            head_dim=head_size,
+            **{key: with_offset(rest[key], offset) for key in ("q_weight", "k_weight")},
+            **{key: rest[key] for key in ("eps", "q_bias", "k_bias")},
+        )
+        if rest["v_weight"] is not None:  # the kernel's norm of v has no weight, and ours may not be all ones
+            v = (v.unflatten(-1, (-1, head_size)) * with_offset(rest["v_weight"], offset)).flatten(-2)
+        return q, k, v
+
+    return run
+
+
+def _vector_buffer_bytes(args: Args, site: Site) -> int:
+    q, columns = args["q_size"], args["qkv"].shape[-1]
+    return int(6 * columns + 4 * q + (columns - q) + 2 * args["table"].shape[-1])
+
+
+qk_norm_rope = _qk_norm_rope("qkv_rmsnorm_rope", (A2, A3), one_of("the head size", _head_size, 128))
+qk_norm_rope_simt = _qk_norm_rope("qkv_rmsnorm_rope_simt", (A950,), one_of("the head size", _head_size, 128))
+qkv_norm_rope = _qk_norm_rope(
+    "qkv_rmsnorm_rope_vnorm",
+    (A2, A3),
+    one_of("the head's unrotated part", lambda args, site: args["head_size"] - args["table"].shape[-1], 0),
+    at_most("one token's vector buffer", _vector_buffer_bytes, 87040),
+    v_norm=True,
+)

@@ -1,0 +1,54 @@
+"""What the compiler knows about a node, beyond its target, its arguments and its fake value."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, Node
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """How a call of one of our ops came to be."""
+
+    rule: str
+    original: Graph
+    """The nodes that it replaced. They go back if the device has no kernel, and the self-check runs them."""
+    includes: Sequence[str]
+    """The rules whose results it took in."""
+    covers: Sequence[str]
+    """The names of the traced nodes that it stands for."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A node's facts. They are frozen, because copies of a node share them."""
+
+    source: str | None = None
+    """The model's line that the node comes from, as `file.py:12`."""
+    layer: str | None = None
+    """The item of a module list that the node is in, such as `layers.3`."""
+    is_view: bool = False
+    """Whether its result shared memory with an input when traced, and so launches nothing."""
+    is_data: bool = False
+    """Whether it stands for a tensor's `.data`."""
+    rewritten: Rewritten | None = None
+    """Set on a call of one of our ops."""
+    fusion: dict[str, Any] | None = None
+    """Set on the nodes of a kernel: its `rule`, an `id` and what it `covers`, as the dump shows them."""
+    kernel: str | None = None
+    """In a preview, the kernel that a call of one of our ops stands for."""
+
+
+def facts(node: Node) -> Facts:
+    return node.meta.get("ascend_compile") or Facts()
+
+
+def note(node: Node, **changes: Any) -> None:
+    node.meta["ascend_compile"] = dataclasses.replace(facts(node), **changes)
+
+
+def note_origin(node: Node, replaced: Node, **changes: Any) -> None:
+    """A node inherits the place in the model of the node that it replaces."""
+    note(node, source=facts(replaced).source, layer=facts(replaced).layer, **changes)

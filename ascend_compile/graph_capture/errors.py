@@ -1,0 +1,23 @@
+"""The errors of capture and replay, and the model's line that they name."""
+
+import traceback
+from pathlib import Path
+
+_NOT_THE_MODEL = (str(Path(__file__).parents[1]), "/torch/", "/torch_npu/", "/contextlib.py", "<")
+
+
+class CaptureError(RuntimeError):
+    """The code cannot be captured."""
+
+
+class StaleGraphError(RuntimeError):
+    """A replay would read memory that is no longer its input."""
+
+
+def model_line(error: BaseException | None = None) -> str:
+    """The innermost line of model code on the stack, or in `error`'s traceback."""
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    for frame in reversed(frames):
+        if not any(part in frame.filename for part in _NOT_THE_MODEL):
+            return f"{Path(frame.filename).name}:{frame.lineno}"
+    return "an unknown line"

@@ -1,0 +1,89 @@
+"""Fusions of a matmul with the collective next to it, or with the packing of its weight."""
+
+from typing import Any
+
+from torch.fx import Node
+
+from ascend_compile import ops
+from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
+from ascend_compile.fx.sizes import evaluate
+from ascend_compile.ops.kernel import require
+from ascend_compile.passes.matching import is_row_view, skip_views
+from ascend_compile.passes.rule import OPT_IN, Context, Rewrite, fuse, producer, rewrite
+
+
+@fuse("matmul_all_reduce", "vllm::all_reduce", level=OPT_IN)
+def matmul_all_reduce(reduce: Node, context: Context) -> Rewrite | None:
+    """`all_reduce(linear(x, w))` -> `matmul_all_reduce(x, w)`"""
+    if not (linear := producer(first_input(reduce), ops.linear)):
+        return None
+    return rewrite(
+        ops.matmul_all_reduce, [reduce], **arguments(linear), group=arguments(reduce)["group_name"]
+    )
+
+
+@fuse("matmul_reduce_scatter", "vllm::reduce_scatter", level=1)
+def matmul_reduce_scatter(scatter: Node, context: Context) -> Rewrite | None:
+    """`reduce_scatter(pad(linear(x, w)))` -> `matmul_reduce_scatter(x, w)`"""
+    named, rows = arguments(scatter), skip_views(first_input(scatter))
+    unpadded = _without_zero_rows(rows)
+    if not (linear := producer(unpadded or rows, ops.linear)):
+        return None
+    ranks = named["world_size"]
+    require(named["dim"] == 0 and val(rows).ndim == 2, "the scatter is not over the rows of a matrix")
+    if unpadded:
+        before, after = val(unpadded).shape[0], val(rows).shape[0]
+        rounds_up = all(
+            evaluate(after, n) == -(-evaluate(before, n) // ranks) * ranks for n in range(1, 2 * ranks + 1)
+        )
+        require(rounds_up, "the padding does not just round the rows up to a multiple of the ranks")
+    return rewrite(
+        ops.matmul_reduce_scatter,
+        [scatter],
+        **arguments(linear),
+        group=named["group_name"],
+        ranks=ranks,
+        padded=bool(unpadded),
+    )
+
+
+@fuse("all_gather_matmul", ops.linear, level=3)
+def all_gather_matmul(linear: Node, context: Context) -> Rewrite | None:
+    """`linear(all_gather(x), w)` -> `all_gather_matmul(x, w)`"""
+    named = arguments(linear)
+    gather = skip_views(named.pop("x"), is_row_view)
+    if op_name(gather) != "vllm::all_gather":
+        return None
+    how = arguments(gather)
+    require(how["dim"] == 0 and val(gather).ndim == 2, "the gather is not over the rows of a matrix")
+    return rewrite(
+        ops.all_gather_matmul,
+        [*results(linear), gather],
+        x=first_input(gather),
+        **named,
+        group=how["group_name"],
+        ranks=how["world_size"],
+    )
+
+
+@fuse("pack_weights", ops.linear, level=3)
+def pack_weights(linear: Node, context: Context) -> Rewrite | None:
+    """`linear(x, w)` -> `packed_linear(x, w)`, for which a device may keep `w` in a layout of its own"""
+    if not context.target.offers(ops.packed_linear):
+        return None
+    return rewrite(ops.packed_linear, results(linear), **arguments(linear))
+
+
+def _without_zero_rows(node: Any) -> Node | None:
+    """The matrix to which `node` appends rows of zeros."""
+    if is_aten(node, "pad", "constant_pad_nd"):
+        named = arguments(node)
+        at_end = len(named["pad"]) == 4 and all(isinstance(n, int) and n == 0 for n in named["pad"][:3])
+        return (
+            first_input(node)
+            if at_end and named.get("mode", "constant") == "constant" and not named["value"]
+            else None
+        )
+    if is_aten(node, "cat") and len(parts := arguments(node)["tensors"]) == 2 and arguments(node)["dim"] == 0:
+        return parts[0] if is_aten(parts[1], "zeros", "new_zeros") else None
+    return None

@@ -1,0 +1,93 @@
+"""Makes vllm-ascend's platform name our compiler, PIECEWISE graphs and worker."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.platforms import current_platform
+
+from ascend_compile.platform.ascend import collectives
+from ascend_compile.platform.config.user_settings import (
+    COMPILER,
+    GRAPH_WRAPPER,
+    PASS_MANAGER,
+    use_our_compiler,
+    use_our_worker,
+    user_settings,
+)
+from ascend_compile.platform.patching import patch
+from ascend_compile.platform.vllm_types import VllmConfig
+
+
+def missing() -> str | None:
+    """Names a hook that we need and that the platform lacks."""
+    needed = "get_static_graph_wrapper_cls", "apply_config_platform_defaults", "check_and_update_config"
+    return next((name for name in needed if not hasattr(type(current_platform), name)), None)
+
+
+@patch(
+    "vllm.platforms:current_platform.__class__",
+    "Only one out-of-tree platform may be active, and that is vllm-ascend's.",
+)
+def with_our_compiler(base: Any) -> type:
+    class Platform(base):
+        """vllm-ascend's platform, with the five hooks that choose and configure a compiler."""
+
+        get_compile_backend = staticmethod(lambda: COMPILER)
+        get_pass_manager_cls = staticmethod(lambda: PASS_MANAGER)
+        get_static_graph_wrapper_cls = staticmethod(lambda: GRAPH_WRAPPER)
+
+        @classmethod
+        def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+            use_our_compiler(vllm_config)
+            config, asked = vllm_config.compilation_config, user_settings(vllm_config)
+            if asked.options.executor == "torchair" and config.cudagraph_mode != CUDAGraphMode.NONE:
+                asked.reasons["cudagraph_mode"] = (
+                    "torchair runs its own graphs, which aclgraph cannot capture"
+                )
+                config.cudagraph_mode = CUDAGraphMode.NONE
+            super().apply_config_platform_defaults(vllm_config)
+
+        @classmethod
+        def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+            if vllm_config.model_config is None:
+                return super().check_and_update_config(vllm_config)
+            config, asked = vllm_config.compilation_config, user_settings(vllm_config)
+            mode = config.mode
+            if asked.ascend_config.get("enable_static_kernel"):
+                _build_static_kernels_at_warm_up(vllm_config)
+            super().check_and_update_config(vllm_config)
+            # vllm-ascend turns compilation off with the graphs. Ours is worth having without them.
+            if mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager:
+                config.mode = mode
+            if asked.options.enable:
+                from vllm_ascend.utils import enable_sp
+
+                collectives.give_prefill_its_own_range(
+                    vllm_config, collectives.built_for_chip(), enable_sp(vllm_config)
+                )
+            return use_our_worker(vllm_config)
+
+    Platform.__name__ = Platform.__qualname__ = base.__name__
+    return Platform
+
+
+def _build_static_kernels_at_warm_up(vllm_config: VllmConfig) -> None:
+    """vllm-ascend's worker builds them itself when npugraph_ex, which we replace, is off."""
+    switches, asked = vllm_config.additional_config["ascend_compilation_config"], user_settings(vllm_config)
+    parallel, drafts = vllm_config.parallel_config, vllm_config.speculative_config
+    drafter = drafts and not drafts.enforce_eager and drafts.draft_parallel_config
+    switches["enable_npugraph_ex"] = False
+    if not find_spec("vllm_ascend.compilation.static_kernel"):
+        obstacle = "in this release of vllm-ascend"
+    elif parallel.pipeline_parallel_size > 1:
+        obstacle = "under pipeline parallelism"
+    elif drafter and drafter.tensor_parallel_size != parallel.tensor_parallel_size:
+        obstacle = "for a drafter on other ranks"
+    else:
+        return
+    for name in "enable_static_kernel", "enable_super_kernel":
+        switches[name] = False
+        asked.reasons[f"ascend_compilation_config.{name}"] = (
+            f"only npugraph_ex builds static kernels {obstacle}; ASCEND_COMPILE=off brings it back"
+        )

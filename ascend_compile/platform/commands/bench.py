@@ -1,0 +1,122 @@
+"""One contender of `ascend-compile bench`. Times are in seconds."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ascend_compile.backend.catalogue import catalogue
+from ascend_compile.platform import compat, patching, selection
+from ascend_compile.platform.commands import bench_worker
+from ascend_compile.platform.commands.engine import OfflineEngine
+from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+
+_CACHED_TOKENS = 8192
+_WARM_UP_STEPS = 2
+_FEWEST_CHECKED = 7
+"""Requests for each batch size. Their median is judged, so one that magnifies rounding must not decide it."""
+
+
+class BenchedEngine(OfflineEngine):
+    """An engine that times its own steps."""
+
+    def __init__(
+        self, model: str, flags: Sequence[str], level: int, config: Mapping[str, Any], without: str | None
+    ) -> None:
+        args = parse_engine_flags(model, flags, max_num_seqs=32, max_model_len=-1, enable_prefix_caching=True)
+        from vllm.config import CompilationConfig, CUDAGraphMode
+
+        args.optimization_level = level
+        if level == 0:
+            args.compilation_config = CompilationConfig()
+        vars(args.compilation_config).update(config)
+        if selection.choice() == "off":
+            args.compilation_config.inductor_compile_config.pop("ascend_compile", None)
+        else:
+            selection.require_our_platform()
+            if bench_worker.null_npu_launches(None) is not None:
+                our_options(args)["self_check"] = False
+        if without == "graphs":
+            args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        elif without:
+            our_options(args)["disable"] = _rules_of(without)
+        self._compiler = bench_worker.Stopwatch()
+        with patching.applied(bench_worker.TIMED_COMPILER, self._compiler):
+            super().__init__(args)
+        self._random = random.Random(0)
+
+    def adjust_config(self) -> None:
+        """A small KV cache, since every contender is on the device at once."""
+        model, cache = self.config.model_config, self.config.cache_config
+        if not (cache.kv_cache_memory_bytes or model.is_hybrid or model.is_attention_free):
+            cache.kv_cache_memory_bytes = compat.kv_bytes_per_token(self.config) * _CACHED_TOKENS
+
+    def describe(self) -> dict[str, Any]:
+        """The compiler's time is unknown with several ranks, whose workers are other processes."""
+        return {
+            "dtype": str(self.config.model_config.dtype).removeprefix("torch."),
+            "most_tokens": self.config.model_config.max_model_len,
+            "most_requests": self.config.scheduler_config.max_num_seqs,
+            "backend_seconds": sum(self._compiler.laps)
+            if self.config.parallel_config.world_size == 1
+            else None,
+            "start_seconds": self.start_seconds,
+            "compile_seconds": self.config.compilation_config.compilation_time,
+            "is_null": self.probe("null_npu_launches") is not None,
+            **self.probe("machine"),
+        }
+
+    def probe(self, name: str) -> Any:
+        return self.in_workers(getattr(bench_worker, name))
+
+    def sample_logits(self) -> Any:
+        """For each of three batch sizes, which run the graphs that are timed, with padding."""
+        rng, samples = random.Random(0), []
+        for size in 1, 7, 31:
+            repeats = math.ceil(_FEWEST_CHECKED / size)
+            batches = [[self._prompt(3 + i % 5, rng) for i in range(size)] for _ in range(repeats)]
+            samples.append(self.logits(batches, 3))
+        return samples
+
+    def decode(self, batch: int, context: int, steps: int) -> float:
+        """The median step. The prompts are the same every time, so that the prefix cache holds them."""
+        prompts = [self._prompt(context, random.Random(i)) for i in range(batch)]
+        self.submit(prompts, steps + _WARM_UP_STEPS + 2)
+        laps = []
+        while self.engine.has_unfinished_requests():
+            start = time.perf_counter()
+            self.engine.step()
+            laps.append(time.perf_counter() - start)
+        return statistics.median(laps[-steps - 1 : -1])  # with async scheduling, the last one only collects
+
+    def model_part(self, context: int, steps: int) -> float | None:
+        """Of a step at batch 1: the graph and the LM head."""
+        if not self.probe("start_timing_the_model"):
+            return None
+        self.decode(1, context, steps)
+        laps = self.probe("stop_timing_the_model")[-2 * steps :]
+        return statistics.median(map(sum, zip(laps[::2], laps[1::2], strict=False)))
+
+    def prefill(self, tokens: int) -> float:
+        prompt, start = self._prompt(tokens, self._random), time.perf_counter()
+        self.complete([prompt], 1)
+        return time.perf_counter() - start
+
+    def launches(self) -> int:
+        """In one whole decode step at batch 1 on the null NPU, the runner's and the sampler's included."""
+        totals = []
+        for count in 2, 3, 4:
+            before = self.probe("null_npu_launches")
+            self.complete([self._prompt(4, self._random)], count)
+            totals.append(self.probe("null_npu_launches") - before)
+        return int(totals[2] - totals[1])
+
+    def _prompt(self, length: int, rng: random.Random) -> list[int]:
+        return rng.choices(range(self.config.model_config.get_vocab_size()), k=length)
+
+
+def _rules_of(feature: str) -> list[str]:
+    fusions = sorted({rule.name for rule in catalogue().rules} - {"linear", "pack_weights"})
+    return {"fusion": fusions, "packing": ["pack_weights"], "planning": ["plan_memory"]}[feature]

@@ -1,0 +1,124 @@
+"""What `bench` measures inside a worker. None of it needs our compiler, so baselines get the same."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import resource
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ascend_compile.devices.host.build import library
+from ascend_compile.devices.host.native import Batch, encode
+from ascend_compile.platform import compat
+from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.vllm_types import Worker
+
+
+@dataclass
+class Stopwatch:
+    """Collects the times of calls."""
+
+    wait: Callable[[], None] = lambda: None
+    laps: list[float] = field(default_factory=list)
+
+
+def timed(stopwatch: Stopwatch, original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        stopwatch.wait()
+        start = time.perf_counter()
+        result = original(*args, **kwargs)
+        stopwatch.wait()
+        stopwatch.laps.append(time.perf_counter() - start)
+        return result
+
+    return call
+
+
+_UNTIMED = "vLLM does not time this call apart from the rest, and `bench` does."
+TIMED_COMPILER = (
+    patch("vllm.compilation.backends:CompilerManager.compile", _UNTIMED)(timed),
+    patch("vllm.compilation.backends:VllmBackend.configure_post_pass", _UNTIMED)(timed),
+)
+_TIMED_MODEL = (
+    patch(":cudagraph_manager.run_fullgraph", _UNTIMED)(timed),
+    patch(":model.compute_logits", _UNTIMED)(timed),
+)
+
+
+def start_timing_the_model(worker: Worker) -> bool:
+    """Only a FULL graph is the model and nothing else."""
+    runner = worker.model_runner
+    if not (compat.has_graph_managers(runner) and getattr(runner.cudagraph_manager, "graphs", None)):
+        return False
+    worker.ascend_compile_timing = stack, stopwatch = contextlib.ExitStack(), Stopwatch(_waiter(worker))
+    stack.enter_context(applied(_TIMED_MODEL, stopwatch, to=runner))
+    return True
+
+
+def stop_timing_the_model(worker: Worker) -> list[float]:
+    stack, stopwatch = worker.ascend_compile_timing
+    stack.close()
+    return list(stopwatch.laps)
+
+
+@torch.inference_mode()
+def seconds_to_read_the_weights(worker: Worker) -> float:
+    weights, stopwatch = weights_of_one_token(worker.get_model()), Stopwatch(_waiter(worker))
+    if worker.device.type == "cpu" and library():  # torch's sum is slower than our matmul
+        read: Callable[[], Any] = Batch([encode("read_through", [], [w.view(-1)], [], []) for w in weights])
+    else:
+        read = lambda: [w.sum() for w in weights]  # noqa: E731
+    for _ in range(5):
+        timed(stopwatch, read)()
+    return min(stopwatch.laps)
+
+
+def weights_of_one_token(model: torch.nn.Module) -> list[torch.Tensor]:
+    """An embedding table counts only as the LM head, and a mixture only with as many experts as it picks."""
+    return list(
+        {
+            id(weight): weight[: module.top_k] if weight.ndim == 3 and hasattr(module, "top_k") else weight
+            for name, module in model.named_modules(remove_duplicate=False)
+            for weight in module.parameters(recurse=False)
+            if "embed_tokens" not in name and weight.is_contiguous()
+        }.values()
+    )
+
+
+def memory(worker: Worker) -> dict[str, int]:
+    if worker.device.type == "cpu":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        return {"graphs": worker.ascend_compile.session.report.memory.pool, "peak": peak}
+    from vllm.platforms import current_platform
+
+    from ascend_compile.devices.ascend.graph import AclGraphPool
+
+    peak = torch.get_device_module(worker.device).max_memory_reserved()
+    return {
+        "graphs": AclGraphPool(worker.device, current_platform.get_global_graph_pool).size(),
+        "peak": peak,
+    }
+
+
+def null_npu_launches(worker: Worker) -> int | None:
+    """None on anything but the null NPU."""
+    try:
+        return ctypes.c_int64.in_dll(ctypes.CDLL("libnull_npu.so", os.RTLD_NOLOAD), "null_npu_launches").value
+    except OSError:
+        return None
+
+
+def machine(worker: Worker) -> dict[str, Any]:
+    if worker.device.type != "cpu":
+        return {"device": "ascend", "name": torch.get_device_module(worker.device).get_device_name()}
+    vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return {"device": "host", "name": f"{platform.machine()} with {vectors}, {threads} threads"}
+
+
+def _waiter(worker: Worker) -> Callable[[], None]:
+    return torch.get_device_module(worker.device).synchronize

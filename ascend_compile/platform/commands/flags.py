@@ -1,0 +1,62 @@
+"""From a command's MODEL and vLLM's own flags to an engine's arguments and config."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ascend_compile.files import InputError
+from ascend_compile.platform.vllm_types import EngineArgs
+
+_LONGEST_MESSAGE = 400
+
+
+def parse_engine_flags(model: str, flags: Sequence[str], **defaults: Any) -> Any:
+    """`defaults` are for settings that the flags may still change."""
+    _refuse_broken_folder(model)
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    class Parser(FlexibleArgumentParser):
+        """vLLM's parser, which raises where it would exit."""
+
+        def error(self, message: str) -> NoReturn:
+            raise InputError(message)
+
+    parser = EngineArgs.add_cli_args(Parser())
+    parser.set_defaults(**defaults)
+    with refusals_of(model):
+        return EngineArgs.from_cli_args(parser.parse_args([*flags, f"--model={model}"]))
+
+
+def our_options(engine_args: EngineArgs) -> dict[str, Any]:
+    return engine_args.compilation_config.inductor_compile_config.setdefault("ascend_compile", {})
+
+
+@contextlib.contextmanager
+def refusals_of(model: str) -> Iterator[None]:
+    """While vLLM only reads a config and flags, whatever it raises is about them."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        found = getattr(error, "errors", None)  # pydantic's
+        first = found()[0] if callable(found) else None
+        text = f"{'.'.join(map(str, first['loc']))} {first['msg']}" if first else str(error) or repr(error)
+        text = " ".join(text.replace("Value error, ", "").partition("Supported architectures")[0].split())
+        raise InputError(f"cannot use {model}: {text[:_LONGEST_MESSAGE]}") from error
+
+
+def _refuse_broken_folder(model: str) -> None:
+    """Before vLLM's import, which takes seconds, and its fallback to the hub."""
+    folder = Path(model)
+    if model.startswith((".", "/", "~")) and not folder.exists():
+        raise InputError(f"there is no model at {model}")
+    if (config := folder / "config.json").exists():
+        try:
+            if not isinstance(json.loads(config.read_text("utf-8")), dict):
+                raise ValueError("it must hold one JSON object")
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {config}: {error}") from error

@@ -1,0 +1,63 @@
+"""An engine that gives logits, and whose rewrites and graphs can be switched, for `ascend-compile verify`."""
+
+import random
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ascend_compile.files import InputError
+from ascend_compile.platform import compat
+from ascend_compile.platform.commands.engine import OfflineEngine
+from ascend_compile.platform.commands.flags import parse_engine_flags
+from ascend_compile.platform.selection import require_our_platform
+from ascend_compile.platform.vllm_types import Worker
+
+
+class VerifiedEngine(OfflineEngine):
+    """An engine of the level to verify, or of -O0 for reference."""
+
+    def __init__(self, model: str, flags: Sequence[str], as_reference: bool) -> None:
+        args = parse_engine_flags(model, flags, enable_prefix_caching=False)
+        from vllm.config import CompilationConfig
+
+        require_our_platform()
+        if as_reference:
+            args.optimization_level, args.compilation_config = 0, CompilationConfig()
+        super().__init__(args)
+        if not self.in_workers(_has_graph_managers):
+            raise InputError("verify needs vLLM's second model runner, which this vllm-ascend does not use")
+
+    def describe(self) -> dict[str, Any]:
+        model = self.config.model_config
+        return {
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "level": int(self.config.optimization_level),
+            "most_requests": self.config.scheduler_config.max_num_seqs,
+            "most_tokens": model.max_model_len,
+            "config": model.hf_config.to_json_string(use_diff=False),
+            "plugins": [self.config.parallel_config.worker_extension_cls.rpartition(".")[0]],
+        }
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without a tokenizer, each word becomes an arbitrary token."""
+        model = self.config.model_config
+        if model.skip_tokenizer_init:
+            return [
+                [random.Random(w).randrange(model.get_vocab_size()) for w in text.split()] for text in texts
+            ]
+        return [self.engine.get_tokenizer().encode(text) for text in texts]
+
+    def switch(self, action: str, *args: Collection[Any] | None) -> Any:
+        """Calls a method of every worker's `Switches`."""
+        return self.in_workers(_switch, action, *args)
+
+
+def _has_graph_managers(worker: Worker) -> bool:
+    return compat.has_graph_managers(worker.model_runner)
+
+
+def _switch(worker: Worker, action: str, *args: Any) -> Any:
+    from ascend_compile.platform.commands.verify_worker import Switches
+
+    if not hasattr(worker, "ascend_compile_switches"):
+        worker.ascend_compile_switches = Switches(worker.ascend_compile.session)
+    return getattr(worker.ascend_compile_switches, action)(*args)

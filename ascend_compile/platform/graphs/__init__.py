@@ -1,0 +1,1 @@
+"""Captures vLLM's FULL, PIECEWISE and breakable graphs, and keeps each replay safe."""

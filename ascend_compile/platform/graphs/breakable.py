@@ -1,0 +1,75 @@
+"""Breakable graphs: the whole model is captured without Dynamo, and attention interrupts the capture."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture, BreakableCUDAGraphWrapper
+from vllm.config import CUDAGraphMode
+
+from ascend_compile.graph_capture.graph import DeviceGraph
+from ascend_compile.platform.graphs.inputs import named_arguments
+from ascend_compile.platform.graphs.piecewise import PiecewiseGraphs
+from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.session import Session
+from ascend_compile.platform.vllm_types import ForwardContext
+
+
+class Breaks(BreakableCUDAGraphCapture):
+    """While this is active, vLLM hands `interrupt` each call that must stay outside the graph."""
+
+    def __init__(self, interrupt: Callable[[Callable[[], Any]], Any]) -> None:
+        super().__init__()
+        self._interrupt = interrupt
+
+    def _begin_segment(self) -> None:
+        self._capturing = True
+
+    def _end_segment(self) -> None:
+        self._capturing = False
+
+    def add_eager(self, fn: Callable[[], Any]) -> Any:
+        self._end_segment()
+        result = self._interrupt(fn)
+        self._begin_segment()
+        return result
+
+
+@contextlib.contextmanager
+def breaking(session: Session, interrupt: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    with applied([weak_ref], session), Breaks(interrupt):
+        yield
+
+
+@patch(
+    "vllm.compilation.breakable_cudagraph:weak_ref_tensor",
+    "vLLM's function calls a CUDA extension, and only a graph's own pool can lend its memory.",
+)
+def weak_ref(session: Session, original: Any) -> Callable[[Any], Any]:
+    return lambda value: tree_map_only(Tensor, session.integration.pool.weak_ref, value)
+
+
+class BreakableGraphs(PiecewiseGraphs):
+    """Takes the place of vLLM's wrapper, which compares addresses only when logging at DEBUG."""
+
+    def __init__(self, theirs: Any) -> None:
+        super().__init__(theirs.runnable, theirs.vllm_config, CUDAGraphMode.PIECEWISE)
+        self._name, self._is_last, self._key_fn = "breakable graph", True, theirs.key_fn
+        self._compares = False  # the step's checker does, since it can restore the caches
+        BreakableCUDAGraphWrapper._all_instances.add(self)
+
+    def _key(self, context: ForwardContext, args: Any, kwargs: dict[str, Any]) -> Any:
+        return context.batch_descriptor, self._key_fn and self._key_fn(*args, **kwargs)
+
+    def _inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[str], list[Any]]:
+        return named_arguments(args, kwargs)
+
+    def _recording(self, graph: DeviceGraph) -> contextlib.AbstractContextManager[None]:
+        return breaking(self._session, graph.interrupt)
+
+
+@patch(":breakable_cg_runner", "The graph manager names vLLM's own wrapper class.")
+def our_breakable_graphs(theirs: Any) -> BreakableGraphs:
+    return BreakableGraphs(theirs)

@@ -1,0 +1,85 @@
+"""Observes the capture of FULL graphs, and checks each replay. The graphs stay in vLLM's graph managers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+from ascend_compile.graph_capture.errors import StaleGraphError
+from ascend_compile.platform.graphs import step_check
+from ascend_compile.platform.graphs.breakable import our_breakable_graphs
+from ascend_compile.platform.graphs.kv_connector import layer_hooks
+from ascend_compile.platform.patching import applied, apply, patch
+from ascend_compile.platform.session import Session
+from ascend_compile.platform.vllm_types import GraphManager
+
+Method = Callable[..., Any]
+MovedBuffers = Callable[[], list[str]]
+"""Describes each per-step buffer that is no longer where the graphs read it."""
+
+
+@patch(
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture",
+    "Only here is every graph manager seen, and after vllm-ascend has rebound `torch.cuda.graph`.",
+)
+def adopt_manager(
+    session: Session, checker: step_check.StepChecker | None, moved: MovedBuffers, original: Method
+) -> Method:
+    def capture(manager: GraphManager, *args: Any, **kwargs: Any) -> Any:
+        is_target = isinstance(manager, ModelCudaGraphManager)
+        session.capturing_for = "target" if is_target else "drafter"
+        if manager not in session.managers:
+            session.managers[manager] = session.capturing_for
+            if is_target and checker:
+                apply([step_check.check_full_step, step_check.check_piecewise_step], checker, to=manager)
+            apply([checked_replay], session, moved, is_target, to=manager)
+            if manager.breakable_cg_runner:
+                apply([our_breakable_graphs], to=manager)
+        with applied([observed_capture], session):
+            return original(manager, *args, **kwargs)
+
+    return capture
+
+
+@patch("torch.cuda:graph", "FULL capture names this function, and bypasses the platform.")
+def observed_capture(session: Session, original: Method) -> Method:
+    @contextlib.contextmanager
+    def graph(device_graph: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with session.integration.capture_full(
+            original, session.options.check, device_graph, *args, **kwargs
+        ) as captured:
+            yield
+        device_graph.ascend_compile = captured
+
+    return graph
+
+
+@patch(":run_fullgraph", "FULL replay has no hook.")
+def checked_replay(session: Session, moved: MovedBuffers, is_target: bool, original: Method) -> Method:
+    def run_fullgraph(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if changes := moved():
+            raise moved_in_mid_step(batch, changes)
+        with layer_hooks(session.vllm_config, session.step.metadata if is_target else None):
+            return original(batch, *args, **kwargs)
+
+    return run_fullgraph
+
+
+@patch(":prepare_attn", "A KV connector and `check` need the step's metadata, which a replay is not given.")
+def remember_step(session: Session, original: Method) -> Method:
+    @functools.wraps(original)
+    def prepare_attn(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        session.step.batch, session.step.metadata = batch, original(batch, *args, **kwargs)
+        return session.step.metadata
+
+    return prepare_attn
+
+
+def moved_in_mid_step(batch: Any, changes: list[str]) -> StaleGraphError:
+    """No safe way on is left: the step's values are in the new tensor, and vLLM has chosen the graph."""
+    return StaleGraphError(
+        f"The FULL graph for {batch.num_tokens} tokens cannot replay, because in this very step "
+        f"{'; '.join(changes)}. Write to such a tensor in place, or start with -cc.cudagraph_mode=PIECEWISE"
+    )

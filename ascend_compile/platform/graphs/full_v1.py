@@ -1,0 +1,45 @@
+"""FULL graphs under vLLM's first model runner, where vllm-ascend keeps them in a wrapper round the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
+
+from ascend_compile.graph_capture.inputs import FrozenInputs
+from ascend_compile.platform.graphs.full import moved_in_mid_step, observed_capture
+from ascend_compile.platform.graphs.inputs import named_arguments
+from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.session import GraphSize, session_of
+
+observed_npu_capture = patch("torch:npu.graph", "The wrapper names this function.")(observed_capture.replace)
+
+
+@patch(
+    "vllm_ascend.compilation.acl_graph:ACLGraphWrapper.__call__",
+    "The first model runner names this class for FULL graphs.",
+)
+def checked_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        context, session = get_forward_context(), session_of(wrapper.vllm_config)
+        batch = context.batch_descriptor
+        if not context.cudagraph_runtime_mode == wrapper.runtime_mode == CUDAGraphMode.FULL:
+            return original(wrapper, *args, **kwargs)
+        # A drafter is also handed each step's metadata, whose tensors its attention follows by itself.
+        is_target = wrapper is session.target()
+        names, values = named_arguments(args, kwargs, tensors_only=True) if is_target else ([], [])
+        if batch not in wrapper.concrete_aclgraph_entries:
+            with applied([observed_npu_capture], session):
+                output = original(wrapper, *args, **kwargs)
+            entry = wrapper.concrete_aclgraph_entries[batch]
+            size = GraphSize("FULL", batch, "target" if is_target else "drafter")
+            session.wrapped[size] = entry.aclgraph.ascend_compile.observer
+            entry.ascend_compile_inputs = names, FrozenInputs(names, values)
+            return output
+        then, inputs = wrapper.concrete_aclgraph_entries[batch].ascend_compile_inputs
+        changes = inputs.changes(values) if names == then else [f"its inputs were {then}, and are {names}"]
+        if changes:
+            raise moved_in_mid_step(batch, changes)
+        return original(wrapper, *args, **kwargs)
+
+    return call

@@ -1,0 +1,186 @@
+"""`check=true` for a whole step: NaN in the padded rows, stray cache writes, and the replay against eager."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from ascend_compile.graph_capture import check
+from ascend_compile.graph_capture.graph import DeviceGraph
+from ascend_compile.graph_capture.observer import tensors_in, unobserved
+from ascend_compile.platform.graphs.breakable import breaking
+from ascend_compile.platform.graphs.kv_connector import without_layer_hooks
+from ascend_compile.platform.patching import patch
+from ascend_compile.platform.session import Session
+from ascend_compile.platform.vllm_types import ModelRunner
+
+Method = Callable[..., Any]
+
+
+class StepChecker:
+    """Poisons a step's padding, and compares its replay with an eager run."""
+
+    def __init__(self, session: Session, runner: ModelRunner) -> None:
+        self.session, self.runner = session, runner
+        self.model_inputs: dict[int, dict[str, Any]] = {}
+        self.is_capturing = False
+        self._is_padding = torch.zeros(
+            self.runner.max_num_tokens, dtype=torch.bool, device=self.runner.device
+        )
+        # Token ids cannot hold NaN, so it goes into their embeddings, inside the graph.
+        for module in self.runner.get_model().modules():
+            if isinstance(getattr(module, "base_layer", module), VocabParallelEmbedding):
+                module.ascend_compile_is_padding = self._is_padding
+                module.register_forward_hook(_poison)
+                break
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """A FULL replay takes no inputs, so note those of its capture for the eager run."""
+
+        def note(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            self.model_inputs[kwargs["positions"].shape[-1]] = kwargs
+
+        self.is_capturing = True
+        try:
+            with self.runner.model.register_forward_pre_hook(note, with_kwargs=True):
+                yield
+        finally:
+            self.is_capturing = False
+
+    def slots(self, padded: int) -> dict[str, Tensor]:
+        """As the graph sees them, which is not how metadata that was built too early has them."""
+        groups, mappings = self.runner.kv_cache_config.kv_cache_groups, self.runner.block_tables.slot_mappings
+        return {
+            layer: row[:padded]
+            for group, row in zip(groups, mappings, strict=True)
+            for layer in group.layer_names
+        }
+
+    def check_step(
+        self, mode: str, inputs: dict[str, Any], replay: Method, eager: Method, graph: DeviceGraph | None
+    ) -> Any:
+        real, padded = self.session.step.batch.num_tokens, inputs["positions"].shape[-1]
+        name = f"The {mode} graph for {padded} tokens"
+        caches, states = self._caches()
+        # A layer may write to its input, and the eager run must start from what the replay had.
+        before = check.Snapshot({**caches, **states})
+        with self._poisoned(inputs, real) as given:
+            given_before = check.Snapshot(given)
+            output = replay()
+            self._check_writes(name, before, caches, states, real, padded)
+
+            def from_the_start() -> Any:
+                unobserved(before.restore)
+                unobserved(given_before.restore)
+                with without_layer_hooks():
+                    return _plain(eager())
+
+            if graph:
+                check.compare_with_eager(name, graph, _plain(output), from_the_start, before, real)
+            check.check_padding(name, _plain(output), from_the_start, real, padded)
+        return output
+
+    @contextlib.contextmanager
+    def _poisoned(self, inputs: dict[str, Any], real: int) -> Iterator[dict[str, Tensor]]:
+        """Yields the activations that reach the model from outside it."""
+        named = {
+            "inputs_embeds": inputs.get("inputs_embeds"),
+            **(_plain(inputs.get("intermediate_tensors")) or {}),
+        }
+        given = {name: x for name, x in named.items() if x is not None and x.is_floating_point()}
+        self._is_padding[real:] = True
+        for x in given.values():
+            x[real:] = torch.nan
+        try:
+            yield given
+        finally:
+            self._is_padding.fill_(False)
+            for x in given.values():
+                x[real:] = 0
+
+    def _caches(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The KV caches, and the recurrent states."""
+        layers = self.runner.compilation_config.static_forward_context
+        caches: dict[str, Tensor] = {}
+        states: dict[str, Tensor] = {}
+        for group in self.runner.kv_cache_config.kv_cache_groups:
+            for layer, spec in group.kv_cache_specs.items():
+                found = states if isinstance(spec, MambaSpec) else caches
+                for i, cache in enumerate(tensors_in(layers[layer].kv_cache)):
+                    found[f"{layer}[{i}]" if i else layer] = cache
+        return caches, states
+
+    def _check_writes(
+        self, name: str, before: check.Snapshot, caches: Any, states: Any, real: int, padded: int
+    ) -> None:
+        """Layers of different groups share memory, so each may change wherever any group may write."""
+        tables = self.runner.block_tables
+        if states:
+            requests = self.session.step.batch.num_reqs
+            owned = [table[:requests].cpu().flatten() for table in tables.input_block_tables]
+            # Block 0 belongs to no request, and padded rows may use it.
+            check.check_state_writes(name, before, states, {0, *torch.cat(owned).tolist()})
+        elif len(set(tables.block_sizes)) == 1:
+            slots = tables.slot_mappings[:, :padded].cpu().T
+            check.check_cache_writes(name, before, caches, slots, tables.block_sizes[0], real)
+
+
+def _poison(module: Any, args: Any, embeddings: Tensor) -> Tensor:
+    is_padding = module.ascend_compile_is_padding[: embeddings.shape[-2], None]
+    return embeddings.masked_fill(is_padding, torch.nan)
+
+
+def _plain(value: Any) -> Any:
+    """What passes between pipeline stages, as a dict."""
+    return getattr(value, "tensors", value)
+
+
+@patch(":run_fullgraph", "FULL replay has no hook.")
+def check_full_step(checker: StepChecker, original: Method) -> Method:
+    def run_fullgraph(batch: Any) -> Any:
+        tokens, runner = batch.num_tokens, checker.runner
+        inputs, graph = checker.model_inputs[tokens], runner.cudagraph_manager.graphs[batch].ascend_compile
+        across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
+
+        def eager() -> Any:
+            with set_forward_context(
+                checker.session.step.metadata,
+                runner.vllm_config,
+                num_tokens=tokens,
+                num_tokens_across_dp=across_dp if runner.dp_size > 1 else None,
+                slot_mapping=checker.slots(tokens),
+                is_padding=runner.input_buffers.is_padding[:tokens],
+            ):
+                return runner.model(**inputs)
+
+        return checker.check_step("FULL", inputs, lambda: original(batch), eager, graph)
+
+    return run_fullgraph
+
+
+@patch(":run_pw_graph", "No hook sees a whole PIECEWISE step.")
+def check_piecewise_step(checker: StepChecker, original: Method) -> Method:
+    def run_pw_graph(model: Any, inputs: dict[str, Any]) -> Any:
+        if checker.is_capturing:
+            return original(model, inputs)
+        context, breakable = get_forward_context(), checker.runner.cudagraph_manager.breakable_cg_runner
+
+        def eager() -> Any:
+            context.cudagraph_runtime_mode = CUDAGraphMode.NONE
+            with breaking(checker.session, unobserved) if breakable else contextlib.nullcontext():
+                return model(**inputs)
+
+        # Compiled pieces compare themselves with an eager run.
+        entry = breakable and breakable.entry(context, (), inputs)
+        return checker.check_step(
+            "PIECEWISE", inputs, lambda: original(model, inputs), eager, entry and entry.graph
+        )
+
+    return run_pw_graph
