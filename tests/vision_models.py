@@ -51,7 +51,7 @@ def qwen2_5_vl(folder, head_dim=16, write=write_random, **changes):
     return "<|vision_start|><|image_pad|><|vision_end|>"
 
 
-def gemma3(folder):
+def gemma3(folder, **changes):
     """An image's tokens all see each other, which is prefix-LM attention."""
     special = {
         "boi_token": "<start_of_image>",
@@ -60,7 +60,7 @@ def gemma3(folder):
     }
     breaks = ["\n" * n for n in (1, 2, 3, 4)]
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
-    text = tiny_config("gemma3_text", **layers, tie_word_embeddings=True, query_pre_attn_scalar=16)
+    text = tiny_config("gemma3_text", **layers, tie_word_embeddings=True, query_pre_attn_scalar=16, **changes)
     vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     ids = {f"{name}_index": VOCABULARY - 3 + i for i, name in enumerate(special)}
     config = transformers.Gemma3Config(

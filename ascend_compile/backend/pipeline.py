@@ -6,7 +6,6 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -139,7 +138,7 @@ class Pipeline:
     def offers(self, op: Op) -> bool:
         return self.device.offers(op)
 
-    def is_best_kernel(self, op: Op, target: Any) -> bool:
+    def is_best_kernel(self, op: Op, target: OpOverload) -> bool:
         return self.device.is_best_kernel(op, target)
 
     def select(self, op: Op, args: Args, site: Site) -> Kernel:

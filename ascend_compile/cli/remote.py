@@ -98,7 +98,7 @@ class Remote:
     def __enter__(self) -> "Remote":
         return self
 
-    def __exit__(self, kind: type | None, *_: Any) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is None:
             self._pipe.close()  # lets vLLM release shared memory and devices
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from ascend_compile.graph_capture.derived import WeightVersions
 from ascend_compile.graph_capture.graph import GraphPool
@@ -47,7 +48,7 @@ class Device(ABC):
         """The same values, wherever a tensor that every step reads is best kept."""
         return derived
 
-    def is_best_kernel(self, op: Op, target: Any) -> bool:
+    def is_best_kernel(self, op: Op, target: OpOverload) -> bool:
         return False
 
     def offers(self, op: Op) -> bool:

@@ -10,6 +10,7 @@ from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import difference
 from ascend_compile.graph_capture.observer import CaptureObserver, Step, storage_id, tensors_in
 from ascend_compile.ops.base import TOLERANCES, relative_error
+from ascend_compile.ops.effects import CallArgs, CallKwargs
 
 
 class CheckFailure(RuntimeError):
@@ -144,7 +145,9 @@ class _LeakFinder(CaptureObserver):
         self._real, self._padded = real, padded
         self._culprit: Step | None = None
 
-    def log(self, op: OpOverload, args: Any, kwargs: Any, outside: list[Any], outputs: list[Tensor]) -> None:
+    def log(
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, outside: list[Any], outputs: list[Tensor]
+    ) -> None:
         super().log(op, args, kwargs, outside, outputs)
         written = set(map(storage_id, outputs))
         tokens = [tensor for tensor in outputs if self._padded in tensor.shape[:3] or not tensor.shape[1:]]

@@ -17,7 +17,13 @@ from torch.utils._python_dispatch import (
 
 from ascend_compile.graph_capture.errors import CaptureError, model_line
 from ascend_compile.graph_capture.inputs import signature
-from ascend_compile.ops.effects import arguments_by_name, only_allocates, written_arguments
+from ascend_compile.ops.effects import (
+    CallArgs,
+    CallKwargs,
+    arguments_by_name,
+    only_allocates,
+    written_arguments,
+)
 
 # Ops with Python bodies, which launch the real kernels.
 _EXPANDED = ("vllm", "vllm_ir", "ascend_compile_host")
@@ -110,20 +116,20 @@ class CaptureObserver(TorchDispatchMode):
         return result
 
     def launches_of(
-        self, op: OpOverload, args: Any, kwargs: Any, fresh: list[Tensor], written: list[Tensor]
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, fresh: list[Tensor], written: list[Tensor]
     ) -> int:
         return 1
 
-    def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
         with self:
             return op.redispatch(self._device_key, *args, **kwargs)
 
-    def run_whole(self, op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+    def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> Any:
         """Such as a Triton kernel that Dynamo found in the model. It counts as one launch."""
         self.launches += 1
         return op(*args, **kwargs)
 
-    def note_launch(self, name: str, args: Any, kwargs: dict[str, Any], launches: int = 1) -> None:
+    def note_launch(self, name: str, args: CallArgs, kwargs: CallKwargs, launches: int = 1) -> None:
         """Takes note of a kernel that does not pass through torch."""
         inputs = tensors_in((args, kwargs))
         self._note_use(inputs)
@@ -132,18 +138,20 @@ class CaptureObserver(TorchDispatchMode):
             named = {**{f"argument {i}": value for i, value in enumerate(args)}, **kwargs}
             self._log(f"kernel {name}", named, [signature(t) for t in inputs if not self.made_here(t)])
 
-    def launch(self, name: str, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+    def launch(self, name: str, kernel: Callable[..., Any], args: CallArgs, kwargs: CallKwargs) -> None:
         """Runs such a kernel, which must return nothing."""
         self.note_launch(name, args, kwargs)
         unobserved(lambda: self.run_kernel(kernel, args, kwargs))
 
-    def run_kernel(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+    def run_kernel(self, kernel: Callable[..., Any], args: CallArgs, kwargs: CallKwargs) -> None:
         kernel(*args, **kwargs)
 
-    def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+    def run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, written: list[Tensor]) -> Any:
         return op(*args, **kwargs)
 
-    def log(self, op: OpOverload, args: Any, kwargs: Any, outside: list[Any], outputs: list[Tensor]) -> None:
+    def log(
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, outside: list[Any], outputs: list[Tensor]
+    ) -> None:
         named = arguments_by_name(op, args, kwargs)
         self._log(f"kernel {named.pop('kernel')}" if "kernel" in named else str(op), named, outside)
 
@@ -164,7 +172,7 @@ class CaptureObserver(TorchDispatchMode):
             value = math.nan if tensor.is_floating_point() else 0
             self.run(torch.ops.aten.fill_.Scalar, (tensor, value), {}, [tensor])
 
-    def _refusal(self, op: OpOverload, args: Any, kwargs: Any) -> str | None:
+    def _refusal(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> str | None:
         if op.namespace != "aten" or only_allocates(op):
             return None
         if not any(t.device.type == self.device_type for t in tensors_in(args)):
@@ -175,7 +183,7 @@ class CaptureObserver(TorchDispatchMode):
             return "gives a result whose size depends on the data"
         return None
 
-    def _moves_to_the_cpu(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
+    def _moves_to_the_cpu(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> bool:
         if self.device_type == "cpu":
             return False
         if op._opname == "copy_":
@@ -206,7 +214,7 @@ def _is_same_view(a: Tensor, b: Any) -> bool:
     return alike and signature(a) == signature(b)
 
 
-def _size_depends_on_data(op: OpOverload, args: Any, kwargs: Any) -> bool:
+def _size_depends_on_data(op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> bool:
     match op._opname:
         case "index":
             return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))

@@ -1,6 +1,5 @@
 """Our ops: one for each concept, however a model spells it and whichever device runs it."""
 
-# ruff: noqa: F403  (an op is declared once, in its module)
 from ascend_compile.ops.activations import *
 from ascend_compile.ops.base import *
 from ascend_compile.ops.matmuls import *

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+CallArgs = Sequence[Any]
+CallKwargs = Mapping[str, Any]
+"""The arguments of one call of a torch op."""
 # Writes that the op's schema does not mark.
 _HIDDEN_WRITES = {
     "npu::npu_apply_rotary_pos_emb": ("query", "key"),
@@ -15,7 +18,7 @@ _HIDDEN_WRITES = {
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
-def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def arguments_by_name(op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> dict[str, Any]:
     """Every argument of a call, with the defaults that tracing leaves out."""
     return {
         argument.name: args[i] if i < len(args) else kwargs.get(argument.name, argument.default_value)
@@ -23,7 +26,7 @@ def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
     }
 
 
-def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def written_arguments(op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> list[Any]:
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _always_written(op)]
     if op.namespace == "aten" and "_norm" in op._opname:  # none marks its running statistics
         named = arguments_by_name(op, args, kwargs)
@@ -49,7 +52,7 @@ def only_allocates(op: OpOverload) -> bool:
     return op.namespace == "aten" and op._opname in _ALLOCATIONS
 
 
-def draws_random_numbers(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def draws_random_numbers(op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     named = arguments_by_name(op, args, kwargs)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from torch._ops import OpOverload
+
 from ascend_compile.ops.base import Args, Op, Results
 
 
@@ -49,8 +51,6 @@ class Kernel:
     limits: Sequence[Limit] = ()
     covers: Callable[[Args], bool] = lambda args: True
     """Says which variants of the op this kernel is for."""
-    source: str = ""
-    """Where its meaning and its limits were read."""
     confirmed: bool = True
     """False where the kernel's meaning is inferred, so that only a passed self-check allows its use."""
     batch_invariant: bool = True
@@ -75,5 +75,5 @@ class Target(Protocol):
     def select(self, op: Op, args: Args, site: Site) -> Kernel:
         """The kernel for this use, or Declined."""
 
-    def is_best_kernel(self, op: Op, target: Any) -> bool:
+    def is_best_kernel(self, op: Op, target: OpOverload) -> bool:
         """Whether the torch op `target` already runs `op` as one kernel that we cannot improve on."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from ascend_compile.fx.aliasing import written_owners
@@ -39,7 +40,8 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
         steps, includes = original.launching(), made.includes
         replacement: Fragment | None = original
         fusion = {"rule": rule, "id": call.name, "covers": made.covers}
-        if len(steps) == 1 and context.target.is_best_kernel(op, steps[0].target):
+        only = steps[0].target if len(steps) == 1 else None
+        if isinstance(only, OpOverload) and context.target.is_best_kernel(op, only):
             if context.target.offers(op):
                 remarks.append(Remark(rule, "fused", None, source, op_name(steps[0]), includes=includes))
                 note(steps[0], fusion=fusion)

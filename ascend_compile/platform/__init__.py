@@ -1,1 +1,1 @@
-"""Everything that imports vLLM. `plugin.py` has the entry points, and `patches.py` every patch."""
+"""Everything that imports vLLM. `plugin.py` has the entry points, and docs/architecture.md the layout."""

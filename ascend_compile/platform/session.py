@@ -24,7 +24,7 @@ from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.effective import choose_rules, describe_settings
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.platform.vllm_types import BatchDescriptor, VllmConfig
 from ascend_compile.report import CapturedGraph, Report, Setting
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class GraphSize(NamedTuple):
     """Names a capture size: its mode, vLLM's description of the batch, and the model."""
 
     mode: str
-    batch: Any
+    batch: BatchDescriptor
     model: Model
 
 

@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from vllm.forward_context import ForwardContext
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.gpu.block_table import BlockTables
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor as BatchDescriptor
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager as GraphManager
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner as ModelRunner
     from vllm.v1.worker.gpu_worker import Worker
 else:
-    BlockTables = CompilationConfig = EngineArgs = ForwardContext = GraphManager = Any
+    BatchDescriptor = BlockTables = CompilationConfig = EngineArgs = ForwardContext = GraphManager = Any
     ModelRunner = SchedulerOutput = VllmConfig = Worker = Any

@@ -46,7 +46,7 @@ def slots(runner):
     runner.prepare(2)
     with HostPool().capture() as graph:
         runner.forward()
-    return slots_to_guard(before, find_slots([("", runner)]), graph.watch.used)
+    return slots_to_guard(before, find_slots([("", runner)]), graph.observer.used)
 
 
 def test_it_guards_what_was_read_and_nothing_else(slots):

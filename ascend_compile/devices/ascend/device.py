@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from ascend_compile.devices.ascend.kernels import activations, matmuls, norms, rotary
 from ascend_compile.devices.ascend.limits import A2, A3, A950, P310
@@ -112,7 +113,7 @@ class AscendDevice(Device):
         is_tiled = weight.is_contiguous() and any(torch_npu.get_npu_format(w) == _NZ for w in alike)
         return torch_npu.npu_format_cast(weight, _NZ) if is_tiled else weight
 
-    def is_best_kernel(self, op: Op, target: Any) -> bool:
+    def is_best_kernel(self, op: Op, target: OpOverload) -> bool:
         is_several = target.namespace == "vllm_ir" or target._schema.name in _SEVERAL_LAUNCHES
         return not is_several and op not in self._extended
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ascend_compile.graph_capture.observer import CaptureObserver, tensors_in
-from ascend_compile.ops.effects import arguments_by_name
+from ascend_compile.ops.effects import CallArgs, CallKwargs, arguments_by_name
 
 _COPIES = (
     "copy_",
@@ -54,7 +54,7 @@ class AclObserver(CaptureObserver):
         super().__init__("npu", check)
 
     def launches_of(
-        self, op: OpOverload, args: Any, kwargs: Any, fresh: list[Tensor], written: list[Tensor]
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, fresh: list[Tensor], written: list[Tensor]
     ) -> int:
         name, (result, *_) = op._opname, (*written, *fresh)
         if not any(tensor.numel() for tensor in (*fresh, *written)):

@@ -1,5 +1,6 @@
 """The words in which each Ascend kernel says where it may be used."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -28,7 +29,10 @@ def vendor_kernel(
     same_dtype: Collection[str] = ("residual", "weight", "bias"),
     **facts: Any,
 ) -> Callable[[Callable[..., Results]], Kernel]:
-    """Declares a call of the torch op `name`, whose first tensor has one of `dtypes`."""
+    """Declares a call of the torch op `name`, whose first tensor has one of `dtypes`.
+
+    The function's docstring says where the kernel's meaning and limits were read.
+    """
 
     def takes_the_dtypes(args: Args, site: Site) -> None:
         x = next(value for key, value in args.items() if key in ("x", "q", "qkv"))
@@ -39,6 +43,11 @@ def vendor_kernel(
             require(args[key].dtype == x.dtype, f"{key} is {args[key].dtype}, and must be {x.dtype}")
 
     return kernel(op, device="ascend", name=name, chips=chips, limits=(takes_the_dtypes, *limits), **facts)
+
+
+def within(*limits: Limit) -> Callable[[Kernel], Kernel]:
+    """Adds limits to the kernel below. They are tried from the top, after its dtypes."""
+    return lambda below: dataclasses.replace(below, limits=(below.limits[0], *limits, *below.limits[1:]))
 
 
 def _limit(

@@ -25,7 +25,7 @@ from ascend_compile.graph_capture.observer import (
     tensors_in,
     unobserved,
 )
-from ascend_compile.ops.effects import only_allocates
+from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
 
 aten = torch.ops.aten
 _COPIES = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.contiguous, aten.lift_fresh_copy)
@@ -90,20 +90,20 @@ class _Recorder(CaptureObserver):
         self._calls.append(call)
         return unobserved(call)
 
-    def run_kernel(self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+    def run_kernel(self, kernel: Callable[..., Any], args: CallArgs, kwargs: CallKwargs) -> None:
         args, kwargs = tree_map_only(Tensor, self._freeze, (args, kwargs))
         self._calls.append(functools.partial(kernel, *args, **kwargs))
 
-    def run_whole(self, op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+    def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> Any:
         raise CaptureError(f"{op} at {model_line()} runs code that a host graph cannot see")
 
-    def expand(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
         if op.namespace == "ascend_compile_host":  # these read no values, and looking slows them threefold
             return super().expand(op, args, kwargs)
         with _NoReadsBack():
             return super().expand(op, args, kwargs)
 
-    def run(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+    def run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, written: list[Tensor]) -> Any:
         if op is native.launch:  # it has no result to learn from
             self._calls.append(native.encode(*args, **kwargs))
             self._kept_alive += [self._arena.segment_of(x) or x.detach() for x in tensors_in(args)]
@@ -142,7 +142,9 @@ class _Recorder(CaptureObserver):
         # Its writer may not run now, and its reader may index by it.
         return pooled if pooled.is_floating_point() else pooled.zero_()
 
-    def _run_harmlessly(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+    def _run_harmlessly(
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, written: list[Tensor]
+    ) -> Any:
         foreign = [tensor for tensor in written if not self.made_here(tensor)]
         if not foreign:
             return op(*args, **kwargs)
@@ -166,7 +168,9 @@ class _Recorder(CaptureObserver):
         self._kept_alive.append(tensor.detach() if borrowed is None else borrowed)
         return self._kept_alive[-1]
 
-    def _record(self, op: OpOverload, args: Any, kwargs: Any, results: list[Tensor | None]) -> None:
+    def _record(
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, results: list[Tensor | None]
+    ) -> None:
         call: bytes | Callable[[], Any]
         out = results[0] if len(results) == 1 else None
         if op is aten.copy_.default:
@@ -191,7 +195,7 @@ def _copy(to: Tensor, source: Any) -> bytes | Callable[[], Any]:
     return functools.partial(to.copy_, source)
 
 
-def _call_and_copy(op: OpOverload, args: Any, kwargs: Any, results: list[Tensor | None]) -> None:
+def _call_and_copy(op: OpOverload, args: CallArgs, kwargs: CallKwargs, results: list[Tensor | None]) -> None:
     for result, value in zip(results, tensors_in(op(*args, **kwargs)), strict=True):
         if result is not None:
             if result.shape != value.shape:

@@ -28,13 +28,13 @@ def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def _like(x: Tensor, *_: Any) -> Tensor:
+def _like(x: Tensor, *_: object) -> Tensor:
     """Empty, with x's order of dimensions if that keeps rows contiguous."""
     y = torch.empty_like(x)
     return y if x.ndim <= 4 and static(y.stride(-1)) == 1 else x.new_empty(x.shape)
 
 
-def _product(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+def _product(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 

@@ -13,7 +13,7 @@ from ascend_compile.platform.graphs.breakable import our_breakable_graphs
 from ascend_compile.platform.graphs.kv_connector import layer_hooks
 from ascend_compile.platform.patching import applied, apply, patch
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import GraphManager
+from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager
 
 Method = Callable[..., Any]
 MovedBuffers = Callable[[], list[str]]
@@ -58,7 +58,7 @@ def observed_capture(session: Session, original: Method) -> Method:
 
 @patch(":run_fullgraph", "FULL replay has no hook.")
 def checked_replay(session: Session, moved: MovedBuffers, is_target: bool, original: Method) -> Method:
-    def run_fullgraph(batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_fullgraph(batch: BatchDescriptor, *args: Any, **kwargs: Any) -> Any:
         if changes := moved():
             raise moved_in_mid_step(batch, changes)
         with layer_hooks(session.vllm_config, session.step.metadata if is_target else None):
@@ -77,7 +77,7 @@ def remember_step(session: Session, original: Method) -> Method:
     return prepare_attn
 
 
-def moved_in_mid_step(batch: Any, changes: list[str]) -> StaleGraphError:
+def moved_in_mid_step(batch: BatchDescriptor, changes: list[str]) -> StaleGraphError:
     """No safe way on is left: the step's values are in the new tensor, and vLLM has chosen the graph."""
     return StaleGraphError(
         f"The FULL graph for {batch.num_tokens} tokens cannot replay, because in this very step "

@@ -18,7 +18,7 @@ from ascend_compile.platform.graphs.breakable import breaking
 from ascend_compile.platform.graphs.kv_connector import without_layer_hooks
 from ascend_compile.platform.patching import patch
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import ModelRunner
+from ascend_compile.platform.vllm_types import BatchDescriptor, ModelRunner
 
 Method = Callable[..., Any]
 
@@ -44,7 +44,7 @@ class StepChecker:
     def capturing(self) -> Iterator[None]:
         """A FULL replay takes no inputs, so note those of its capture for the eager run."""
 
-        def note(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        def note(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             self.model_inputs[kwargs["positions"].shape[-1]] = kwargs
 
         self.is_capturing = True
@@ -118,7 +118,13 @@ class StepChecker:
         return caches, states
 
     def _check_writes(
-        self, name: str, before: check.Snapshot, caches: Any, states: Any, real: int, padded: int
+        self,
+        name: str,
+        before: check.Snapshot,
+        caches: dict[str, Tensor],
+        states: dict[str, Tensor],
+        real: int,
+        padded: int,
     ) -> None:
         """Layers of different groups share memory, so each may change wherever any group may write."""
         tables = self.runner.block_tables
@@ -144,7 +150,7 @@ def _plain(value: Any) -> Any:
 
 @patch(":run_fullgraph", "FULL replay has no hook.")
 def check_full_step(checker: StepChecker, original: Method) -> Method:
-    def run_fullgraph(batch: Any) -> Any:
+    def run_fullgraph(batch: BatchDescriptor) -> Any:
         tokens, runner = batch.num_tokens, checker.runner
         inputs, graph = checker.model_inputs[tokens], runner.cudagraph_manager.graphs[batch].ascend_compile
         across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
@@ -167,7 +173,7 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
 
 @patch(":run_pw_graph", "No hook sees a whole PIECEWISE step.")
 def check_piecewise_step(checker: StepChecker, original: Method) -> Method:
-    def run_pw_graph(model: Any, inputs: dict[str, Any]) -> Any:
+    def run_pw_graph(model: torch.nn.Module, inputs: dict[str, Any]) -> Any:
         if checker.is_capturing:
             return original(model, inputs)
         context, breakable = get_forward_context(), checker.runner.cudagraph_manager.breakable_cg_runner

@@ -110,7 +110,7 @@ class HostAttention(AttentionImpl):
         kv_cache: Tensor,
         attn_metadata: HostMetadata | None,
         output: Tensor,
-        **_: Any,
+        **_: object,
     ) -> Tensor:
         if (batch := attn_metadata) is None:  # a run that only compiles
             return output.zero_()
@@ -140,13 +140,25 @@ class HostLatentAttention(MLAAttentionImpl):
     supports_pcp = False
 
     def __init__(
-        self, num_heads: int, head_size: int, scale: float, kv_lora_rank: int, kv_cache_dtype: str, **_: Any
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_lora_rank: int,
+        kv_cache_dtype: str,
+        **_: object,
     ) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.kv_lora_rank, self.kv_cache_dtype = kv_lora_rank, kv_cache_dtype
 
     def do_kv_cache_update(
-        self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *_: Any, **__: Any
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        *_: object,
+        **__: object,
     ) -> None:
         if kv_cache.numel():
             write_kv(self._one_head(kv_cache), kv_c_normed[:, None], k_pe, slot_mapping)

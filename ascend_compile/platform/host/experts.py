@@ -33,7 +33,7 @@ class HostExperts(UnquantizedFusedMoEMethod):
             raise ValueError(f"ascend_compile's host experts do not support {' or '.join(found)}")
 
     def apply(
-        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: object, **__: object
     ) -> Tensor:
         local = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
         experts = local.to(torch.int32)

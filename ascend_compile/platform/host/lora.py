@@ -19,7 +19,7 @@ class HostPunica(PunicaWrapperCPU):
         self._embeddings_indices.zero_()
 
     def add_shrink(
-        self, y: Sequence[Tensor], x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: Any
+        self, y: Sequence[Tensor], x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: object
     ) -> None:
         for i, adapters in enumerate(lora_a_stacked):
             y[i].add_(self._by_adapter(x, adapters), alpha=scale)
@@ -32,7 +32,7 @@ class HostPunica(PunicaWrapperCPU):
         output_slices: Sequence[int],
         offset_start: int = 0,
         add_inputs: bool = True,
-        **_: Any,
+        **_: object,
     ) -> None:
         for i, adapters in enumerate(lora_b_stacked):
             columns = y.view(-1, y.shape[-1])[:, offset_start : offset_start + output_slices[i]]
@@ -40,7 +40,7 @@ class HostPunica(PunicaWrapperCPU):
             offset_start += output_slices[i]
 
     def add_lora_embedding(
-        self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **_: Any
+        self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **_: object
     ) -> None:
         self.add_expand(y, [x], [lora_b_stacked], [y.shape[-1]], add_inputs=add_inputs)
 

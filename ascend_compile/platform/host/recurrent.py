@@ -51,7 +51,7 @@ def _gated_delta_rule(
     use_qk_l2norm_in_kernel: bool,
     core_attn_out: Tensor | None = None,
     checkpoint_state: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, Tensor]:
     """One token at a time. Inputs are [1, tokens, heads, size], and a state is [heads, value, key]."""
     if checkpoint_state is not None:

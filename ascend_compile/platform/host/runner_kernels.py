@@ -56,7 +56,14 @@ def _spans(requests: Tensor, starts: Tensor) -> Iterator[tuple[int, int, int]]:
 
 
 def _apply_write(
-    out: Tensor, stride: int, rows: Tensor, starts: Tensor, values: Tensor, ends: Tensor, *_: Any, **__: Any
+    out: Tensor,
+    stride: int,
+    rows: Tensor,
+    starts: Tensor,
+    values: Tensor,
+    ends: Tensor,
+    *_: object,
+    **__: object,
 ) -> None:
     flat, bounds = out.view(-1), itertools.pairwise([0, *ends.tolist()])
     for row, start, (low, high) in zip(rows.tolist(), starts.tolist(), bounds, strict=True):
@@ -96,7 +103,7 @@ def _insert_sampled_tokens(
     starts: Tensor,
     seq_lens: Tensor,
     prompt_lengths: Tensor,
-    *_: Any,
+    *_: object,
 ) -> Tensor:
     batch = requests.numpy()
     last_rows = starts.numpy()[1 : len(batch) + 1].astype(np.int64) - 1
@@ -123,8 +130,8 @@ def _post_update(
     starts: Tensor,
     all_tokens: Tensor,
     total_lengths: Tensor,
-    *_: Any,
-    **__: Any,
+    *_: object,
+    **__: object,
 ) -> None:
     done, last, tokens, totals = (t.numpy() for t in (computed, last_sampled, all_tokens, total_lengths))
     for (request, start, stop), (token,), count in zip(
@@ -152,7 +159,7 @@ def _sample(
     positions: Tensor,
     *,
     apply_temperature: bool,
-    **_: Any,
+    **_: object,
 ) -> Tensor:
     """The noise depends on a request's seed and position alone, so not on the batch that it is in."""
     scores = logits.float().numpy()
@@ -170,11 +177,11 @@ def _token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return logits.float().log_softmax(-1).gather(-1, token_ids.long())
 
 
-def _ranks(ranks: Tensor, logits: Tensor, stride: int, token_ids: Tensor, *_: Any, **__: Any) -> None:
+def _ranks(ranks: Tensor, logits: Tensor, stride: int, token_ids: Tensor, *_: object, **__: object) -> None:
     ranks.copy_((logits >= logits.gather(-1, token_ids.long()[:, None])).sum(-1))
 
 
-def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) -> Tensor:
+def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: object) -> Tensor:
     """This kernel fails in the interpreter."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 

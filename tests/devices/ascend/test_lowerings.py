@@ -51,7 +51,9 @@ def test_every_kernel_has_a_basis_and_an_inferred_one_is_unconfirmed(make_device
     assert [kernel.confirmed for kernel in kernels] == [
         not REFERENCES[kernel.name].inferred for kernel in kernels
     ]
-    assert all(kernel.source and set(kernel.chips) <= set(CHIPS) for kernel in KERNELS)
+    assert all(
+        kernel.run.__doc__.startswith("Source: ") and set(kernel.chips) <= set(CHIPS) for kernel in KERNELS
+    )
 
 
 def altered(name, change):

@@ -80,4 +80,4 @@ def test_only_a_copy_onto_the_very_same_view_is_left_out():
         x[:2] = x[:2]
         x[2:] = x[:2]
     graph.replay()
-    assert graph.watch.launches == 1 and x.tolist() == [0, 1, 0, 1]
+    assert graph.observer.launches == 1 and x.tolist() == [0, 1, 0, 1]

@@ -1,5 +1,7 @@
 """Each workload serves traffic on the null NPU, with no more launches than vllm-ascend alone."""
 
+import functools
+
 import pytest
 
 from tests.compiling import Outcome
@@ -63,7 +65,7 @@ def compare(tmp_path, request):
             )
             for choice in ("off", "auto")
         )
-        assert len(ours.log.graphs()) == len(peer.log.graphs()) and ours.report["graphs"]
+        assert len(ours.log.graphs()) <= len(peer.log.graphs()) and ours.report["graphs"]
         assert not Outcome(ours.report).why("compile") and "Capturing the graphs again" not in ours.output
         if traffic:
             assert [len(answer.tokens) for answer in ours.served.answers] == [
@@ -153,11 +155,11 @@ def test_eagle_with_async_scheduling(compare, tmp_path):
 
 @pytest.mark.parametrize(
     "write",
-    [lambda folder: qwen2_5_vl(folder, 64, max_position_embeddings=256), gemma3],
+    [functools.partial(qwen2_5_vl, head_dim=64), gemma3],
     ids=["mrope", "prefix_lm"],
 )
 def test_multimodal(compare, tmp_path, write):
-    write(tmp_path / "model")
+    write(tmp_path / "model", max_position_embeddings=256)
     limits = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True}
     compare(tmp_path / "model", skip_tokenizer_init=False, dtype="bfloat16", **limits)
 

@@ -1,28 +1,11 @@
 """Gated activations, alone and fused with quantisation, and the scaled add."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.devices.ascend.kernels.matmuls import as_rows
-from ascend_compile.devices.ascend.limits import (
-    CHIPS,
-    DIMENSIONS,
-    FLOATS,
-    HALF,
-    NOT_310P,
-    P310,
-    at_most,
-    most_rows,
-    multiple_of,
-    one_of,
-    per_column,
-    scheme,
-    vendor_kernel,
-    width,
-)
+from ascend_compile.devices.ascend.limits import *
 from ascend_compile.fx.sizes import static
 from ascend_compile.ops import Args, Results
 from ascend_compile.ops.kernel import Site
@@ -43,33 +26,18 @@ def _scales_are(args: Args, site: Site) -> str:
     return "a weight" if {"reciprocal", "zero"} <= set(site.weights) else "converted at every step"
 
 
-@vendor_kernel(
-    ops.swiglu,
-    "npu::npu_swiglu",
-    CHIPS,
-    FLOATS,
-    _JOINED,
-    multiple_of("half a row in bytes", _half_row_bytes, 64, (P310,)),
-    source="docs; for the 310P, ops-nn's tiling and vllm_ascend/_310p/ops/activation.py",
-)
+@within(_JOINED, multiple_of("half a row in bytes", _half_row_bytes, 64, (P310,)))
+@vendor_kernel(ops.swiglu, "npu::npu_swiglu", CHIPS, FLOATS)
 def swiglu(x: Tensor, up: None) -> Results:
+    """Source: docs; for the 310P, ops-nn's tiling and vllm_ascend/_310p/ops/activation.py."""
     return (npu.npu_swiglu(x),)
 
 
-@vendor_kernel(
-    ops.swiglu_quant,
-    "npu::npu_swiglu_quant",
-    NOT_310P,
-    FLOATS,
-    _JOINED,
-    DIMENSIONS,
-    at_most("the last dimension", width("x"), 8192),
-    per_column(lambda columns: columns // 2),
-    one_of("the scale", _scales_are, "a weight"),
-    covers=scheme("static"),
-    source="docs; tests for the offset",
-)
-def swiglu_static_quant(x: Tensor, reciprocal: Tensor, zero: Tensor, **_: Any) -> Results:
+@within(_JOINED, DIMENSIONS, at_most("the last dimension", width("x"), 8192))
+@within(per_column(lambda columns: columns // 2), one_of("the scale", _scales_are, "a weight"))
+@vendor_kernel(ops.swiglu_quant, "npu::npu_swiglu_quant", NOT_310P, FLOATS, covers=scheme("static"))
+def swiglu_static_quant(x: Tensor, reciprocal: Tensor, zero: Tensor, **_: object) -> Results:
+    """Source: docs; tests for the offset."""
     y, _ = npu.npu_swiglu_quant(
         x,
         smooth_scales=reciprocal.float()[None],
@@ -82,45 +50,40 @@ def swiglu_static_quant(x: Tensor, reciprocal: Tensor, zero: Tensor, **_: Any) -
 
 # The docs state these sizes for the grouped form only. We keep to them for the plain form too.
 # vllm-ascend puts its own build of this kernel ahead of CANN's, and never calls it in our form.
+@within(_JOINED, at_most("the last dimension", width("x"), 2 * 10496))
+@within(multiple_of("the last dimension", width("x"), 128))
 @vendor_kernel(
     ops.swiglu_quant,
     "npu::npu_dequant_swiglu_quant",
     NOT_310P,
     HALF,
-    _JOINED,
-    at_most("the last dimension", width("x"), 2 * 10496),
-    multiple_of("the last dimension", width("x"), 128),
     covers=scheme("dynamic"),
     confirmed=False,
-    source="docs; tests for the scale's direction; ops-nn for the 950",
 )
-def swiglu_dynamic_quant(x: Tensor, **_: Any) -> Results:
+def swiglu_dynamic_quant(x: Tensor, **_: object) -> Results:
+    """Source: docs; tests for the scale's direction; ops-nn for the 950."""
     # Not npu_swiglu_quant: by its own test, that returns 127 / max, the inverse of what a matmul takes.
     y, scales = npu.npu_dequant_swiglu_quant(as_rows(x), activate_left=True, quant_mode=1)
     return y, scales
 
 
-@vendor_kernel(
-    ops.geglu,
-    "npu::npu_gelu_mul",
-    NOT_310P,
-    FLOATS,
-    _JOINED,
-    DIMENSIONS,
-    at_most("the last dimension", width("x"), 1024),
-    multiple_of("half a row in bytes", _half_row_bytes, 32),
-    at_most("the number of rows", most_rows, 200_000),
-    source="docs; ops-nn, which leaves out the 310P",
-)
+@within(_JOINED, DIMENSIONS, at_most("the last dimension", width("x"), 1024))
+@within(multiple_of("half a row in bytes", _half_row_bytes, 32))
+@within(at_most("the number of rows", most_rows, 200_000))
+@vendor_kernel(ops.geglu, "npu::npu_gelu_mul", NOT_310P, FLOATS)
 def gelu_mul(x: Tensor, up: None, approximate: str) -> Results:
+    """Source: docs; ops-nn, which leaves out the 310P."""
     return (npu.npu_gelu_mul(x, approximate=approximate),)
 
 
-@vendor_kernel(ops.geglu, "npu::npu_geglu", NOT_310P, FLOATS, _JOINED, source="ops-nn")
+@within(_JOINED)
+@vendor_kernel(ops.geglu, "npu::npu_geglu", NOT_310P, FLOATS)
 def geglu(x: Tensor, up: None, approximate: str) -> Results:
+    """Source: ops-nn."""
     return (npu.npu_geglu(x, -1, int(approximate == "tanh"), activate_left=True)[0],)
 
 
-@vendor_kernel(ops.scale_add, "aten::add", CHIPS, FLOATS, source="torch.add with alpha")
+@vendor_kernel(ops.scale_add, "aten::add", CHIPS, FLOATS)
 def scale_add(x: Tensor, y: Tensor, scale: float) -> Results:
+    """Source: torch.add with alpha."""
     return (torch.add(y, x, alpha=scale),)

@@ -7,19 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile.devices.ascend.limits import (
-    A2,
-    A3,
-    HALF,
-    NO_BIAS,
-    NOT_310P,
-    at_least,
-    at_most,
-    fewest_rows,
-    one_of,
-    vendor_kernel,
-    width,
-)
+from ascend_compile.devices.ascend.limits import *
 from ascend_compile.ops import Results
 
 npu = torch.ops.npu
@@ -49,48 +37,31 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
-@vendor_kernel(
-    ops.matmul_all_reduce,
-    "npu::npu_mm_all_reduce_base",
-    (A2,),
-    HALF,
-    NO_BIAS,
-    at_least("the smallest batch of this compile range", fewest_rows, PREFILL_TOKENS + 1),
-    batch_invariant=False,
-    source="docs, which advise it for prefill only",
-)
+@within(NO_BIAS, at_least("the smallest batch of this compile range", fewest_rows, PREFILL_TOKENS + 1))
+@vendor_kernel(ops.matmul_all_reduce, "npu::npu_mm_all_reduce_base", (A2,), HALF, batch_invariant=False)
 def matmul_all_reduce(x: Tensor, weight: Tensor, bias: None, group: Group) -> Results:
+    """Source: docs, which advise it for prefill only."""
     return (npu.npu_mm_all_reduce_base(as_rows(x), weight.t(), group.communicator),)
 
 
+@within(*_SCATTERED)
 @vendor_kernel(
-    ops.matmul_reduce_scatter,
-    "npu::npu_mm_reduce_scatter_base",
-    NOT_310P,
-    HALF,
-    *_SCATTERED,
-    batch_invariant=False,
-    source="docs; for the 950, vllm_ascend/device/device_op.py",
+    ops.matmul_reduce_scatter, "npu::npu_mm_reduce_scatter_base", NOT_310P, HALF, batch_invariant=False
 )
 def matmul_reduce_scatter(
     x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int, padded: bool
 ) -> Results:
+    """Source: docs; for the 950, vllm_ascend/device/device_op.py."""
     x = as_rows(x)
     if padded:
         x = F.pad(x, (0, 0, 0, -x.shape[0] % ranks))
     return (npu.npu_mm_reduce_scatter_base(x, weight.t(), group.communicator, ranks, comm_mode=group.mode),)
 
 
-@vendor_kernel(
-    ops.all_gather_matmul,
-    "npu::npu_all_gather_base_mm",
-    (A2, A3),
-    HALF,
-    *_SCATTERED,
-    at_least("a rank's share of this compile range's smallest batch", fewest_rows, GATHERED_ROWS),
-    batch_invariant=False,
-    source="docs; vllm_ascend/models/minimax_m3 for the rows",
-)
+@within(*_SCATTERED)
+@within(at_least("a rank's share of this compile range's smallest batch", fewest_rows, GATHERED_ROWS))
+@vendor_kernel(ops.all_gather_matmul, "npu::npu_all_gather_base_mm", (A2, A3), HALF, batch_invariant=False)
 def all_gather_matmul(x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int) -> Results:
+    """Source: docs; vllm_ascend/models/minimax_m3 for the rows."""
     how = {"gather_output": True, "comm_mode": group.mode}
     return tuple(npu.npu_all_gather_base_mm(x, weight.t(), group.communicator, ranks, **how))

@@ -10,21 +10,7 @@ from torch import Tensor
 from ascend_compile import ops
 from ascend_compile.devices.ascend.kernels.matmuls import as_rows
 from ascend_compile.devices.ascend.kernels.norms import with_offset
-from ascend_compile.devices.ascend.limits import (
-    A2,
-    A3,
-    A950,
-    FLOATS,
-    NOT_310P,
-    SMALL_OFFSET,
-    Measure,
-    at_most,
-    largest,
-    multiple_of,
-    one_of,
-    vendor_kernel,
-    width,
-)
+from ascend_compile.devices.ascend.limits import *
 from ascend_compile.fx.sizes import same_size, static
 from ascend_compile.ops import Args, Results
 from ascend_compile.ops.kernel import Kernel, Limit, Site
@@ -66,19 +52,13 @@ def _interleaved_batches(args: Args, site: Site) -> int | None:
     return static(args["cos"].shape[0]) if per_batch else 1
 
 
-@vendor_kernel(
-    ops.rope,
-    "npu::npu_rotary_mul",
-    NOT_310P,
-    FLOATS,
-    one_of("the layout of cos and sin", _rope_shapes, "by token"),
-    at_most("the head size", width("x"), 895),
-    at_most("the count of batches or heads", _rope_batch_and_heads, 999),
-    one_of("the batch size of interleaved angles", _interleaved_batches, 1),
-    same_dtype=("cos", "sin"),
-    source="docs; vllm-ascend calls it on the 950 too",
-)
+@within(one_of("the layout of cos and sin", _rope_shapes, "by token"))
+@within(at_most("the head size", width("x"), 895))
+@within(at_most("the count of batches or heads", _rope_batch_and_heads, 999))
+@within(one_of("the batch size of interleaved angles", _interleaved_batches, 1))
+@vendor_kernel(ops.rope, "npu::npu_rotary_mul", NOT_310P, FLOATS, same_dtype=("cos", "sin"))
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Results:
+    """Source: docs; vllm-ascend calls it on the 950 too."""
     order = rope_layout(x, cos)
     assert order
     if cos.shape[-1] != x.shape[-1]:
@@ -99,26 +79,22 @@ def _aligned(what: str, measure: Measure) -> Limit:
     )
 
 
-@vendor_kernel(
-    ops.rope_lookup,
-    "npu::npu_mrope",
-    NOT_310P,
-    FLOATS,
-    # The tiling of November 2025 divides by zero beyond this, which no self-check would survive.
-    at_most("the width of q", lambda args, site: static(math.prod(args["q"].shape[1:])), 42 * 128),
-    _aligned("the head size", _head_size),
-    _aligned("the rotary size", width("table")),
+# The tiling of November 2025 divides by zero beyond 42 heads of 128, which no self-check would survive.
+@within(at_most("the width of q", lambda args, site: static(math.prod(args["q"].shape[1:])), 42 * 128))
+@within(_aligned("the head size", _head_size), _aligned("the rotary size", width("table")))
+@within(
     one_of(
         "the list of sections",
         lambda args, site: list(args["sections"] or ()),
         *([], [16, 24, 24], [24, 20, 20], [8, 12, 12], [16, 16, 16, 16]),
-    ),
+    )
+)
+@within(
     one_of(
         "the number of position rows", lambda args, site: args["positions"].ndim - bool(args["sections"]), 1
-    ),
-    same_dtype=("k", "table"),
-    source="docs; CANN's ops-transformer for the 950 and for the width",
+    )
 )
+@vendor_kernel(ops.rope_lookup, "npu::npu_mrope", NOT_310P, FLOATS, same_dtype=("k", "table"))
 def rope_lookup(
     positions: Tensor,
     q: Tensor,
@@ -128,6 +104,7 @@ def rope_lookup(
     interleaved: bool,
     sections: Sequence[int] | None,
 ) -> Results:
+    """Source: docs; CANN's ops-transformer for the 950 and for the width."""
     how = {"mrope_section": sections or [0, 0, 0], "rotary_mode": "interleave" if interleaved else "half"}
     # CANN reads the positions as contiguous int64, and follows only the row strides of q and k.
     q, k = (x if static(x.stride(-1)) == 1 else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
@@ -148,9 +125,9 @@ def _qk_norm_rope(name: str, chips: Sequence[str], *limits: Limit, v_norm: bool 
         *limits,
         same_dtype=("q_weight", "k_weight", "v_weight", "q_bias", "k_bias", "table"),
         covers=lambda args: args["v_norm"] == v_norm,
-        source=f"vllm_ascend/ops/triton/linearnorm/split_{name}.py, device/device_op.py and its fusion pass",
     )
     def run(qkv: Tensor, q_size: int, head_size: int, offset: float, table: Tensor, **rest: Any) -> Results:
+        """Source: vllm_ascend/ops/triton/linearnorm, device/device_op.py, and its fusion pass."""
         q, k, v = getattr(torch.ops.vllm, name)(
             input=as_rows(qkv).contiguous(),
             cos_sin_cache=table.contiguous(),
