@@ -34,7 +34,7 @@ class Checker:
         """The kernels that may not be used, and why."""
 
     def check(self, check: KernelCheck, factors: Mapping[str, Any]) -> None:
-        """`factors` is whatever else can change the verdict."""
+        """Tries one kernel, unless it has a verdict. `factors` is whatever else can change that verdict."""
         key = digest([check.to_json(), factors])
         if key in self._passed or check.kernel in self.rejected:
             return

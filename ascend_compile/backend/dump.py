@@ -40,7 +40,7 @@ class Dump:
             self.report.launches.after += history.snapshots[-1].launches
 
     def noting_its_caller(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """Dynamo's bytecode does not exist while a backend runs, but it is what calls the result."""
+        """Wraps a compiled graph, to dump Dynamo's bytecode at the first call. None exists any earlier."""
         note = functools.cache(self._write_dynamo_code)
 
         def call(*args: Any) -> Any:

@@ -125,7 +125,7 @@ class _CompiledFunction:
             self._run = self._executor(self._program, device, state, fakes)
 
     def _writes_to_a_folded_weight(self, args: Sequence[Any]) -> bool:
-        """Through another input that shares its memory, which the compiler could not know."""
+        """Whether the graph writes to an input that shares memory with a weight that we folded."""
         compilation = self._program.compilation
         return overlap([args[i] for i in compilation.written], (args[i] for i, _ in compilation.folds))
 

@@ -71,7 +71,7 @@ def _version(package: str) -> str | None:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """vLLM and CANN log to the standard output, which is for our result."""
+    """Keeps the logs of vLLM and CANN off the standard output, which is for our result."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -28,7 +28,7 @@ def largest_error(got: Sequence[Request], want: Sequence[Request]) -> float:
 
 
 def typical_error(got: Sequence[Request], want: Sequence[Request]) -> float:
-    """The median request's. Among prompts of random tokens, one can magnify bf16's rounding tenfold."""
+    """The median request's error. Among random prompts, one can magnify bf16's rounding tenfold."""
     errors = [largest_error([ours], [theirs]) for ours, theirs in zip(got, want, strict=True)]
     return math.inf if math.inf in errors else statistics.median(errors)
 

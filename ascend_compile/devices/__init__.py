@@ -9,7 +9,7 @@ from ascend_compile.ops.kernel import Kernel
 
 
 def for_tensors(device: torch.device, extra_kernels: Collection[Kernel] = ()) -> Device | None:
-    """Importing a device has costs (torch_npu, a C build), so only the one in use is imported."""
+    """Gives our device for tensors on `device`. It imports only that one, since each import is costly."""
     if device.type == "npu":
         from ascend_compile.devices.ascend.device import AscendDevice
 

@@ -102,7 +102,7 @@ def _require_plain(node: Node, tensor: Tensor) -> None:
 
 
 def _involves_autograd(node: Node, grad_mode: bool) -> bool:
-    """Our kernels have no gradients, and the compiled graph runs under `no_grad`."""
+    """Whether the node needs autograd, which our kernels do not support."""
     results = _tensors(node)
     gives = any(tensor.requires_grad for tensor in results)
     takes = any(tensor.requires_grad for tensor in _tensors(*node.all_input_nodes))

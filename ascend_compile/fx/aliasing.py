@@ -111,7 +111,7 @@ class Memory:
                     self.layout_reader[source] = reader
 
     def buffers(self, nodes: Iterable[Node]) -> frozenset[Buffer]:
-        """Two values may overlap only if they have a buffer in common."""
+        """The buffers that these nodes may use. Two values overlap only if they have one in common."""
         return frozenset().union(*(self._buffers.get(node, (node,)) for node in nodes))
 
     def is_returned(self, node: Node) -> bool:

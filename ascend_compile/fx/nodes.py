@@ -28,7 +28,7 @@ def val(node: Node) -> Any:
 
 
 def op_name(node: Any) -> str:
-    """Such as `aten::add`, whatever the overload; empty for anything but a torch op's node."""
+    """The name of the node's torch op, such as `aten::add`, or else an empty string."""
     return node.target._schema.name if isinstance(node, Node) and isinstance(node.target, OpOverload) else ""
 
 
@@ -96,7 +96,7 @@ def layer_of(dynamo_node: Node) -> str | None:
 
 
 def input_name(dynamo_node: Node) -> str:
-    """Dynamo's `l_self_modules_norm_parameters_weight_` as `norm.weight`."""
+    """Shortens Dynamo's `l_self_modules_norm_parameters_weight_` to `norm.weight`."""
     dotted = re.sub(r"_+(modules|parameters|buffers)_", ".", dynamo_node.name)
     return re.sub(r"^l_(self\.|args_0\.)?|_$", "", dotted)
 

@@ -52,7 +52,7 @@ def evaluate(size: Size, symbols: int | None = None) -> int:
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
-    """For tensors of one shape. A dimension of size 1 has no meaningful stride."""
+    """Whether two tensors of one shape have the same strides, apart from dimensions of size 1."""
     dims = [dim for dim, size in enumerate(a.shape) if static(size) != 1]
     return all(evaluate(a.stride(dim)) == evaluate(b.stride(dim)) for dim in dims)
 

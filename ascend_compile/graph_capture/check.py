@@ -42,7 +42,7 @@ def compare_with_eager(
     before: Snapshot,
     rows: int | None = None,
 ) -> None:
-    """Call right after the replay. Only the first `rows` rows of each result count, if that is given."""
+    """Compares a replay that has just run with an eager run, in the first `rows` rows if given."""
     after = Snapshot(before.tensors)
     got = [tensor[:rows].clone() if rows else tensor.clone() for tensor in tensors_in(replayed)]
     before.restore()

@@ -20,7 +20,7 @@ class WeightVersions(Protocol):
         """A value that changes when the weight does; None if this weight cannot be followed."""
 
     def untouched(self, weights: Sequence[Tensor]) -> bool:
-        """A quick way to know that no stamp has changed, for a caller who alone takes their stamps."""
+        """Whether no weight has changed since its version was last taken. This is quicker than `version`."""
 
 
 class TorchVersions:

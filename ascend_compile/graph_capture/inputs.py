@@ -48,7 +48,7 @@ def reach(tensor: Tensor) -> int:
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
-    """Without the repeats of an expanded dimension, which `copy_` refuses to write."""
+    """The tensor without the repeats of an expanded dimension, which `copy_` refuses to write."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]

@@ -125,7 +125,7 @@ class CaptureObserver(TorchDispatchMode):
             return op.redispatch(self._device_key, *args, **kwargs)
 
     def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> Any:
-        """Such as a Triton kernel that Dynamo found in the model. It counts as one launch."""
+        """Runs an op that we cannot look into, such as a model's own Triton kernel, as one launch."""
         self.launches += 1
         return op(*args, **kwargs)
 

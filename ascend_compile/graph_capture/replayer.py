@@ -120,7 +120,7 @@ class Replayer:
         return captured
 
     def _buffer_for(self, i: int, tensor: Tensor) -> Tensor:
-        """All graphs share each input's buffer, since one replays at a time. It doubles when it must grow."""
+        """Gives an input its buffer. All graphs share it, and it doubles when it must grow."""
         memory, needed = self._input_memory.get(i), reach(tensor) // tensor.element_size()
         if memory is None or memory.dtype != tensor.dtype or len(memory) < needed:
             size = needed if memory is None else max(needed, 2 * len(memory))
@@ -161,7 +161,7 @@ def _identity(value: Any) -> Any:
 
 
 def _whole_storage(result: Any) -> Tensor | None:
-    """None where `clone` keeps the result's strides and offset."""
+    """The result's buffer as one row, or None where `clone` keeps its strides and offset."""
     if not isinstance(result, Tensor) or not result.numel():
         return None
     if not result.storage_offset() and torch.empty_like(result, device="meta").stride() == result.stride():

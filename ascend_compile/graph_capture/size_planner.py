@@ -102,7 +102,7 @@ def _fit_graph_budget(result: Plan, limits: Constraints) -> None:
 
 
 def _thin(sizes: list[int], count: int) -> list[int]:
-    """With no traffic to go by, each gap between sizes is taken to be as busy as any other."""
+    """Keeps `count` of the sizes. With no traffic to go by, each size is taken to be as busy as any."""
     return least_padding(dict.fromkeys(sizes, 1), count)
 
 

@@ -9,7 +9,7 @@ _ROWS = Layout((16, 1024))
 
 
 def gate_and_up(x: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
-    """Without `up`, the gate is the left half of `x` and `up` is the right half."""
+    """The two factors of a gated activation. Without `up`, they are the left and right halves of `x`."""
     return x.chunk(2, -1) if up is None else (x, up)
 
 

@@ -37,7 +37,7 @@ def matmul_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str
 def matmul_reduce_scatter(
     x: Tensor, weight: Tensor, bias: Tensor | None, group: str, ranks: int, padded: bool = False
 ) -> Results:
-    """With `padded`, rows of zeros first bring the row count up to a multiple of `ranks`."""
+    """`linear` and then a reduce-scatter. `padded` first adds rows of zeros, up to a multiple of `ranks`."""
     y = F.linear(x, weight, bias)
     if padded:
         y = F.pad(y, (0, 0, 0, -len(y) % ranks))

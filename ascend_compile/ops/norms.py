@@ -25,7 +25,7 @@ def normalise(x: Tensor, weight: Tensor | None, eps: float, offset: float, bias:
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0, dtype: torch.dtype | None = None
 ) -> Results:
-    """Gemma's form scales by `weight + 1`: that 1 is `offset`. `dtype` is set if the result's is not x's."""
+    """RMSNorm, scaled by `weight + offset`, as Gemma needs. `dtype` is set if the result's is not x's."""
     return (normalise(x, weight, eps, offset, None).to(dtype or x.dtype),)
 
 

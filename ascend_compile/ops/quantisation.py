@@ -94,7 +94,7 @@ def norm_quant(
     zero: Tensor | None = None,
     scale_alg: int = 0,
 ) -> Results:
-    """The third result is `x + residual`, if there is a residual."""
+    """RMSNorm and then quantisation. The third result is `x + residual`, if there is a residual."""
     total = None if residual is None else x + residual
     y = normalise(x if total is None else total, weight, eps, offset, bias)
     return *quantise.reference(y, scheme, scale, reciprocal, zero, scale_alg), total

@@ -31,7 +31,7 @@ def _valid_angles(args: Args) -> None:
 
 
 def widen(angles: Tensor, interleaved: bool) -> Tensor:
-    """From one value for each pair of columns to one for each column."""
+    """Repeats one angle for each pair of columns, to give one for each column."""
     return torch.stack((angles, angles), -1).flatten(-2) if interleaved else torch.cat((angles, angles), -1)
 
 
@@ -55,7 +55,7 @@ def _rotate_heads(x: Tensor, angles: Tensor, head_size: int, interleaved: bool) 
 
 @op(_ROPE, {**_ROPE, "interleaved": True}, _HALF_WIDTH, adjust=_valid_angles)
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Results:
-    """`cos` and `sin` broadcast over `x`, with one value for each column or for each pair."""
+    """Rotates `x`. `cos` and `sin` broadcast over it, with one value for each column or each pair."""
     return (_rotate(x, cos, sin, interleaved),)
 
 

@@ -47,7 +47,7 @@ def fold_weights(graph: Graph, weights: Collection[Node]) -> list[Fold]:
 
 
 def _foldable(node: Node) -> bool:
-    """Only vectors, and the copies that a lowering asks for, so no matrix is kept twice by accident."""
+    """Whether the node may be computed ahead. Only a lowering may ask for a second copy of a matrix."""
     if op_name(node) == "ascend_compile_host::pack":
         return True
     if not (is_cast(node) or is_reshape(node) or is_aten(node, "add", "mul")):

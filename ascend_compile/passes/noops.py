@@ -25,7 +25,7 @@ _FUNCTIONAL = {
 
 
 def remove_noops(graph: Graph, exact_results: bool = False) -> None:
-    """With `exact_results`, the graph's results keep their strides."""
+    """Removes what changes nothing. With `exact_results`, the graph's results keep their strides."""
     for node in graph.nodes:
         if node.target in _FUNCTIONAL and _is_private(first_input(node), node) and _keeps_dtype(node):
             node.target = _FUNCTIONAL[node.target]

@@ -25,7 +25,7 @@ class _Metrics:
 
 @functools.cache
 def _metrics() -> _Metrics:
-    """Prometheus's registry belongs to the process, and takes each name once."""
+    """The process's one set of metrics. Prometheus's registry takes each name only once."""
     return _Metrics()
 
 

@@ -33,6 +33,6 @@ def describe_platform() -> str:
 
 
 def require_our_platform() -> None:
-    """For a command that has nothing to do without our compiler."""
+    """Stops a command that has nothing to do without our compiler."""
     if not active_platform():
         raise InputError(f"vLLM's platform is {describe_platform()}; ASCEND_COMPILE=host runs on any machine")

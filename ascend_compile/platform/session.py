@@ -142,7 +142,7 @@ class Session:
         return found
 
     def write_report(self, planned: Sequence[CapturedGraph] = (), ignored: Sequence[Setting] = ()) -> None:
-        """The arguments are a dry run's."""
+        """Brings the report up to date, and writes the dump. Only a dry run passes arguments."""
         report = self.report
         ours = sum(seconds for what, seconds in report.seconds.items() if what not in (_THEIRS, "capture"))
         report.seconds[_THEIRS] = max(self.vllm_config.compilation_config.compilation_time - ours, 0)
@@ -193,7 +193,7 @@ def session_of(vllm_config: VllmConfig) -> Session:
 
 
 def first_of_any_rank(finding: str | None) -> str | None:
-    """Tensor-parallel ranks run the same graphs, and must make the same choices about them."""
+    """Gives every tensor-parallel rank the first finding of any, so that all make the same choice."""
     group = get_tp_group()
     if group.world_size == 1:
         return finding
@@ -241,7 +241,7 @@ def _cache(vllm_config: VllmConfig) -> Cache | None:
 
 
 def _fall_back_from_unwritable_cache(vllm_config: VllmConfig) -> None:
-    """vLLM itself stops if it cannot make its cache folders."""
+    """Gives vLLM a temporary cache folder where it cannot write its own, which would stop it."""
 
     def writable(folder: str) -> str:
         try:

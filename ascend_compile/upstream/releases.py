@@ -171,7 +171,7 @@ def _published_versions() -> list[Version]:
 
 
 def _cache() -> Path:
-    """Another index may have other wheels under the same numbers."""
+    """The cache folder of this index, since another may have other wheels under the same numbers."""
     index = [os.environ.get(f"PIP_{name}") for name in ("INDEX_URL", "FIND_LINKS")]
     return user_cache_dir() / "upstream" / hashlib.sha256(repr(index).encode()).hexdigest()[:8]
 

@@ -82,7 +82,7 @@ def leading_arguments(call: ast.Call) -> int:
 
 
 def constructor(classes: Sequence[Any]) -> Signature | None:
-    """For a class with these in its MRO. None where it is another library's."""
+    """The signature of a class with these in its MRO, or None where it is another library's."""
     for i, cls in enumerate(classes):
         if cls is None or "__new__" in cls.members:
             return None

@@ -165,7 +165,7 @@ class _Walker(ast.NodeVisitor):
             )
 
     def _signature(self, callee: ast.expr) -> Signature | None:
-        """Only of what vLLM has a say in."""
+        """The callee's signature, if vLLM has a say in it."""
         value = self._values.of(callee, self._scope)
         if (
             isinstance(callee, ast.Attribute)

@@ -34,7 +34,7 @@ class World:
         self._facts = functools.cache(_facts)
 
     def forget_earlier(self) -> None:
-        """So that a long range holds only two releases in memory."""
+        """Drops the earlier release, so that a long range holds only two in memory."""
         self._earlier = None
 
     def resolve(self, path: str) -> Any:
@@ -156,7 +156,7 @@ class World:
         return None if found is MISSING else found
 
     def _mro(self, cls: Class) -> list[Any]:
-        """None stands for a base that cannot be found. Other libraries' classes are left out."""
+        """The class and its bases, less other libraries'. None stands for a base that cannot be found."""
         chains = []
         for base in node_of(cls).bases:
             first, *rest = ast.unparse(base.value if isinstance(base, ast.Subscript) else base).split(".")

@@ -12,7 +12,7 @@ _POINTS_PER_INCH, _CHARACTER, _HEIGHT, _LONGEST_LABEL = 72, 6.7, 22, 30
 
 
 def draw(lines: Sequence[Line], regions: Mapping[str, dict[str, Any]]) -> dict[str, Any] | None:
-    """`regions` gives the fusion that a node is part of. None for a graph too large to read as a picture."""
+    """Draws the nodes, grouped by the fusions in `regions`, or gives None if there are too many to read."""
     shown = {line.name: line for line in lines if line.op != "getitem"}
     if len(shown) > MOST_NODES:
         return None

@@ -17,7 +17,7 @@ class Layer:
 
 
 def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
-    """The most repeated first."""
+    """The distinct layers of these pieces, the most repeated first."""
     layers: dict[object, Layer] = {}
     for piece in pieces:
         for name, snapshots in _cut(piece):

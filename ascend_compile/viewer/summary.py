@@ -34,7 +34,7 @@ def fusions(report: Report) -> list[Fusion]:
 
 
 def misses(report: Report) -> list[Miss]:
-    """The costliest first. Where the cost is not known, a miss ranks as one launch."""
+    """The report's misses, the costliest first. One of unknown cost ranks as one launch."""
     counts = report.count(
         "missed", lambda remark: [(remark.rule, remark.reason or "", remark.source, remark.cost)]
     )

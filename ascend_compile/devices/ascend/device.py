@@ -137,7 +137,7 @@ class AscendDevice(Device):
             require(ranks in (2, 4, 8) or "ranks" in args, f"there are {ranks} ranks, and must be 2, 4 or 8")
 
     def _collective_mode(self) -> str:
-        """As vllm_ascend/device/device_op.py chooses it."""
+        """The mode of fused collectives, as vllm_ascend/device/device_op.py chooses it."""
         if self.chip != A950:
             return "aiv"
         return "ccu" if os.environ.get("HCCL_OP_EXPANSION_MODE") == "CCU_SCHED" else "ai_cpu"

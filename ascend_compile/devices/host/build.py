@@ -21,7 +21,7 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """None, after one warning, if the kernels cannot be built here. `CC` and `CFLAGS` are honoured."""
+    """Builds and loads the C kernels with `CC` and `CFLAGS`. It warns once and gives None if it cannot."""
     command = [
         *shlex.split(os.environ.get("CC") or "cc"),
         *_FLAGS,

@@ -36,14 +36,10 @@ class CopyOnWriteVersions(TorchVersions):
     def version(self, weight: Tensor) -> Any:
         storage: Any = weight.untyped_storage()
         if not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
-            if (
-                not storage.resizable() or storage.is_shared()
-            ):  # a file, NumPy or another process can write to it
-                return None
+            if not storage.resizable() or storage.is_shared():
+                return None  # a file, NumPy or another process can write to it
             torch._lazy_clone(weight.detach())
-            storage.ascend_compile_epoch = (
-                object()
-            )  # on the storage, since other compilations may watch it too
+            storage.ascend_compile_epoch = object()  # on the storage, which other compilations may share
         return super().version(weight), getattr(storage, "ascend_compile_epoch", None)
 
     def untouched(self, weights: Sequence[Tensor]) -> bool:

@@ -207,7 +207,7 @@ def _call_and_copy(op: OpOverload, args: CallArgs, kwargs: CallKwargs, results: 
 
 @functools.cache
 def _out_variant(op: OpOverload) -> OpOverload | None:
-    """Only for ops whose `out=` form is known to compute the same thing."""
+    """The op's `out=` form, where that is known to compute the same thing."""
     if torch.Tag.pointwise not in op.tags and op.overloadpacket not in (
         aten.mm,
         aten.addmm,

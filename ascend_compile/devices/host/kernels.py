@@ -29,7 +29,7 @@ def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
 
 def _like(x: Tensor, *_: object) -> Tensor:
-    """Empty, with x's order of dimensions if that keeps rows contiguous."""
+    """An empty tensor with x's shape, and its order of dimensions if that keeps rows contiguous."""
     y = torch.empty_like(x)
     return y if x.ndim <= 4 and static(y.stride(-1)) == 1 else x.new_empty(x.shape)
 
@@ -94,7 +94,7 @@ def _in_pairs(x: Tensor) -> bool:
 
 
 def _torch_is_faster(x: Tensor, is_packed: bool) -> bool:
-    """For many rows, oneDNN and MKL win wherever the processor has instructions for the dtype."""
+    """Whether to use torch's matmul, which wins for many rows if the processor supports the dtype."""
     if x.shape[:-1].numel() <= _MOST_ROWS_TO_BEAT_TORCH:
         return False
     if is_packed and _in_pairs(x):  # we then have the same instructions, and they must still pack

@@ -35,7 +35,7 @@ def ruled_out(vllm_config: VllmConfig, chip: str) -> dict[ops.Op, str]:
 def give_prefill_its_own_range(
     vllm_config: VllmConfig, chip: str, is_sequence_parallel: bool = False
 ) -> None:
-    """Two of the fusions suit large batches only, and a compile range has one kernel for all of its batches.
+    """Adds a compile range for large batches, which alone suit two of the fusions.
 
     Each range compiles the model again, so a rule gets one only if `enable` names it and it can fire.
     """

@@ -73,7 +73,7 @@ def with_our_compiler(base: Any) -> type:
 
 
 def _build_static_kernels_at_warm_up(vllm_config: VllmConfig) -> None:
-    """vllm-ascend's worker builds them itself when npugraph_ex, which we replace, is off."""
+    """Has vllm-ascend's worker build static kernels itself, as it does when npugraph_ex is off."""
     switches, asked = vllm_config.additional_config["ascend_compilation_config"], user_settings(vllm_config)
     parallel, drafts = vllm_config.parallel_config, vllm_config.speculative_config
     drafter = drafts and not drafts.enforce_eager and drafts.draft_parallel_config

@@ -81,7 +81,7 @@ class BenchedEngine(OfflineEngine):
         return samples
 
     def decode(self, batch: int, context: int, steps: int) -> float:
-        """The median step. The prompts are the same every time, so that the prefix cache holds them."""
+        """The median decode step. The prompts never change, so that the prefix cache holds them."""
         prompts = [self._prompt(context, random.Random(i)) for i in range(batch)]
         self.submit(prompts, steps + _WARM_UP_STEPS + 2)
         laps = []
@@ -92,7 +92,7 @@ class BenchedEngine(OfflineEngine):
         return statistics.median(laps[-steps - 1 : -1])  # with async scheduling, the last one only collects
 
     def model_part(self, context: int, steps: int) -> float | None:
-        """Of a step at batch 1: the graph and the LM head."""
+        """The time of the graph and the LM head, in a step at batch 1."""
         if not self.probe("start_timing_the_model"):
             return None
         self.decode(1, context, steps)
@@ -105,7 +105,7 @@ class BenchedEngine(OfflineEngine):
         return time.perf_counter() - start
 
     def launches(self) -> int:
-        """In one whole decode step at batch 1 on the null NPU, the runner's and the sampler's included."""
+        """Counts one whole decode step's launches at batch 1, the runner's and the sampler's included."""
         totals = []
         for count in 2, 3, 4:
             before = self.probe("null_npu_launches")

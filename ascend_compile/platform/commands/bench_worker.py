@@ -51,7 +51,7 @@ _TIMED_MODEL = (
 
 
 def start_timing_the_model(worker: Worker) -> bool:
-    """Only a FULL graph is the model and nothing else."""
+    """Starts to time FULL replays and the LM head, or gives False if there are no FULL graphs."""
     runner = worker.model_runner
     if not (compat.has_graph_managers(runner) and getattr(runner.cudagraph_manager, "graphs", None)):
         return False
@@ -106,7 +106,7 @@ def memory(worker: Worker) -> dict[str, int]:
 
 
 def null_npu_launches(worker: Worker) -> int | None:
-    """None on anything but the null NPU."""
+    """The launches so far on a stand-in NPU, or None on any other device."""
     try:
         return ctypes.c_int64.in_dll(ctypes.CDLL("libnull_npu.so", os.RTLD_NOLOAD), "null_npu_launches").value
     except OSError:

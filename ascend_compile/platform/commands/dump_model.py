@@ -38,12 +38,12 @@ class _DryCompiler(Compiler):
     """Compiles for the dump, and runs nothing."""
 
     def compile(self, *args: Any, **kwargs: Any) -> Any:
-        """Later pieces need this one's fake results, which Dynamo's own graph gives."""
+        """Compiles a piece, but returns Dynamo's graph, which can give the later pieces fake results."""
         program: Program = super().compile(*args, **kwargs)
         return program.job.dynamo.forward
 
     def _self_check(self, compilation: Any) -> None:
-        """It would need memory the size of a weight. Every kernel is taken to pass."""
+        """Takes every kernel to pass, since a check would need memory the size of a weight."""
 
 
 class _LayoutsOnly(TorchDispatchMode):

@@ -33,7 +33,7 @@ class OfflineEngine:
         self._requests = 0
 
     def adjust_config(self) -> None:
-        """For settings that depend on the model."""
+        """Lets a subclass change settings that depend on the model, before the engine starts."""
 
     def submit(self, prompts: Sequence[Sequence[int]], count: int, **sampling: Any) -> list[str]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

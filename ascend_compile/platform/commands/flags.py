@@ -13,7 +13,7 @@ _LONGEST_MESSAGE = 400
 
 
 def parse_engine_flags(model: str, flags: Sequence[str], **defaults: Any) -> Any:
-    """`defaults` are for settings that the flags may still change."""
+    """Parses vLLM's flags into its engine arguments. The flags may override `defaults`."""
     _refuse_broken_folder(model)
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -36,7 +36,7 @@ def our_options(engine_args: EngineArgs) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def refusals_of(model: str) -> Iterator[None]:
-    """While vLLM only reads a config and flags, whatever it raises is about them."""
+    """Turns whatever vLLM raises into an InputError, while it only reads a config and flags."""
     try:
         yield
     except InputError:
@@ -50,7 +50,7 @@ def refusals_of(model: str) -> Iterator[None]:
 
 
 def _refuse_broken_folder(model: str) -> None:
-    """Before vLLM's import, which takes seconds, and its fallback to the hub."""
+    """Refuses a bad folder early, before vLLM's slow import and its fallback to the hub."""
     folder = Path(model)
     if model.startswith((".", "/", "~")) and not folder.exists():
         raise InputError(f"there is no model at {model}")

@@ -38,7 +38,7 @@ class VerifiedEngine(OfflineEngine):
         }
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without a tokenizer, each word becomes an arbitrary token."""
+        """Tokenises the prompts. Without a tokenizer, each word becomes an arbitrary token."""
         model = self.config.model_config
         if model.skip_tokenizer_init:
             return [

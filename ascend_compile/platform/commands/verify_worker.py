@@ -30,11 +30,11 @@ class Switches:
                 apply([switched_dispatch], self, to=manager)
 
     def allow_graphs(self, allowed: Collection[GraphName] | None) -> None:
-        """None allows all. A batch whose graph is not allowed runs uncaptured and unpadded."""
+        """Lets only these graphs replay, or all for None. Other batches run uncaptured and unpadded."""
         self.allowed = allowed
 
     def graphs(self) -> tuple[list[GraphName], list[GraphName]]:
-        """Those that ran, in order of first use, and all that were captured."""
+        """The graphs that ran, in order of first use, and all that were captured."""
         captured = [(g.mode, g.tokens or 0) for g in self._session.report.graphs if g.model == "target"]
         return list(self.used), list(dict.fromkeys(captured))
 

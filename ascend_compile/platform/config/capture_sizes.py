@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 def fit_capture_sizes(
     vllm_config: VllmConfig, pieces: int, token_multiple: int, graph_limit: int | None, variants: int
 ) -> None:
-    """`variants` is how many graphs each size needs for LoRA."""
+    """Writes valid sizes into vLLM's config. `variants` is how many graphs each size needs for LoRA."""
     config, scheduler = vllm_config.compilation_config, vllm_config.scheduler_config
     request = user_settings(vllm_config)
     mode, length = config.cudagraph_mode, compat.query_length(vllm_config)

@@ -122,7 +122,7 @@ def _config_settings(vllm_config: VllmConfig, request: UserSettings, compiled: b
 
 
 def _why_changed(name: str, vllm_config: VllmConfig, compiled: bool) -> str:
-    """For changes that vLLM or vllm-ascend made."""
+    """Explains a change that vLLM or vllm-ascend made to a setting."""
     model, config = vllm_config.model_config, vllm_config.compilation_config
     if model.enforce_eager:
         return "--enforce-eager means -O0"

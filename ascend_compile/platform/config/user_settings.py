@@ -60,7 +60,7 @@ class UserSettings:
 
 
 def user_settings(vllm_config: VllmConfig) -> UserSettings:
-    """vLLM runs its config hooks again in other processes, so only the first call looks at the config."""
+    """The user's settings. They are read at the first call, since vLLM's hooks later change the config."""
     config = vllm_config.compilation_config
     if not hasattr(config, "ascend_compile_request"):
         given = config.inductor_compile_config.get("ascend_compile", {})
@@ -81,7 +81,7 @@ def user_settings(vllm_config: VllmConfig) -> UserSettings:
 
 
 def use_our_compiler(vllm_config: VllmConfig) -> None:
-    """Called before vLLM applies the level's defaults."""
+    """Makes us the config's compiler. It must run before vLLM applies the level's defaults."""
     from vllm.config import CompilationMode
 
     config, request = vllm_config.compilation_config, user_settings(vllm_config)

@@ -51,7 +51,7 @@ class AscendCompiler(CompilerInterface):
         compile_range: Any,
         key: str | None = None,
     ) -> tuple[Callable[..., Any], None]:
-        """No handle goes back: our own cache decides what is still valid, whatever vLLM's has kept."""
+        """Compiles one piece. It gives vLLM no handle, because our own cache decides what is still valid."""
         manager: PassManager = compiler_config[current_platform.pass_key]
         session = manager.session
         # By Dynamo's names for them, since a graph from vLLM's AOT cache has only plain tensors.

@@ -78,7 +78,7 @@ def remember_step(session: Session, original: Method) -> Method:
 
 
 def moved_in_mid_step(batch: BatchDescriptor, changes: list[str]) -> StaleGraphError:
-    """No safe way on is left: the step's values are in the new tensor, and vLLM has chosen the graph."""
+    """The error for a buffer that moved after vLLM chose the graph, when no safe way on is left."""
     return StaleGraphError(
         f"The FULL graph for {batch.num_tokens} tokens cannot replay, because in this very step "
         f"{'; '.join(changes)}. Write to such a tensor in place, or start with -cc.cudagraph_mode=PIECEWISE"

@@ -78,7 +78,7 @@ class GraphGuard:
             self._replace_stale_graphs(cause, announced)
 
     def _replace_stale_graphs(self, cause: str, all_ranks_know: bool) -> None:
-        """Capture runs collectives, so ranks may start it only together. Pipeline stages share none."""
+        """Captures again, or else gives up graphs. Ranks that share collectives can capture only together."""
         parallel = self.session.vllm_config.parallel_config
         replica = parallel.world_size // parallel.pipeline_parallel_size
         if replica > (parallel.tensor_parallel_size if all_ranks_know else 1):
@@ -172,7 +172,7 @@ def capture_model(guard: GraphGuard, original: Method) -> Method:
     "Any remote call may change weights, and nothing announces one.",
 )
 def note_remote_calls(original: Method) -> Method:
-    """Each call, by name or as a function, has to get something from the worker through its wrapper."""
+    """Notes each remote call. By name or as a function, it must get something through the wrapper."""
 
     def __getattr__(wrapper: Any, name: str) -> Any:
         guard = getattr(vars(wrapper).get("worker"), "ascend_compile", None)

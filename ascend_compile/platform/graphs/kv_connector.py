@@ -34,7 +34,7 @@ def layer_hooks(vllm_config: VllmConfig, metadata: dict[str, Any] | None) -> Ite
 
 @contextlib.contextmanager
 def without_layer_hooks() -> Iterator[None]:
-    """For running a step a second time. A connector may count on one call of each hook."""
+    """Hides the connector while a step runs a second time, since it may count on one call of each hook."""
     if not (has_kv_transfer_group() and (connector := get_kv_transfer_group()).has_connector_metadata()):
         yield
         return

@@ -55,7 +55,7 @@ class StepChecker:
             self.is_capturing = False
 
     def slots(self, padded: int) -> dict[str, Tensor]:
-        """As the graph sees them, which is not how metadata that was built too early has them."""
+        """Each layer's KV cache slots, read from the buffer that the graph reads."""
         groups, mappings = self.runner.kv_cache_config.kv_cache_groups, self.runner.block_tables.slot_mappings
         return {
             layer: row[:padded]

@@ -65,7 +65,7 @@ def _router(score: Any) -> Any:
         e_score_correction_bias: Tensor | None = None,
         routed_scaling_factor: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
-        """Even for a row of NaN, `topk` gives distinct experts that exist."""
+        """Picks each token's experts. Even a row of NaN gets distinct ones that exist."""
         scores = score(gating_output.float())
         ranked = scores if e_score_correction_bias is None else scores + e_score_correction_bias
         experts = ranked.topk(topk_indices.shape[1]).indices

@@ -49,7 +49,7 @@ class HostIntegration:
         """The host's worker has already patched Triton's interpreter."""
 
     def adopt(self, wrapper: Any) -> None:
-        """vLLM's own list of wrappers is the only one here."""
+        """Does nothing: vLLM's own list of wrappers is the only one here."""
 
 
 class FullGraph:

@@ -67,7 +67,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def get_cudagraph_capture_defaults(cls, vllm_config: VllmConfig) -> Any:
-        """Beyond this many tokens, a step is all arithmetic, and a graph would only slow the start."""
+        """Caps the capture sizes where a step is all arithmetic, and a graph would only slow the start."""
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
         return CUDAGraphCaptureDefaults(max_prefill_tokens=32, max_decode_requests=64, max_decode_tokens=64)
@@ -122,5 +122,5 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def graph_pool_handle(cls) -> tuple[int, int]:
-        """vLLM only passes this around. The pool itself is the worker's."""
+        """Gives a placeholder, which vLLM only passes around. The pool itself is the worker's."""
         return 0, 1

@@ -75,10 +75,10 @@ class HostWorker(Worker):
             cache.zero_()
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """The memory never left."""
+        """Does nothing, since the memory never left."""
 
     def determine_available_memory(self) -> int:
-        """There is no device memory to profile. The cache holds 1 GiB, or one request of full length."""
+        """Sizes the KV cache at 1 GiB, or for one request of full length, with no profiling."""
         if self.compilation_config.mode:
             # The first forward compiles. Dynamo would take a size of 1 for a constant.
             self.model_runner._dummy_run(
@@ -89,7 +89,7 @@ class HostWorker(Worker):
         return self.cache_config.kv_cache_memory_bytes or max(_LEAST_KV_CACHE_BYTES, one_request)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """vLLM's warm-up would run every sampler kernel, which in the interpreter gains nothing."""
+        """Captures the graphs, and skips vLLM's warm-up of the sampler, which gains nothing here."""
         if self.model_runner.needs_cudagraph_capture():
             self.model_runner.capture_model()
         set_random_seed(self.model_config.seed)
