@@ -15,7 +15,7 @@ from tools.null_npu.models import write_model
         ("qwen3", 10),
         ("qwen3-w8a8-other-sizes", 11),
         ("qwen3-w8a8-dynamic", 12),  # 11 with an unconfirmed kernel, which needs the self-check
-        ("gemma3", 15),
+        ("gemma3", 12),
     ],
 )
 def test_launches(tmp_path, model, launches):

@@ -42,7 +42,7 @@ def die_while_storing_the_second_piece():
 
 
 def forbid_fusion_work():
-    del Pipeline.run
+    del Pipeline.optimise
 
 
 def test_a_killed_start_a_cold_one_a_warm_one_and_a_changed_option(tmp_path, qwen3):
