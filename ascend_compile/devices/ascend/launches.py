@@ -25,6 +25,8 @@ _COPIES = (
 )
 # These read no values of the tensors that they are given.
 _FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+# torch_npu runs these in place, on a copy.
+_COPY_THEN_UPDATE = ("masked_fill", "index_put")
 # Kernels that take a transposed matrix as it is.
 _MATMULS = (
     "linear",
@@ -73,7 +75,10 @@ class AclObserver(CaptureObserver):
         named = arguments_by_name(op, args, kwargs)
         # A strided tensor that an op updates is copied in, and out again.
         updated = [] if name in ("fill_", "zero_") or "out" in named else written
-        return 1 + hidden_copies(name, named) + sum(_is_copied(name, named, tensor) for tensor in updated)
+        copies = hidden_copies(name, named) + sum(_is_copied(name, named, tensor) for tensor in updated)
+        if name == "where":  # torch_npu first fills a tensor with each number
+            return 1 + copies + sum(not isinstance(arg, Tensor) for arg in args)
+        return (2 if name in _COPY_THEN_UPDATE else 1) + copies
 
 
 def hidden_copies(kernel: str, arguments: Mapping[str, Any]) -> int:

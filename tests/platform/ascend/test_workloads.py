@@ -52,7 +52,49 @@ WORKLOADS = {
 }
 
 
-PINS = {}
+PINS = {
+    "fleet[deepseek-v3.2-2]": (1059, 1068),
+    "fleet[deepseek-v3.2-3]": (1059, 1068),
+    "fleet[glm-4.7-2]": (675, 693),
+    "fleet[glm-4.7-3]": (675, 693),
+    "fleet[gpt-oss-120b-2]": (4770, 4770),
+    "fleet[gpt-oss-120b-3]": (4770, 4770),
+    "fleet[qwen3-235b-w8a8-2]": (649, 798),
+    "fleet[qwen3-235b-w8a8-3]": (649, 798),
+    "fleet[qwen3-32b-2]": (244, 385),
+    "fleet[qwen3-32b-3]": (244, 385),
+    "fleet[qwen3-32b-w8a8-2]": (468, 617),
+    "fleet[qwen3-32b-w8a8-3]": (468, 617),
+    "fleet[qwen3-vl-30b-2]": (448, 448),
+    "fleet[qwen3-vl-30b-3]": (448, 448),
+    "fleet[qwen3.5-27b-2]": (770, 860),
+    "fleet[qwen3.5-27b-3]": (770, 860),
+    "first_level[qwen3-w8a8]": (136, 202),
+    "first_level[qwen3-w8a8-dynamic]": (136, 202),
+    "first_level[deepseek-v3]": (192, 192),
+    "workload[experts]": (400, 541),
+    "workload[latent_attention]": (607, 607),
+    "workload[scaled_rope]": (400, 772),
+    "workload[sliding_windows]": (300, 549),
+    "workload[ngram]": (271, 439),
+    "workload[mtp]": (1029, 1038),
+    "workload[mamba2]": (177, 177),
+    "workload[qwen3_next]": (376, 456),
+    "workload[lora]": (680, 962),
+    "workload[connector]": (244, 385),
+    "workload[cpu_offload]": (244, 385),
+    "workload[tensor_parallel]": (412, 561),
+    "workload[pipeline_parallel]": (84, 131),
+    "workload[expert_parallel]": (617, 766),
+    "workload[prefill_context_parallel]": (795, 795),
+    "workload[breakable]": (385, 385),
+    "pooling[bert]": (128, 156),
+    "pooling[qwen3]": (108, 174),
+    "data_parallel": (408, 510),
+    "eagle_with_async_scheduling": (622, 1066),
+    "multimodal[mrope]": (178, 374),
+    "sequence_parallelism_with_a_dense_drafter": (1844, 2151),
+}
 """The launches of all captured graphs together: ours, and those of vllm-ascend alone."""
 
 
@@ -94,7 +136,8 @@ def assert_pinned(request, ours, peer):
 @pytest.mark.parametrize("level", [2, 3])
 @pytest.mark.parametrize("name", FLEET)
 def test_fleet(compare, name, level):
-    compare(fleet_folder(name), traffic=level == 3, optimization_level=level, **FLEET[name])
+    ours = compare(fleet_folder(name), traffic=level == 3, optimization_level=level, **FLEET[name])
+    assert sum(graph["launches"] for graph in ours.report["graphs"]) == ours.log.captured()
 
 
 @pytest.mark.parametrize("name", ["qwen3-w8a8", "qwen3-w8a8-dynamic", "deepseek-v3"])
