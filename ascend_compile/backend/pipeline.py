@@ -95,7 +95,7 @@ class Pipeline:
         before = peak_bytes(graph, most)
         if self._runs("plan_memory"):
             with step("plan_memory", "lowered"):
-                plan_memory(graph, info.exact_results)
+                plan_memory(graph)
         peaks = before, peak_bytes(graph, most)
         uncapturable = self._why_uncapturable(graph)
         sizes.bind(graph)

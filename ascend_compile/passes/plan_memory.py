@@ -9,20 +9,30 @@ from torch.fx import Graph, Node
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import note
-from ascend_compile.fx.nodes import first_input, is_aten, val
-from ascend_compile.fx.sizes import is_dense, same_layout, same_shape, static
-from ascend_compile.passes.matching import is_tensor
+from ascend_compile.fx.nodes import first_input, is_aten, is_item, val
+from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
+from ascend_compile.passes.matching import is_reshape, is_tensor
 
+_REORDERINGS = ("t", "transpose", "permute")
 _ELEMENTWISE = ("add", "sub", "mul", "div", "neg", "silu", "gelu", "relu", "sigmoid", "tanh")
 
 
-def plan_memory(graph: Graph, exact_results: bool = False) -> None:
+def plan_memory(graph: Graph) -> None:
     """Have each elementwise op write over its first operand, if that dies there."""
-    memory, is_ours = Memory(graph, exact_results), dict[Node, bool]()
+    memory, is_ours = Memory(graph), dict[Node, bool]()
     for node in graph.nodes:
         # A custom op may return a buffer that it keeps, so only memory from a torch op is known to be ours.
         is_known = node.op == "call_function" and aliasing.has_trusted_schema(node)
-        is_ours[node] = is_known and all(is_ours[source] for source in aliasing.aliased(node))
+        shared = aliasing.aliased(node)
+        # A part of a buffer would give the result an offset that it has not in eager.
+        is_whole = (
+            not shared
+            or is_item(node)
+            or is_reshape(node)
+            or is_aten(node, *_REORDERINGS)
+            or bool(aliasing.written(node))
+        )
+        is_ours[node] = is_known and is_whole and all(is_ours[source] for source in shared)
     for node in graph.nodes:
         in_place = is_aten(node, *_ELEMENTWISE) and _in_place_form(node)
         if in_place and is_ours[first_input(node)] and _dies_at(node, memory):
@@ -47,7 +57,6 @@ def _dies_at(node: Node, memory: Memory) -> bool:
     operand = first_input(node)
     buffers = memory.buffers([operand])
     others = memory.buffers(source for source in node.all_input_nodes if source is not operand)
-    is_offset = static(val(operand).storage_offset()) != 0  # which a fresh result is not
-    if buffers & others or (is_offset and node in memory.layout_reader):
+    if buffers & others:
         return False
     return all(isinstance(owner, Node) and memory.last_reader[owner] is node for owner in buffers)

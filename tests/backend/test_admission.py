@@ -64,6 +64,8 @@ PROGRAMS = {
     "a result with gaps and an offset": lambda x: (x + 1)[1:, ::3],
     "a window over a clone": lambda x: x[2].clone().as_strided((4,), (1,), 0) * 1,
     "a window over a sum": lambda x: ((x * 2)[2] + 1).as_strided((4,), (1,), 0) * 1,
+    "two steps from a part of a buffer": lambda x: (x * 2).chunk(2)[1] * 3 / 4,
+    "a step from a view of a clone of a part": lambda x: (x * 2)[2:].clone().view(-1) + 1,
     "a clone that aligns bytes": lambda x: x.view(torch.uint8)[0, 1:9].clone().view(torch.int32) + 1,
     "a forwarded copy": forwarded_copy,
     "a returned part of a split": lambda x: x.sin().split(4, -1)[0].copy_(x[:, 4:].cos()),

@@ -44,7 +44,7 @@ def test_one_sensitive_request_is_no_alarm_but_most_of_a_batch_or_one_nan_is():
 @slow
 def test_no_batch_size_is_judged_by_one_request(tmp_path):
     model = str(write_tiny_model("qwen3", tmp_path / "model"))
-    with Remote("benched:BenchedEngine", model, ["--skip-tokenizer-init"], 0, {}, None) as engine:
+    with Remote("bench:BenchedEngine", model, ["--skip-tokenizer-init"], 0, {}, None) as engine:
         samples = engine.call("sample_logits")
     for requests in samples:
         sensitive = [(token, logits[::-1]) for token, logits in requests[0]]
