@@ -73,7 +73,7 @@ def main() -> None:
     seconds = defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Remote("benched:BenchedEngine", REAL_MODEL, [], 3, {}, None) as ours,
+        Remote("bench:BenchedEngine", REAL_MODEL, [], 3, {}, None) as ours,
     ):
         write_gguf(model := Path(scratch, "model.gguf"))
         for _ in range(ROUNDS):
