@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ascend_compile.graph_capture.inputs import address, reach
 
-_ALIGNMENT, _SMALLEST_SEGMENT = 64, 16 << 20
+_ALIGNMENT, _SMALLEST_SEGMENT, _MOST_SPARE = 64, 16 << 20, 1 << 30
 
 
 class Segment(mmap.mmap):
@@ -67,7 +67,9 @@ class Arena:
             if (start := segment.take(size)) is not None:
                 return segment, start
         # Each is far larger than what it is made for, so that the next, larger graph uses the same pages.
-        segment = Segment(-1, max(4 * size, _SMALLEST_SEGMENT), flags=mmap.MAP_PRIVATE)
+        segment = Segment(
+            -1, max(size + min(3 * size, _MOST_SPARE), _SMALLEST_SEGMENT), flags=mmap.MAP_PRIVATE
+        )
         segment.start, segment.taken = ctypes.addressof(ctypes.c_char.from_buffer(segment)), []
         if self._huge_pages:
             segment.madvise(mmap.MADV_HUGEPAGE)

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.compiling import Block, Trial, assert_same, rms
+from tests.compiling import Block, Trial, assert_same, assert_same_memory, rms
 from tools.null_npu.log import LaunchLog
 
 
@@ -95,3 +95,17 @@ def test_a_stream_switch_is_not_dropped(simulated, tmp_path):
     torch._dynamo.reset()
     follows_eager(trial.compile(on_the_side), lambda x: small_layer(x) + 1)
     assert "a mode or a stream" in trial.outcome.why("compile")
+
+
+def test_a_replayed_result_keeps_its_strides_and_its_offset(simulated, tmp_path):
+    def views(x):
+        return (x[0] + 1).expand(9, 64), (x * 2)[1:, ::3], (x * 3).t()
+
+    torch._dynamo.reset()
+    trial = Trial(tmp_path)
+    compiled = trial.compile(views)
+    for x in (x.npu() for x in torch.randn(4, 4, 64)):
+        got, want = compiled(x), views(x)
+        assert_same([each.cpu() for each in got], [each.cpu() for each in want])
+        assert_same_memory(got, want)
+    assert trial.outcome.report["graphs"]

@@ -226,6 +226,7 @@ def test_vllm_serve(tmp_path):
         ] == [1, 3]
         assert server.metric("ascend_compile_padded_tokens_total") == 1
         assert "ascend_compile on Ascend A2: fused 16" in server.output
+        assert "ascend_compile replaces vllm-ascend's compiler (npugraph_ex)" in server.output
     log = LaunchLog.read(tmp_path)
     assert {"AddRmsNorm", "SwiGlu", "RotaryPositionEmbeddingV2"} <= set(log.piecewise_graphs()[1]) & set(
         log.layer()
