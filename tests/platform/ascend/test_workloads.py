@@ -1,6 +1,7 @@
 """Each workload serves traffic on the null NPU, with no more launches than vllm-ascend alone."""
 
 import functools
+from collections import Counter
 
 import pytest
 
@@ -113,7 +114,9 @@ def compare(tmp_path, request):
             assert [len(answer.tokens) for answer in ours.served.answers] == [
                 each.length for each in requests()
             ]
-            assert ours.served.steps == peer.served.steps
+            # With sequence parallelism we pad to a multiple of the ranks, so only the modes must agree.
+            modes = [Counter(mode for mode, _ in run.served.steps.elements()) for run in (ours, peer)]
+            assert modes[0] == modes[1]
             assert len(ours.served.sizes("FULL") | ours.served.sizes("PIECEWISE")) > 1
         if ours.log.full_graphs():
             assert len(ours.log.layer()) <= len(peer.log.layer())
