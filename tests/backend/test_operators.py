@@ -77,5 +77,5 @@ def test_operators(form, shard, tmp_path, caplog):
                         wrong[op.full_name] = caplog.text[-300:]
                 elif not fails(function, args, backend="eager", dynamic=dynamic):
                     wrong[op.full_name] = failure
-    print(f"COUNT {form} {len(tried)} operators agree with eager")
+    print(f"{form}: {len(tried)} operators agree with eager")
     assert tried and not wrong, "\n".join(f"{name}: {why}" for name, why in wrong.items())

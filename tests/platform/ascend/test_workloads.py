@@ -95,6 +95,8 @@ PINS = {
     "eagle_with_async_scheduling": (622, 1066),
     "multimodal[mrope]": (178, 374),
     "sequence_parallelism_with_a_dense_drafter": (1844, 2151),
+    "multimodal[prefix_lm]": (282, 354),
+    "workload[sequence_parallel]": (534, 765),
 }
 """The launches of all captured graphs together: ours, and those of vllm-ascend alone."""
 
@@ -128,12 +130,7 @@ def compare(tmp_path, request):
 
 def assert_pinned(request, ours, peer):
     counts = ours.captured(), peer.captured()
-    print(
-        f"COUNT {request.node.name} {counts}",
-        *(f"{len(log.layer())}" for log in (ours, peer) if log.full_graphs()),
-    )
-    assert counts[0] <= counts[1]
-    assert counts == PINS.get(request.node.name.removeprefix("test_"), counts)
+    assert counts == PINS[request.node.name.removeprefix("test_")] and counts[0] <= counts[1]
 
 
 @pytest.mark.parametrize("level", [2, 3])
