@@ -20,7 +20,7 @@ _SERVING = {"ascend": ("", "config", "graphs", "ascend"), "host": ("", "config",
 """The folders that serving loads, apart from the Dynamo adapter."""
 
 
-def incompatibility(platform: str, version: str, package: Path | None = None) -> str | None:
+def obstacle(platform: str, version: str, package: Path | None = None) -> str | None:
     """Says why we cannot work with this vLLM, whose source is in `package`."""
     if (line := _line(version)) and line < OLDEST[platform]:
         return (

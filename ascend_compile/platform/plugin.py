@@ -16,7 +16,7 @@ _HOST_PLUGIN = "ascend_compile_host"
 def offer_host_platform() -> str | None:
     if choice() == "off" or (choice() == "auto" and _another_platform_is_active()):
         return None
-    if reason := compat.incompatibility("host", _vllm_version()):
+    if reason := compat.obstacle("host", _vllm_version()):
         logger.warning("ascend_compile does not offer its host platform: %s", reason)
         return None
     from ascend_compile.platform.host.environment import prepare_environment
@@ -29,7 +29,7 @@ def attach() -> None:
     if not (platform := active_platform()):
         return
     logging.getLogger("ascend_compile").parent = logging.getLogger("vllm")  # its level, format and handlers
-    reason = compat.incompatibility(platform, _vllm_version()) or _apply_patches(platform)
+    reason = compat.obstacle(platform, _vllm_version()) or _apply_patches(platform)
     if multiprocessing.parent_process() is None:  # every worker comes to the same conclusion
         if reason:
             logger.warning("ascend_compile cannot attach, so vLLM runs without it: %s", reason)

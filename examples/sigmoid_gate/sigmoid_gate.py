@@ -2,18 +2,7 @@
 
 import torch
 
-from ascend_compile.extend import (
-    Layout,
-    arguments,
-    example,
-    fuse,
-    kernel,
-    op,
-    op_name,
-    operands,
-    require,
-    rewrite,
-)
+from ascend_compile.extend import Layout, example, fuse, kernel, op, op_name, operands, require, rewrite
 
 
 @op({"x": Layout((16, 1024)), "gate": Layout((16, 1024))})
@@ -26,7 +15,7 @@ def match(product, context):
     """`x * sigmoid(gate)` -> `sigmoid_gate(x, gate)`"""
     for x, factor in operands(product, "mul"):
         if op_name(factor) == "aten::sigmoid" and isinstance(x, torch.fx.Node):
-            gate = arguments(factor)["self"]
+            gate = factor.args[0]
             require(example(x).dtype == example(gate).dtype, "the gate has another dtype")
             return rewrite(sigmoid_gate, [product], x=x, gate=gate)
     return None

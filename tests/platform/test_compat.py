@@ -25,8 +25,8 @@ from ascend_compile.upstream.steps import Reading
 )
 def test_every_kind_of_version_in_the_range_works_in_silence(version):
     assert (
-        compat.incompatibility("host", version)
-        is compat.incompatibility("ascend", version)
+        compat.obstacle("host", version)
+        is compat.obstacle("ascend", version)
         is compat.caution(version)
         is None
     )
@@ -34,12 +34,12 @@ def test_every_kind_of_version_in_the_range_works_in_silence(version):
 
 @pytest.mark.parametrize("version", ["0.36.0", "1.0.0rc1", "0.35.1.dev3", "0.1.dev9999+gabc", "dev"])
 def test_a_newer_or_unnumbered_one_works_with_a_warning(version):
-    assert compat.incompatibility("ascend", version) is None and version in compat.caution(version)
+    assert compat.obstacle("ascend", version) is None and version in compat.caution(version)
 
 
 def test_an_old_one_is_told_what_it_needs():
-    assert "needs 0.23 or later" in compat.incompatibility("ascend", "0.22.1")
-    assert "needs 0.35 or later" in compat.incompatibility("host", "0.23.0") and not compat.incompatibility(
+    assert "needs 0.23 or later" in compat.obstacle("ascend", "0.22.1")
+    assert "needs 0.35 or later" in compat.obstacle("host", "0.23.0") and not compat.obstacle(
         "ascend", "0.23.0rc1"
     )
 
@@ -49,14 +49,14 @@ def test_a_missing_name_is_found_without_importing_it(tmp_path):
         compat._installed(), tmp_path / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a)
     )
     (package / "model_executor/model_loader/utils.py").unlink()  # which only `dump` needs
-    assert compat.incompatibility("ascend", "0.36.0", package) is None
+    assert compat.obstacle("ascend", "0.36.0", package) is None
     assert compat.why_no_dynamo(package) is None
     (package / "compilation/compiler_interface.py").unlink()
     assert "no vllm.compilation.compiler_interface.CompilerInterface" in compat.why_no_dynamo(package)
-    assert compat.incompatibility("ascend", "0.36.0", package) is None
+    assert compat.obstacle("ascend", "0.36.0", package) is None
     (package / "compilation/counter.py").unlink()
     assert (
-        compat.incompatibility("ascend", "0.36.0", package)
+        compat.obstacle("ascend", "0.36.0", package)
         == "vLLM 0.36.0 lacks vllm.compilation.counter.compilation_counter"
     )
 
