@@ -43,6 +43,10 @@ class Remark:
     """The launches that a miss costs, where the whole pattern was found."""
     tokens: Sequence[int] | None = None
     """The smallest and the largest batch that its piece was compiled for."""
+    cost_us: float | None = None
+    """An estimate of the microseconds that a miss adds to a decode step on an NPU, where a dump can tell."""
+    advice: str | None = None
+    """What a user can do about a miss."""
 
 
 @dataclass(frozen=True)
