@@ -15,6 +15,7 @@ from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.crash import save_crash
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
+from ascend_compile.backend.kernel_checks import KernelCheck
 from ascend_compile.backend.pipeline import PassCrash, Pipeline
 from ascend_compile.cache import Cache, digest, source_digest
 from ascend_compile.devices.base import Device
@@ -73,6 +74,11 @@ class Compiler:
         self._factors, self._checker = factors or {}, Checker(device, report, cache, agree)
         self._programs: dict[str, Program] = {}
         self._uncached: str | None = None
+        self._checks: list[KernelCheck] = []
+
+    def verdicts(self) -> list[tuple[KernelCheck, str | None]]:
+        """Each self-check so far, and why its kernel was turned off, if it was."""
+        return [(check, self._checker.rejected.get(check.kernel)) for check in self._checks]
 
     def compile(self, job: Job, extra_pass: Callable[[Graph], None] | None = None) -> Program:
         start = time.process_time()
@@ -122,6 +128,7 @@ class Compiler:
                 return compilation
 
     def _self_check(self, compilation: Compilation) -> None:
+        self._checks += compilation.checks
         for check in compilation.checks:
             with self.report.timed("the self-check"):
                 self._checker.check(check, self._software())
