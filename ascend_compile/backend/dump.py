@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from ascend_compile.report import Report
+from ascend_compile.viewer.advice import advised
 from ascend_compile.viewer.folder import Folder
 from ascend_compile.viewer.history import STAGES, History, Piece
 from ascend_compile.viewer.listing import as_python
@@ -50,6 +51,7 @@ class Dump:
         return call if self._has_tools else compiled
 
     def write(self) -> None:
+        self.report.remarks[:] = map(advised, self.report.remarks)
         self.report.write(self._folder.path)
         if self._has_tools:
             from ascend_compile.viewer.page import draw_layers, render

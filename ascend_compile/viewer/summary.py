@@ -1,8 +1,10 @@
 """A report's remarks, grouped for reading."""
 
+import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 
-from ascend_compile.report import Report
+from ascend_compile.report import Remark, Report
 from ascend_compile.viewer.advice import advice
 
 
@@ -25,7 +27,9 @@ class Miss:
     count: int
     cost: int | None
     """In launches, for all `count` together."""
-    advice: str | None
+    advice: str
+    cost_us: float | None
+    """An estimate of the microseconds that all `count` add to a decode step."""
 
 
 def fusions(report: Report) -> list[Fusion]:
@@ -34,12 +38,23 @@ def fusions(report: Report) -> list[Fusion]:
 
 
 def misses(report: Report) -> list[Miss]:
-    """The report's misses, the costliest first. One of unknown cost ranks as one launch."""
-    counts = report.count(
-        "missed", lambda remark: [(remark.rule, remark.reason or "", remark.source, remark.cost)]
+    """The report's misses, the costliest first: by estimated time, and then by launches.
+
+    One whose launches are not known ranks as one launch.
+    """
+
+    def key(remark: Remark) -> tuple[str, str, str | None, int | None, str]:
+        return remark.rule, remark.reason or "", remark.source, remark.cost, advice(remark)
+
+    prices = defaultdict(list)
+    for remark in report.remarks:
+        if remark.status == "missed" and remark.cost_us is not None:
+            prices[key(remark)].append(remark.cost_us)
+    found = []
+    for each, count in report.count("missed", lambda remark: [key(remark)]).items():
+        rule, reason, source, cost, remedy = each
+        cost_us = count * statistics.fmean(prices[each]) if each in prices else None
+        found.append(Miss(rule, reason, source, count, cost and cost * count, remedy, cost_us))
+    return sorted(
+        found, key=lambda miss: (-(miss.cost_us or 0), -(miss.count if miss.cost is None else miss.cost))
     )
-    found = [
-        Miss(rule, reason, source, count, cost and cost * count, advice(reason))
-        for (rule, reason, source, cost), count in counts.items()
-    ]
-    return sorted(found, key=lambda miss: -(miss.count if miss.cost is None else miss.cost))

@@ -16,6 +16,9 @@ NOT_310P = (A2, A3, A950)
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
 
+# By the last words of what a limit measures. A count of things, or a name that ends in its unit, needs none.
+_UNITS = {"buffer": "bytes", "batch": "tokens", **dict.fromkeys(("dimension", "size", "of q"), "elements")}
+
 Measure = Callable[[Args, Site], Any]
 """Reads one property of a use of a kernel. It gives None where that is not known at compile time."""
 
@@ -62,16 +65,22 @@ def _limit(
     return check
 
 
+def _amount(what: str, number: int) -> str:
+    return " ".join([str(number), *(unit for ending, unit in _UNITS.items() if what.endswith(ending))])
+
+
 def at_most(what: str, measure: Measure, most: int) -> Limit:
-    return _limit(what, measure, f"at most {most}", lambda value: value <= most)
+    return _limit(what, measure, f"at most {_amount(what, most)}", lambda value: value <= most)
 
 
 def at_least(what: str, measure: Measure, least: int, chips: Collection[str] = CHIPS) -> Limit:
-    return _limit(what, measure, f"at least {least}", lambda value: value >= least, chips)
+    return _limit(what, measure, f"at least {_amount(what, least)}", lambda value: value >= least, chips)
 
 
 def multiple_of(what: str, measure: Measure, step: int, chips: Collection[str] = CHIPS) -> Limit:
-    return _limit(what, measure, f"a multiple of {step}", lambda value: value % step == 0, chips)
+    return _limit(
+        what, measure, f"a multiple of {_amount(what, step)}", lambda value: value % step == 0, chips
+    )
 
 
 def one_of(what: str, measure: Measure, *values: Any) -> Limit:

@@ -185,7 +185,7 @@ def test_one_kernel(ascend, kernel, function, make_args):
     [
         ("static", 4096, "npu::npu_swiglu_quant", ""),
         ("dynamic", 4096, "npu::npu_dequant_swiglu_quant", ""),
-        ("static", 25600, "npu::npu_swiglu", "the last dimension is 51200, and must be at most 8192"),
+        ("static", 25600, "npu::npu_swiglu", "is 51200, and must be at most 8192 elements"),
         ("dynamic", 96, "npu::npu_swiglu", "the last dimension is 192, and must be a multiple of 128"),
     ],
 )
@@ -268,7 +268,13 @@ def test_a_matmul_with_its_collective(ascend, function, tokens, kernel):
 @pytest.mark.parametrize(
     ("rule", "function", "shapes", "how", "reason"),
     [
-        ("matmul_all_reduce", all_reduce, [(512, 256), (16, 256)], {}, "is 512, and must be at least 513"),
+        (
+            "matmul_all_reduce",
+            all_reduce,
+            [(512, 256), (16, 256)],
+            {},
+            "is 512, and must be at least 513 tokens",
+        ),
         (
             "matmul_all_reduce",
             all_reduce,
