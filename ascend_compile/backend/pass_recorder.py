@@ -45,7 +45,7 @@ class PassRecorder:
 
     def launches(self, node: Node) -> int:
         if not (body := self._info.body_of(node.target)):
-            return is_launch(node)
+            return int(is_launch(node))
         leaves, shape = tree_flatten(map_arg((node.args, node.kwargs), val))
         tensors = {i: leaf.detach() for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
 

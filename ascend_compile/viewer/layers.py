@@ -14,6 +14,8 @@ class Layer:
     """One for each time that it occurs."""
     snapshots: list[Snapshot]
     tokens: tuple[int, int] | None
+    spans: list[str]
+    """The model's layers that its first occurrence has nodes of."""
 
 
 def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
@@ -23,7 +25,9 @@ def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
         for name, snapshots in _cut(piece):
             ends = (line for shot in (snapshots[0], snapshots[-1]) for line in shot.lines)
             look = tuple((line.op, line.type, line.source) for line in ends if line.op != "output")
-            layers.setdefault((look, piece.tokens), Layer([], snapshots, piece.tokens)).names.append(name)
+            spans = list(dict.fromkeys(line.layer for line in snapshots[0].lines if line.layer))
+            layer = layers.setdefault((look, piece.tokens), Layer([], snapshots, piece.tokens, spans))
+            layer.names.append(name)
     return sorted(layers.values(), key=lambda layer: -len(layer.names))
 
 

@@ -3,8 +3,8 @@
 const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const SVG = new Set(["svg", "g", "rect", "path", "text"]);
-const missedLines = new Set(data.misses.map(miss => miss.source).filter(Boolean));
-let zoom = 1, shownKey;
+const all = selector => [...document.querySelectorAll(selector)];
+let zoom = 1, shownKey, drag;
 
 function make(tag, attributes, ...children) {
   const inSvg = SVG.has(tag) || tag === "svg:a";
@@ -15,11 +15,16 @@ function make(tag, attributes, ...children) {
 }
 const address = place => "#" + new URLSearchParams(place);
 const link = (place, current, ...text) => make("a", {href: address(place), "aria-current": current && "true"}, ...text);
-const code = value => make("code", {}, typeof value === "string" ? value : JSON.stringify(value));
+const code = value => make("code", {}, typeof value === "string" ? value : JSON.stringify(value, null, 1).replace(/(?<=[[{])\n *|\n *(?=[\]}])/g, "").replace(/\n */g, " "));
+// A long name may wrap after its separators, and nowhere else.
+const wrappable = text => text.split(/(?<=[_./(])/).flatMap(part => [part, make("wbr", {})]);
+const figure = text => make("span", {class: "figure"}, text);
+const total = rows => rows.reduce((sum, row) => sum + row.count, 0);
+const secondsInAll = Object.values(data.seconds).reduce((sum, each) => sum + each, 0);
 const count = (n, one, many = one + "s") => `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
 const bytes = n => n >= 2 ** 20 ? `${(n / 2 ** 20).toFixed(1)} MiB` : `${Math.ceil(n / 1024)} KiB`;
-const table = (heads, rows) => make("table", {}, make("tr", {}, heads.map(head => make("th", {}, head))),
-  rows.map((cells, i) => make("tr", {"data-row": i}, cells.map(cell => make("td", {}, cell)))));
+const table = (name, heads, rows) => make("table", {}, make("tr", {}, heads.map(head => make("th", {}, head))),
+  rows.map((cells, i) => make("tr", {"data-row": `${name}.${i}`}, cells.map(cell => make("td", {}, cell)))));
 
 function state() {
   const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
@@ -29,37 +34,64 @@ function state() {
   return {...given, view, layer, pass, side: ["after", "removed"].includes(given.side) ? given.side : "before"};
 }
 
+// One side's nodes by name. A getitem is not drawn, so its name leads to the node that it takes a result from.
+function drawnNodes(shown, side) {
+  const nodes = new Map();
+  for (const node of (shown[side] ?? shown.before).nodes.map(i => shown.nodes[i]))
+    nodes.set(node.name, node.op === "getitem" ? nodes.get(node.inputs[0]) ?? node : node);
+  return nodes;
+}
+
+// The nodes on a miss's line, but not where that same rule fused. Those that launch something stand for the rest.
+function nodesOf({source, rule}) {
+  const found = data.layers.flatMap((shown, layer) => ["before", "after"].flatMap(side => {
+    const drawn = drawnNodes(shown, side);
+    return shown[side].nodes.map(i => shown.nodes[i])
+      .filter(node => source && node.source === source && shown[side].fusions[node.name]?.[1] !== rule)
+      .map(node => ({layer, side, node: drawn.get(node.name)}));
+  }));
+  return found.some(({node}) => node.launches) ? found.filter(({node}) => node.launches) : found;
+}
+
 // The nodes that the view lists, each with its place.
 function listed({view, layer, pass, side}) {
   const shown = data.layers[layer];
   if (!shown || !["graph", "passes"].includes(view)) return [];
   const rows = view === "graph" ? (shown[side] ?? shown.before).nodes.map(i => [" ", i]) : shown.passes[pass]?.rows ?? [];
-  return rows.map(([sign, i]) => {
+  const picture = view === "graph" && (shown[side] ?? shown.before).drawing;
+  const isShown = node => view !== "graph" || (picture ? picture.nodes.some(([name]) => name === node.name) : node.op !== "getitem");
+  return rows.filter(([, i]) => isShown(shown.nodes[i])).map(([sign, i]) => {
     const node = shown.nodes[i];
     const where = view === "graph" ? {side} : {pass, side: sign === "-" ? "removed" : "after"};
     return {sign, node, place: {view, layer, ...where, node: node.name}};
   });
 }
 
-function layerTitle({names, tokens}) {
+function layerTitle({names, tokens, spans}) {
   const ranges = new Set(data.layers.map(layer => String(layer.tokens)));
-  return names[0] + (names.length > 1 ? ` x ${names.length}` : "") + (ranges.size > 1 && tokens ? `, ${tokens.join(" to ")} tokens` : "");
+  const where = spans.length && !names[0].includes(spans[0]) ? `, ${spans.join(" to ")}` : "";
+  return names[0] + where + (names.length > 1 ? ` x ${names.length}` : "") + (ranges.size > 1 && tokens ? `, ${tokens.join(" to ")} tokens` : "");
 }
-const layerBar = ({view, layer}) => make("div", {class: "bar"}, data.layers.map((each, i) => link({view, layer: i}, i === layer, layerTitle(each))));
+function layerCaption({names, spans}) {
+  const where = spans.length === 2 ? `It has the end of ${spans[0]}, after its attention, and the start of ${spans[1]}. ` : "";
+  const others = names.length > 2 ? `${names.length - 1} more, from ${names[1]} to ${names.at(-1)}` : names[1];
+  return `This is ${names[0]}. ${where}${others ? `The same code runs as ${others}.` : ""}`;
+}
+const layerBar = ({view, layer}, ...more) => make("div", {class: "bar"}, data.layers.map((each, i) => link({view, layer: i}, i === layer, layerTitle(each))), more);
 const nothingCompiled = () => make("p", {}, "Nothing was compiled. Settings and Misses say why.");
 
 function drawing(layer, side) {
   const shown = data.layers[layer], picture = shown[side].drawing;
   if (!picture) return make("p", {}, `More than ${data.most_nodes} nodes are too many to draw. Passes lists them.`);
-  const nodes = new Map(shown[side].nodes.map(i => [shown.nodes[i].name, shown.nodes[i]]));
+  const nodes = drawnNodes(shown, side), missed = new Set(data.misses.flatMap(nodesOf).filter(each => each.layer === layer && each.side === side).map(each => each.node));
   const [width, height] = picture.size.map(n => n + 16);
   return make("svg", {viewBox: `-8 -8 ${width} ${height}`, "data-width": width, "data-side": side},
     picture.regions.map(([id, rule, x, y, w, h]) => make("g", {class: "region", "data-fusion": id},
       make("rect", {x, y, width: w, height: h, rx: 6}), make("text", {x: x + 6, y: y + 10}, rule))),
     picture.edges.map(([from, to, [start, ...rest]]) => make("path", {d: `M${start}C${rest.join(" ")}`, "data-from": from, "data-to": to})),
     picture.nodes.map(([name, label, x, y, w]) => {
-      const node = nodes.get(name), missed = missedLines.has(node.source) && !shown[side].fusions[name];
-      return make("svg:a", {href: address({view: "graph", layer, side, node: name}), class: `node ${!node.launches ? "free" : missed ? "missed" : ""}`},
+      const node = nodes.get(name);
+      return make("svg:a", {href: address({view: "graph", layer, side, node: name}), class: `node ${missed.has(node) ? "missed" : node.launches ? "" : "free"}`},
         make("rect", {x: x - w / 2, y: y - 11, width: w, height: 22, rx: node.op === "input" ? 11 : 3}), make("text", {x, y}, label));
     }));
 }
@@ -69,8 +101,15 @@ function graphView(at) {
   const pane = (side, title) => make("section", {},
     make("h2", {}, `${title}: ${count(data.layers[at.layer][side].launches, "launch", "launches")}`),
     make("div", {class: "canvas"}, drawing(at.layer, side)));
-  return [layerBar(at), make("div", {class: "panes"}, pane("before", "Before"), pane("after", "After")),
-    make("p", {}, "Green regions are fused. Red nodes are on a line with a miss. Pale nodes launch nothing.")];
+  const button = (text, title, action) => {
+    const element = make("button", {title, "aria-label": title}, text);
+    element.addEventListener("click", action);
+    return element;
+  };
+  const zooming = make("span", {class: "zoom"}, button("−", "Zoom out", ZOOMS["-"]), button("+", "Zoom in", ZOOMS["+"]), button("Reset", "Reset the zoom", ZOOMS[0]));
+  return [layerBar(at, zooming), make("div", {class: "panes"}, pane("before", "Before"), pane("after", "After")),
+    make("p", {}, layerCaption(data.layers[at.layer])),
+    make("p", {id: "legend"}, "Green regions are fused. Red nodes are on a line with a miss. Pale nodes launch nothing. Drag to move a graph.")];
 }
 
 function passesView(at) {
@@ -89,61 +128,67 @@ function passesView(at) {
     make("div", {class: "diff"}, parts.map(folded))];
 }
 
-function sourceOf(source) {
-  const layer = data.layers.findIndex(each => each.before.nodes.some(i => each.nodes[i].source === source));
-  if (!source || layer < 0) return source ?? "";
-  const shown = data.layers[layer], node = shown.before.nodes.map(i => shown.nodes[i]).findLast(each => each.source === source);
-  return [link({view: "graph", layer, side: "before", node: node.name}, false, source), make("pre", {}, data.sources[source]?.[1])];
+function sourceOf(miss) {
+  const [first] = nodesOf(miss);
+  if (!first) return miss.source ?? "";
+  return [link({view: "graph", ...first, node: first.node.name}, false, miss.source), make("pre", {}, wrappable(data.sources[miss.source]?.[1] ?? ""))];
 }
 
+const isPriced = data.misses.some(miss => miss.cost_us !== null);
+const price = miss => isPriced ? [figure(miss.cost_us === null ? "not known" : `about ${Number(miss.cost_us.toPrecision(2)).toLocaleString("en")} µs`)] : [];
 const missesView = () => [
-  make("h2", {}, "Missed, the costliest first"),
-  data.misses.length ? table(["Rule", "Times", "Launches lost", "Where", "Why", "What would make it fire"],
-    data.misses.map(miss => [code(miss.rule), miss.count, miss.cost ?? "not known", sourceOf(miss.source), miss.reason, miss.advice ?? ""]))
+  make("h2", {}, data.misses.length ? `${total(data.misses)} missed, for ${count(data.misses.length, "reason")}, the costliest first` : "Missed"),
+  data.misses.length ? table("miss", ["Rule", "Times", ...isPriced ? ["Estimated time lost in a decode step"] : [], "Launches lost", "Where", "Why", "What to do"],
+    data.misses.map(miss => [code(miss.rule), miss.count, ...price(miss), figure(miss.cost ?? "not known"), sourceOf(miss), miss.reason, miss.advice]))
     : make("p", {}, "No rule nearly matched and then declined."),
   make("h2", {}, "Fused"),
-  data.fusions.length ? table(["Rule", "Times", "Kernel"], data.fusions.map(each => [code(each.rule), each.count, code(each.kernel ?? "")]))
+  data.fusions.length ? table("fusion", ["Rule", "Times", "Kernel"], data.fusions.map(each => [code(each.rule), each.count, code(each.kernel ?? "")]))
     : make("p", {}, "Nothing was fused.")];
 
 function costsView() {
   const times = Object.entries(data.seconds).filter(([, s]) => s >= 0.005).sort((a, b) => b[1] - a[1]);
   const estimated = data.graphs.some(graph => graph.estimated);
   return [
-    make("h2", {}, "Where compile time went"),
-    table(["Step", "Seconds", ""], times.map(([what, s]) => [what, s.toFixed(2), make("meter", {value: s, max: times[0][1]})])),
+    make("h2", {}, `Where compile time went: ${secondsInAll.toFixed(1)} s in all`),
+    table("time", ["Step", "Seconds", ""], times.map(([what, s]) => [what, s.toFixed(2), make("meter", {value: s, max: times[0][1]})])),
     make("p", {}, `Cache: ${data.cache.status}${data.cache.reason ? ` (${data.cache.reason})` : ""}. ${count(data.pieces, "piece")}, ${data.distinct_pieces} distinct.`),
     make("h2", {}, estimated ? "Graphs that would be captured" : "Captured graphs"),
     make("p", {}, estimated ? "Estimated from the compiled pieces, without attention. A live server's dump has the measured figures."
       : `The graphs share a pool of ${bytes(data.memory.pool)}.`),
     make("p", {}, `Live activations in the largest piece peak at ${bytes(data.memory.before)} before planning, and ${bytes(data.memory.after)} after.`),
-    data.graphs.length ? table(["Mode", "Model", "Tokens", "Graphs", "Launches", "Memory without reuse"],
-      data.graphs.map(each => [each.mode, each.model, each.tokens ?? "", each.count, each.launches, bytes(each.bytes_without_reuse)]))
+    data.graphs.length ? table("graph", ["Mode", "Model", "Tokens", "Graphs", "Launches", "Memory without reuse"],
+      data.graphs.map(each => [each.mode, each.model, each.tokens ?? "", each.count, each.launches, figure(bytes(each.bytes_without_reuse))]))
       : make("p", {}, "None.")];
 }
 
 const settings = data.settings.toSorted((a, b) => !a.reason - !b.reason);
-const settingsView = () => [table(["Setting", "Requested", "Effective", "Why"],
+const settingsView = () => [table("setting", ["Setting", "Requested", "Effective", "Why"],
   settings.map(each => [code(each.name), each.requested === null ? "" : code(each.requested), code(each.effective), each.reason ?? ""]))];
 
 const VIEWS = {
   graph: ["Graph", graphView], passes: ["Passes", passesView],
-  misses: [`Misses (${data.misses.length}) and fusions`, missesView],
+  misses: [`Misses (${total(data.misses)}) and fusions (${total(data.fusions)})`, missesView],
   costs: ["Graphs and time", costsView], settings: ["Settings", settingsView],
 };
 
 function details(at, rows, {node, place}) {
   const fusion = at.view === "graph" && data.layers[at.layer][place.side]?.fusions[node.name];
   const [path, text] = data.sources[node.source] ?? [];
-  const typed = name => rows.findLast(row => row.node.name === name);
+  const shown = data.layers[at.layer], drawn = at.view === "graph" && drawnNodes(shown, place.side);
+  const input = name => {
+    const row = rows.findLast(each => each.node.name === (drawn ? drawn.get(name)?.name : name));
+    const type = drawn ? (shown[place.side] ?? shown.before).nodes.map(i => shown.nodes[i]).find(each => each.name === name)?.type : row?.node.type;
+    return row && link(row.place, false, make("code", {}, wrappable(`${name}: ${type}`)));
+  };
   const item = (title, ...content) => content.flat().length ? [make("dt", {}, title), make("dd", {}, ...content)] : [];
-  return [make("h2", {}, code(node.op)), make("dl", {},
+  return [make("h2", {}, make("code", {}, wrappable(node.op))), make("dl", {},
     item("Result", code(node.type)),
-    item("Inputs", node.inputs.map(typed).filter(Boolean).map(row => link(row.place, false, code(`${row.node.name}: ${row.node.type}`)))),
-    node.source ? item("Source", node.source, make("pre", {}, text), make("p", {}, code(path ?? ""))) : [],
+    item("Inputs", node.inputs.map(input).filter(Boolean)),
+    node.source ? item("Source", node.source, make("pre", {}, wrappable(text ?? "")), make("p", {}, make("code", {}, wrappable(path ?? "")))) : [],
     fusion ? item("Fused by", code(fusion[1])) : [],
-    item("Missed on this line", data.misses.filter(miss => node.source && miss.source === node.source)
+    item("Missed on this line", data.misses.filter(miss => node.source && miss.source === node.source && miss.rule !== fusion?.[1])
       .map(miss => make("div", {}, code(miss.rule), `: ${miss.reason}. `, miss.advice))),
-    item("Launches", node.launches), item("Node", make("pre", {}, node.text)))];
+    item("Launches", node.launches), item("Node", make("pre", {}, wrappable(node.text))))];
 }
 
 function fit() {
@@ -153,13 +198,52 @@ function fit() {
   }
 }
 
-function show() {
-  const at = state(), key = [at.view, at.layer, at.pass].join(), all = selector => [...document.querySelectorAll(selector)];
-  if (key !== shownKey) {
-    byId("tabs").replaceChildren(...Object.entries(VIEWS).map(([view, [title]]) => link({view, layer: at.layer}, view === at.view, title)));
-    byId("main").replaceChildren(...VIEWS[at.view][1](at));
-    shownKey = key;
+// Each graph keeps its selected node where it is, or else the middle of what it shows.
+function zoomTo(factor) {
+  const middle = element => { const {x, y, width, height} = element.getBoundingClientRect(); return [x + width / 2, y + height / 2]; };
+  const anchors = all("svg").map(svg => {
+    const [x, y] = middle(svg.querySelector(".node.selected") ?? svg.parentElement), box = svg.getBoundingClientRect();
+    return {svg, x, y, across: (x - box.x) / box.width, down: (y - box.y) / box.height};
+  });
+  zoom = Math.min(Math.max(factor, 0.1), 8);
+  fit();
+  for (const {svg, x, y, across, down} of anchors) {
+    const box = svg.getBoundingClientRect();
+    svg.parentElement.scrollBy(box.x + across * box.width - x, box.y + down * box.height - y);
   }
+}
+const ZOOMS = {"+": () => zoomTo(zoom * 1.25), "-": () => zoomTo(zoom / 1.25), 0: () => zoomTo(1)};
+
+function pan(event) {
+  if (!drag || !event.buttons) return;
+  const [dx, dy] = [drag.x - event.clientX, drag.y - event.clientY];
+  drag.hasMoved ||= Math.hypot(dx, dy) > 4;
+  if (drag.hasMoved) drag.canvas.scrollTo(drag.left + dx, drag.top + dy);
+}
+
+// The keyboard's focus is often on a tab, from where the browser would scroll nothing.
+function scrollPage(direction) {
+  const selected = document.querySelector(".node.selected")?.closest(".canvas");
+  const choices = [all("aside:focus-within"), all("main"), selected ? [selected] : all(".canvas, .diff")];
+  const scrolled = choices.find(each => each.some(element => element.scrollHeight > element.clientHeight + 1)) ?? [];
+  for (const each of scrolled) each.scrollBy(0, direction * 0.9 * each.clientHeight);
+}
+
+function rebuild(at) {
+  const focused = document.activeElement, label = focused.closest("main .bar") && focused.textContent;
+  byId("tabs").replaceChildren(...Object.entries(VIEWS).map(([view, [title]]) => link({view, layer: at.layer}, view === at.view, title)));
+  byId("main").replaceChildren(...VIEWS[at.view][1](at));
+  byId("main").scrollTo(0, 0);
+  // What had the focus is gone, so its successor takes it.
+  const successor = all("main .bar a").find(each => each.textContent === label) ?? document.querySelector("#tabs [aria-current]");
+  if (shownKey) successor.focus({preventScroll: true});
+}
+
+function show() {
+  const at = state(), key = [at.view, at.layer, at.pass].join();
+  if (key !== shownKey) rebuild(at);
+  shownKey = key;
+  if (at.view === "graph" && data.layers.length) at.node = drawnNodes(data.layers[at.layer], at.side).get(at.node)?.name;
   const rows = listed(at), chosen = rows.find(row => row.node.name === at.node && row.place.side === at.side);
   byId("details").replaceChildren(...chosen ? details(at, rows, chosen) : []);
   fit();
@@ -167,7 +251,7 @@ function show() {
   const marked = [
     ...all("main path").filter(edge => edge.parentNode.dataset.side === at.side && [edge.dataset.from, edge.dataset.to].includes(at.node)),
     ...all("main .region").filter(region => region.dataset.fusion === fusion),
-    ...all("main table:first-of-type tr").filter(row => at.row && row.dataset.row === at.row),
+    ...all("main tr").filter(row => at.row && row.dataset.row === at.row),
     ...all("main .node, main .diff a").filter(each => chosen && each.getAttribute("href") === address(chosen.place))];
   all(".selected").forEach(each => each.classList.remove("selected"));
   for (const each of marked) {
@@ -180,8 +264,10 @@ function show() {
 function search() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const everything = [
-    ...data.misses.map((miss, row) => ["miss", `${miss.rule} at ${miss.source}: ${miss.reason}`, {view: "misses", row}]),
-    ...settings.map((each, row) => ["setting", `${each.name} ${each.reason ?? ""}`, {view: "settings", row}]),
+    ...data.misses.map((miss, i) => ["miss", `${miss.rule} at ${miss.source}: ${miss.reason}. ${miss.advice}`, {view: "misses", row: `miss.${i}`}]),
+    ...data.fusions.map((each, i) => ["fusion", `${each.rule} ${each.kernel ?? ""}`, {view: "misses", row: `fusion.${i}`}]),
+    ...settings.map((each, i) => ["setting", [each.name, ...[each.effective, each.requested].map(value => value === null ? "" : code(value).textContent), each.reason].join(" "),
+      {view: "settings", row: `setting.${i}`}]),
     ...data.layers.flatMap((shown, layer) => ["before", "after"].flatMap(side => listed({view: "graph", layer, side})
       .map(({node, place}) => [`${layerTitle(shown)}, ${side}`, `${node.text}  ${node.source ?? ""} ${shown[side].fusions[node.name]?.[1] ?? ""}`, place])))];
   const found = everything.filter(([, text]) => words.every(word => text.toLowerCase().includes(word)));
@@ -197,8 +283,8 @@ function toggleTheme() {
 }
 
 function stepNode(step) {
-  const at = state(), drawn = at.view === "graph" && data.layers[at.layer]?.[at.side]?.drawing;
-  const rows = listed(at).filter(row => drawn ? drawn.nodes.some(([name]) => name === row.node.name) : row.sign !== " ");
+  const at = state();
+  const rows = at.view === "graph" ? ["before", "after"].flatMap(side => listed({...at, side})) : listed(at).filter(row => row.sign !== " ");
   const next = rows[rows.findIndex(row => row.node.name === at.node && row.place.side === at.side) + step];
   if (next) location.hash = address(next.place);
 }
@@ -215,7 +301,7 @@ function onKey(event) {
   } : {
     ...Object.fromEntries(Object.keys(VIEWS).map((view, i) => [i + 1, () => go({view, layer: at.layer})])),
     "/": () => byId("search").select(), j: () => stepNode(1), k: () => stepNode(-1), "]": () => stepPass(1), "[": () => stepPass(-1),
-    "+": () => { zoom *= 1.25; fit(); }, "-": () => { zoom /= 1.25; fit(); }, t: toggleTheme,
+    ...ZOOMS, PageDown: () => scrollPage(1), PageUp: () => scrollPage(-1), t: toggleTheme,
     Escape: () => go({view: at.view, layer: at.layer, pass: at.pass}),
   };
   if (!Object.hasOwn(actions, event.key)) return;
@@ -223,13 +309,21 @@ function onKey(event) {
   actions[event.key]();
 }
 
-const total = rows => rows.reduce((sum, row) => sum + row.count, 0);
 document.title = `${data.model ?? "torch.compile"} · ascend-compile`;
 byId("model").textContent = data.model ?? "torch.compile";
-byId("headline").textContent = `${data.device} · ${data.launches.before} launches before and ${data.launches.after} after · ${total(data.fusions)} fused · ${total(data.misses)} missed`;
+byId("headline").textContent = [data.device, data.dtype, `${data.launches.before} launches before and ${data.launches.after} after`,
+  `${total(data.fusions)} fused`, `${total(data.misses)} missed`, `compiled in ${secondsInAll.toFixed(1)} s`].filter(Boolean).join(" · ");
 byId("theme").addEventListener("click", toggleTheme);
 byId("search").addEventListener("input", search);
+addEventListener("pointerdown", ({target, clientX: x, clientY: y, pointerType}) => {
+  const canvas = pointerType === "mouse" && target.closest("svg")?.parentElement;
+  drag = canvas && {canvas, x, y, left: canvas.scrollLeft, top: canvas.scrollTop};
+});
+addEventListener("pointermove", pan);
+addEventListener("dragstart", event => drag && event.preventDefault());
 addEventListener("click", event => {
+  if (drag?.hasMoved) event.preventDefault();  // a drag that ends on a node does not select it
+  drag = null;
   if (event.target === byId("search")) return search();
   byId("results").hidden = true;
   byId("search").blur();

@@ -5,6 +5,8 @@ import difflib
 import hashlib
 import itertools
 import json
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.resources import files
@@ -30,6 +32,7 @@ def render(report: Report, pieces: Sequence[Piece], layers: list[dict[str, Any]]
         "misses": [asdict(miss) for miss in misses(report)],
         "layers": layers,
         "sources": {name: line for piece in pieces for name, line in piece.history.sources.items()},
+        "dtype": _dtype(pieces),
         "most_nodes": MOST_NODES,
     }
     html, style, script = (
@@ -41,6 +44,16 @@ def render(report: Report, pieces: Sequence[Piece], layers: list[dict[str, Any]]
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # no text can end the element
     )
+
+
+def _dtype(pieces: Sequence[Piece]) -> str | None:
+    """The commonest among floating-point inputs. Activations count first, as weights may be quantised."""
+    inputs = [
+        line.type for piece in pieces for line in piece.history.snapshots[0].lines if line.op == "input"
+    ]
+    floats = [found for text in inputs if (found := re.match(r"(b?)f(16|32|64)\[(T)?", text))]
+    names = Counter(f"{each[1]}float{each[2]}" for each in [each for each in floats if each[3]] or floats)
+    return next((name for name, _ in names.most_common(1)), None)
 
 
 def _layer(layer: Layer) -> dict[str, Any]:
@@ -74,7 +87,8 @@ def _layer(layer: Layer) -> dict[str, Any]:
         a, b = ([place(line) for line in shot.lines] for shot in (old, new))
         if a != b:
             passes.append({"name": new.name, "stage": new.stage, "rows": _diff(a, b)})
-    return {"names": layer.names, "tokens": layer.tokens, "nodes": nodes, "passes": passes, **views}
+    facts = {"names": layer.names, "tokens": layer.tokens, "spans": layer.spans}
+    return {**facts, "nodes": nodes, "passes": passes, **views}
 
 
 def _diff(old: list[int], new: list[int]) -> list[tuple[str, int]]:

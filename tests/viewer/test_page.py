@@ -1,5 +1,6 @@
 """The page, in Chromium, with no network."""
 
+import re
 import shutil
 
 import pytest
@@ -122,13 +123,155 @@ def test_a_link_to_nothing_still_opens(page, url):
     expect(page.locator("svg")).to_have_count(2)
 
 
+def open_made_up(page, folder, report, pieces=(), place=""):
+    Folder(folder).write_page(render(report, pieces, draw_layers(pieces)))
+    page.goto(f"{(folder / 'index.html').as_uri()}#{place}")
+
+
+def middle(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def test_every_node_can_be_clicked_in_a_narrow_window_with_details_open(page, url):
+    page.set_viewport_size({"width": 700, "height": 600})
+    page.goto(url)
+    page.locator(".node", has_text="silu").click()
+    legend, graph = (
+        page.get_by_text("Green regions").bounding_box(),
+        page.locator(".canvas").last.bounding_box(),
+    )
+    assert legend["y"] >= graph["y"] + graph["height"] and graph["height"] > 150
+    for node in page.locator("svg[data-side=after] .node").all():
+        node.click(timeout=3000)
+
+
+def test_a_miss_is_marked_and_linked_though_a_smaller_rule_fused_its_line(page, url):
+    page.goto(f"{url}#view=misses")
+    page.locator("main td a").first.click()
+    expect(page.locator(".node.selected.missed")).to_be_in_viewport()
+    expect(page.locator("aside")).to_contain_text("Fused byrms_norm")
+    expect(page.locator("svg[data-side=after] .node.missed")).not_to_have_count(0)
+
+
+def test_every_node_has_a_number_of_launches_and_inputs_that_are_drawn(page, url):
+    page.goto(url)
+    inputs = set()
+    for node in page.locator("svg[data-side=before] .node").all():
+        node.dispatch_event("click")
+        expect(node).to_have_class(re.compile("selected"))
+        expect(page.locator("dt:text-is('Launches') + dd")).to_have_text(re.compile(r"^\d+$"))
+        inputs |= {link.get_attribute("href") for link in page.locator("aside dd a").all()}
+    assert inputs <= {node.get_attribute("href") for node in page.locator(".node").all()}
+    page.goto(f"{url}#view=graph&node=getitem")
+    expect(page.locator(".node.selected")).to_contain_text("chunk")
+
+
+def test_zoom_keeps_the_selection_and_a_drag_moves_the_graph(page, url):
+    page.goto(url)
+    node, svg = page.locator(".node", has_text="silu"), page.locator("svg").first
+    node.click()
+    expect(page.locator("aside")).to_contain_text("silu")
+    width = svg.bounding_box()["width"]
+    for _ in range(7):
+        page.get_by_role("button", name="Zoom in").click()
+    assert svg.bounding_box()["width"] > 4 * width
+    expect(node).to_be_in_viewport()
+
+    address, (x, y) = page.url, middle(node)
+    page.mouse.move(x, y)
+    page.mouse.down()
+    page.mouse.move(x + 30, y + 60, steps=4)
+    page.mouse.up()
+    assert middle(node) == pytest.approx((x + 30, y + 60), abs=2)
+    assert (page.url, page.evaluate("String(getSelection())")) == (address, "")
+    page.get_by_role("button", name="Reset the zoom").click()
+    assert svg.bounding_box()["width"] == pytest.approx(width)
+
+
+def test_j_and_k_cross_between_before_and_after(page, url):
+    page.goto(url)
+    page.locator("svg[data-side=before] .node").last.click()
+    for key, side in ("j", "after"), ("k", "before"):
+        expect(page.locator(".node.selected")).to_have_count(1)
+        page.keyboard.press(key)
+        expect(page.locator(f"svg[data-side={side}] .node.selected")).to_have_count(1)
+
+
+def test_a_new_view_has_the_focus_starts_at_its_top_and_scrolls_by_page(page, tmp_path):
+    many = [f"name_{i}" for i in range(80)]
+    report = Report(
+        "A2", "m", [Setting(n, 1, 1) for n in many], [Remark(n, "fused", None, None) for n in many]
+    )
+    open_made_up(page, tmp_path, report)
+    for tab in "Settings", "Misses":
+        page.get_by_role("link", name=tab).press("Enter")
+        expect(page.locator("#tabs [aria-current]")).to_contain_text(tab)
+        expect(page.get_by_role("link", name=tab)).to_be_focused()
+        expect(page.get_by_text("name_0")).to_be_in_viewport()
+        page.keyboard.press("PageDown")
+        expect(page.get_by_text("name_0")).not_to_be_in_viewport()
+
+
+def test_no_name_or_number_breaks_in_a_table(page, tmp_path):
+    page.set_viewport_size({"width": 1366, "height": 768})
+    name, words = "prefill_cudagraph_capture_token_sizes", "a long reason " * 30
+    sizes = list(range(1000, 1100))
+    remark = Remark("matmul_reduce_scatter", "missed", words, "modeling_qwen3_moe.py:1234", advice=words)
+    open_made_up(page, tmp_path, Report("A2", "m", [Setting(name, sizes, sizes, words)], [remark] * 1000))
+    broken_words = """() => [...document.querySelectorAll("td, td *")].flatMap(cell => [...cell.childNodes])
+        .filter(node => node.data).flatMap(node => [...node.data.matchAll(/\\w+/g)].filter(word => {
+            const range = new Range();
+            range.setStart(node, word.index);
+            range.setEnd(node, word.index + word[0].length);
+            return range.getClientRects().length > 1;
+        }).map(String))"""
+    for key, text in ("3", "matmul_reduce_scatter"), ("5", name):
+        page.keyboard.press(key)
+        expect(page.locator("main")).to_contain_text(text)
+        assert page.evaluate(broken_words) == []
+
+
+@pytest.mark.parametrize(("words", "row"), [("host::swiglu", "swiglu"), ("aclgraph", "executor")])
+def test_search_finds_kernels_and_the_values_of_settings(page, url, words, row):
+    page.goto(url)
+    page.get_by_role("searchbox").fill(words)
+    page.keyboard.press("Enter")
+    expect(page.locator("tr.selected td").first).to_have_text(row)
+
+
+def test_the_counts_agree_and_the_costliest_miss_leads_as_an_estimate(page, tmp_path):
+    many, dear = (
+        Remark("many", "missed", "a", None, cost=3, cost_us=2),
+        Remark("dear", "missed", "b", None, cost_us=90),
+    )
+    open_made_up(page, tmp_path, Report("A2", "m", [], [many] * 7 + [dear]), place="view=misses")
+    expect(page.locator("#headline")).to_contain_text("8 missed")
+    expect(page.locator("#tabs [aria-current]")).to_contain_text("Misses (8)")
+    expect(page.locator("th").nth(2)).to_contain_text("Estimated")
+    expect(page.locator("td:first-child")).to_have_text(["dear", "many"])
+    expect(page.locator("td:nth-child(3)")).to_contain_text(["90", "14"])
+
+
+def test_the_headline_has_the_dtype_and_the_compile_time(page, url):
+    page.goto(url)
+    expect(page.locator("#headline")).to_have_text(re.compile(r"float32 .* compiled in \d+\.\d s"))
+
+
+def test_a_piece_names_its_layers(page, tmp_path):
+    lines = [Line(f"n{i}", "aten.mul", "", [], "f16[T]", 1, None, f"layers.{i}") for i in (0, 1)]
+    history = History([Snapshot("trace", "aten", lines)], {}, 0)
+    open_made_up(page, tmp_path, Report("A2"), [Piece(i, history, None) for i in range(1, 8)])
+    expect(page.locator(".bar [aria-current]")).to_have_text("piece 1, layers.0 to layers.1 x 7")
+    expect(page.locator("main")).to_contain_text("6 more, from piece 2 to piece 7")
+
+
 def test_names_paths_and_source_stay_text(page, tmp_path):
     text = '</script><!-- $data "><img src=x onerror=alert(1)>'
     lines = [Line("x", "input", "", [], text, 0), Line(text, text, text, ["x"], text, 1, text)]
     pieces = [Piece(0, History([Snapshot("trace", "aten", lines)], {text: [text, text]}, 0), None)]
     report = Report(text, text, [Setting(text, text, text, text)], [Remark(text, "missed", text, text)])
-    Folder(tmp_path).write_page(render(report, pieces, draw_layers(pieces)))
-    page.goto((tmp_path / "index.html").as_uri())
+    open_made_up(page, tmp_path, report, pieces)
     page.locator(".node.missed").first.click()
     expect(page.locator("aside h2")).to_have_text(text)
     for key in "35":
