@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a package, a project or a wheel (default: ascend_compile)",
     )
+    parser.add_argument("--short", action="store_true", help="print the summary, without the findings")
     parser.add_argument("--direct", action="store_true", help="one step, without the releases between")
     parser.add_argument(
         "--run",
@@ -63,5 +64,5 @@ def run(args: argparse.Namespace) -> int:
                 steps[-1]["tests"] = dataclasses.asdict(trials.run(release))
         earlier = reading
     summary = summarise(path.name, steps)
-    print(json.dumps(summary, indent=1) if args.json else as_markdown(summary))
+    print(json.dumps(summary, indent=1) if args.json else as_markdown(summary, args.short))
     return summary["status"] == "breaking"

@@ -1,11 +1,13 @@
 """The checker's result, as JSON and as Markdown."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 FORMAT = 1
 _HEADINGS = {"breaking": "Breaking", "review": "To review"}
+_MOST_ROWS = 10
 
 
 def summarise(plugin: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
@@ -16,24 +18,49 @@ def summarise(plugin: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
     return {"format": FORMAT, "plugin": plugin, "status": status, **span, "steps": steps}
 
 
-def as_markdown(summary: dict[str, Any]) -> str:
-    return "\n".join(_lines(summary)) + "\n"
+def as_markdown(summary: dict[str, Any], short: bool = False) -> str:
+    """An overview that fits a screen or two, and then, unless `short`, every finding."""
+    return "\n".join([*_overview(summary), *(() if short else _details(summary))]) + "\n"
 
 
-def _lines(summary: dict[str, Any]) -> Iterator[str]:
+def _overview(summary: dict[str, Any]) -> Iterator[str]:
+    steps = summary["steps"]
+    breaking, review = ([each for step in steps for each in _graded(step, grade)] for grade in _HEADINGS)
+    broken_files = Counter(finding["file"] for finding in breaking)
     yield f"# {_code(summary['plugin'])} from vLLM {_code(summary['from'])} to {_code(summary['to'])}\n"
-    yield f"Status: **{summary['status']}**\n"
-    columns = ["Step", *_HEADINGS.values(), *(["Tests"] if summary["steps"][0]["tests"] else [])]
-    yield f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
-    for step in summary["steps"]:
-        cells = [_span(step), *(str(len(_graded(step, grade))) for grade in _HEADINGS)]
-        cells += [f"{tests['status']}: {_code(tests['log'])}" for tests in [step["tests"]] if tests]
-        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+    yield (
+        f"Status: **{summary['status']}**. Uses of vLLM that break: {len(breaking)}, in {len(broken_files)} "
+        f"file{'s' * (len(broken_files) != 1)}. To review: {len(review)}.\n"
+    )
+    rows = [
+        [_span(step), *(len(_graded(step, grade)) for grade in _HEADINGS)]
+        + [f"{tests['status']}: {_code(tests['log'])}" for tests in [step["tests"]] if tests]
+        for step in steps
+    ]
+    yield from _table(["Step", *_HEADINGS.values(), *(["Tests"] if steps[0]["tests"] else [])], rows)
+    if breaking:
+        rows = []
+        for file, count in broken_files.most_common(_MOST_ROWS):
+            names = Counter(finding["name"] for finding in breaking if finding["file"] == file)
+            rows.append([_code(file), count, _code(names.most_common(1)[0][0])])
+        yield ""
+        yield from _table(["File to change", "Breaking", "Most often"], rows)
+    if len(broken_files) > _MOST_ROWS:
+        yield f"\nAnd {len(broken_files) - _MOST_ROWS} more."
+
+
+def _details(summary: dict[str, Any]) -> Iterator[str]:
     for grade, heading in _HEADINGS.items():
         for step in summary["steps"]:
             if findings := _graded(step, grade):
                 yield f"\n## {heading}: {_span(step)}\n"
                 yield from map(_item, findings)
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    yield f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
+    for row in rows:
+        yield "| " + " | ".join(str(cell).replace("|", r"\|") for cell in row) + " |"
 
 
 def _item(finding: dict[str, Any]) -> str:

@@ -28,6 +28,16 @@ def test_it_steps_through_the_final_releases_and_then_needs_no_index(index, plug
     assert upstream("1.2", "1.2", plugin).status == 0
 
 
+def test_a_summary_comes_first_and_stays_short(index, plugin):
+    for i in range(30):
+        (plugin / f"user_{i}.py").write_text("from vllm import old\n" * (1 + (i == 7)))
+    whole, short = (upstream("1.0", "1.2", plugin, *flags) for flags in ([], ["--short"]))
+    assert short.status == 1 and whole.out.startswith(short.out.rstrip()) and "user_29.py:1" in whole.out
+    lines = short.out.splitlines()
+    assert len(lines) < 25 and "Uses of vLLM that break: 32, in 31 files. To review: 0." in lines[2]
+    assert "| `plugin/user_7.py` | 2 | `vllm.old` |" in lines and "And 21 more." in lines
+
+
 def test_a_release_that_came_out_since_the_last_run_and_has_only_an_x86_wheel(index, plugin):
     later = (index / "vllm-1.1-py3-none-any.whl").rename(index.parent / "later")
     assert steps(upstream("1.0", "1.2", plugin, "--json")) == [("1.2", 1)]
