@@ -4,16 +4,18 @@ import argparse
 import csv
 import http.client
 import json
+import math
 import sys
+import textwrap
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli import sizes_flag
 from ascend_compile.cli.terminal import print_table
 from ascend_compile.graph_capture.size_planner import least_padding, padding
-from ascend_compile.graph_capture.traffic import TrafficError, parse_traffic
+from ascend_compile.graph_capture.traffic import Traffic, TrafficError, parse_traffic
 
 FORMAT = 1
 _MAX_BYTES = 16 << 20
@@ -36,18 +38,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the largest size, which sets graph memory (default: 512)",
     )
     parser.add_argument(
-        "--multiple-of",
+        "--decode-only", action="store_true", help="the server runs with cudagraph_mode FULL_DECODE_ONLY"
+    )
+    parser.add_argument("--max-num-seqs", type=_size, metavar="N", help="the server's flag of that name")
+    parser.add_argument(
+        "--draft-tokens",
         type=_size,
-        default=1,
         metavar="N",
-        help="draft tokens + 1, or the ranks with sequence parallelism",
+        help="the server's num_speculative_tokens (default: what a scrape shows, or none)",
+    )
+    parser.add_argument(
+        "--multiple-of", type=_size, default=1, metavar="N", help="the ranks, with sequence parallelism"
     )
     parser.add_argument(
         "--current",
         type=_sizes,
-        default=_VLLM_DEFAULT_SIZES,
         metavar="1,2,4",
-        help="the sizes to compare with (default: vLLM's)",
+        help="the sizes to compare with, in tokens (default: vLLM's)",
     )
 
 
@@ -56,40 +63,90 @@ def run(args: argparse.Namespace) -> int:
         traffic = parse_traffic(_read(args.traffic))
     except (OSError, ValueError, csv.Error, http.client.HTTPException) as error:
         raise TrafficError(f"cannot use {args.traffic}: {error}") from error
-    largest = args.max_size // args.multiple_of * args.multiple_of
-    captured = {size: steps for size, steps in traffic.steps.items() if size <= largest}
-    if not captured:
-        raise TrafficError(f"every batch in {args.traffic} has more than {largest} tokens; raise --max-size")
-    sizes = least_padding(captured, args.budget, args.multiple_of)
-    result: dict[str, Any] = {
-        "format": FORMAT,
-        "sizes": sizes,
-        "steps": sum(traffic.steps.values()) + traffic.unsized,
-        "before": _waste(traffic.steps, traffic.unsized, args.current),
-        "after": _waste(traffic.steps, traffic.unsized, sizes),
-        "flag": sizes_flag.of(sizes),
-    }
+    result = _plan(traffic, args)
     if args.json:
         print(json.dumps(result, indent=1))
-        return 0
-    print(f"{result['steps']} steps observed\n")
+    else:
+        _print(result)
+    return 0
+
+
+def _plan(traffic: Traffic, args: argparse.Namespace) -> dict[str, Any]:
+    per_request = 1 + (args.draft_tokens or traffic.draft_tokens or 0)
+    multiple = math.lcm(args.multiple_of, per_request)
+    fullest_decode = args.max_num_seqs * per_request if args.max_num_seqs else math.inf
+    largest = args.max_size // multiple * multiple
+    # Sizes are all that we know of a step, so one that a decode batch could have is taken for one.
+    capturable = {
+        size: steps
+        for size, steps in traffic.steps.items()
+        if not args.decode_only
+        or (size <= fullest_decode and (traffic.is_estimated or size % per_request == 0))
+    }
+    if not capturable:
+        raise TrafficError(
+            f"no batch in {args.traffic} can be a decode step; check --max-num-seqs and --draft-tokens"
+        )
+    wanted = {size: steps for size, steps in capturable.items() if size <= largest}
+    if not wanted:
+        raise TrafficError(f"every batch in {args.traffic} has more than {largest} tokens; raise --max-size")
+    if max(wanted) < fullest_decode <= largest:
+        wanted[int(fullest_decode)] = 1  # a busier day must not fall out of the graphs
+    sizes = least_padding(wanted, args.budget, multiple)
+    requests = sorted({int(min(size, fullest_decode)) // per_request for size in sizes})
+    steps = sum(traffic.steps.values()) + traffic.unsized
+    flag = sizes_flag.of(None if args.decode_only else sizes, requests)
+    return {
+        "format": FORMAT,
+        "sizes": sizes,
+        "steps": steps,
+        "before": _waste(capturable, steps, args.current or _default_sizes(fullest_decode)),
+        "after": _waste(capturable, steps, sizes),
+        "flag": f"-cc.cudagraph_mode=FULL_DECODE_ONLY {flag}" if args.decode_only else flag,
+        "notes": list(_notes(traffic, args)),
+    }
+
+
+def _default_sizes(fullest_decode: float) -> list[int]:
+    """vllm-ascend ends vLLM's list at the fullest decode batch."""
+    if fullest_decode == math.inf:
+        return _VLLM_DEFAULT_SIZES
+    return sorted({int(min(size, fullest_decode)) for size in _VLLM_DEFAULT_SIZES})
+
+
+def _waste(capturable: Mapping[int, int], all_steps: int, sizes: Sequence[int]) -> dict[str, Any]:
+    captured = {size: steps for size, steps in capturable.items() if size <= sizes[-1]}
+    padded = padding(captured, sizes)
+    return {
+        "sizes": len(sizes),
+        "padded_tokens": padded,
+        "waste": padded and padded / (padded + sum(size * steps for size, steps in captured.items())),
+        "uncaptured_steps": all_steps - sum(captured.values()),
+    }
+
+
+def _notes(traffic: Traffic, args: argparse.Namespace) -> Iterator[str]:
+    if traffic.is_estimated:
+        yield (
+            "These figures are estimates: vLLM's own histogram only tells the range that each step's size "
+            "was in. A server with ascend_compile records exact sizes."
+        )
+    if not args.max_num_seqs:
+        yield "Give --max-num-seqs, so that the plan covers a full batch. vLLM drops decode sizes above it."
+    if args.multiple_of > 1 and not args.draft_tokens and traffic.draft_tokens is None:
+        yield "If the server speculates, give --draft-tokens: decode sizes count requests, not tokens."
+
+
+def _print(result: dict[str, Any]) -> None:
+    print(f"{result['steps']} steps observed. Waste is the share of padding in the captured steps' tokens.\n")
     rows = (
         [name, *(result[name] | {"waste": f"{result[name]['waste']:.1%}"}).values()]
         for name in ("before", "after")
     )
     print_table([("", "sizes", "padded tokens", "waste", "uncaptured steps"), *rows])
+    for note in result["notes"]:
+        print(f"\n{textwrap.fill(note, 110)}")
     print(f"\n{sizes_flag.ADVICE}:\n{result['flag']}")
-    return 0
-
-
-def _waste(steps: Mapping[int, int], unsized: int, sizes: Sequence[int]) -> dict[str, Any]:
-    padded = padding(steps, sizes)
-    return {
-        "sizes": len(sizes),
-        "padded_tokens": padded,
-        "waste": padded / (padded + sum(size * count for size, count in steps.items())),
-        "uncaptured_steps": unsized + sum(count for size, count in steps.items() if size > sizes[-1]),
-    }
 
 
 def _read(source: str) -> str:

@@ -2,6 +2,8 @@
 
 import argparse
 import bisect
+import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -12,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli import reproducers, sizes_flag
-from ascend_compile.cli.logits import LOGIT_TOLERANCES, is_informative, largest_error
+from ascend_compile.cli.comparison import Batch, Comparison, Distance
+from ascend_compile.cli.logits import LOGIT_TOLERANCES, is_informative
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
+from ascend_compile.cli.verify_batches import STEPS, Batcher, with_padding
 from ascend_compile.files import InputError, write_atomically
 
 FORMAT = 1
-_STEPS = 6
-_BATCHES = (1, 2, 3, 7, 13)
-"""Requests at once. The larger ones need padding."""
 _PROMPTS = (
     "The capital of France is",
     "A compiler translates a program from one language into another, and then",
@@ -53,9 +54,15 @@ def run(args: argparse.Namespace) -> int:
         Remote("verify:VerifiedEngine", args.model, args.engine_flags, True) as eager,
     ):
         facts = eager.call("describe")
-        batches = _batches(eager.call("encode", texts), facts)
-        want = eager.call("logits", batches, _STEPS)
-    if not is_informative(want):
+        batcher = Batcher(eager.call("encode", [" ".join(_PROMPTS)])[0], *facts["limits"])
+        batches = batcher.of_prompts(eager.call("encode", texts))
+        stand_ins = _no_stand_ins if facts["dtype"] == "float32" else batcher.stand_ins
+        want = {
+            each: eager.call("logits", [each], STEPS)
+            for batch in batches
+            for each in (batch, *stand_ins(batch))
+        }
+    if not is_informative([request for batch in batches for request in want[batch]]):
         raise InputError("at -O0 the logits are constant or not finite, so there is nothing to compare with")
     tolerance = args.tolerance or LOGIT_TOLERANCES[facts["dtype"]]
     result: dict[str, Any] = {
@@ -68,7 +75,9 @@ def run(args: argparse.Namespace) -> int:
         with progress("Starting the engine to verify"):
             engine = Remote("verify:VerifiedEngine", args.model, args.engine_flags, False)
         with engine:
-            result |= _Trial(engine, args, batches, want, tolerance).run()
+            result |= _Trial(engine, args, batcher).run(
+                Comparison(batches, want.__getitem__, stand_ins, tolerance)
+            )
     except EngineError as error:
         result["fault"] = {
             "kind": "crash",
@@ -83,54 +92,78 @@ def run(args: argparse.Namespace) -> int:
     return bool(result["fault"])
 
 
-class _Trial:
-    """Compares one engine with -O0's logits, and bisects if they differ."""
+def _no_stand_ins(batch: Batch) -> list[Batch]:
+    return []
 
-    def __init__(
-        self, engine: Remote, args: argparse.Namespace, batches: list[Any], want: Any, tolerance: float
-    ) -> None:
-        self._engine, self._args, self._batches, self._want, self._tolerance = (
-            engine,
-            args,
-            batches,
-            want,
-            tolerance,
-        )
+
+class _Trial:
+    """Compares one engine with -O0, and each of its graphs with no graph. It bisects if they differ."""
+
+    def __init__(self, engine: Remote, args: argparse.Namespace, batcher: Batcher) -> None:
+        self._engine, self._args, self._batcher = engine, args, batcher
         self._facts = engine.call("describe")
 
-    def run(self) -> dict[str, Any]:
+    def run(self, prompts: Comparison) -> dict[str, Any]:
         with progress(f"Running the prompts at -O{self._facts['level']}"):
-            error = self._error(graphs=None)
-        used, captured = self._switch("graphs")
+            distances = [self._distance(prompts, graphs=None)]
         fault = None
-        if error > self._tolerance:
+        used, captured = self._switch("graphs")
+        if distances[0].error > prompts.tolerance:
             with progress("They differ. Running them with no graphs"):
-                graphs_are_at_fault = self._error(graphs=[]) <= self._tolerance
-            fault = self._blame_a_graph(used, captured) if graphs_are_at_fault else self._blame_a_rewrite()
-        counts = {"graphs_run": len(used), "graphs_captured": len(captured)}
+                is_a_rewrite = self._fails(prompts, graphs=[])
+            fault = self._blame_a_rewrite(prompts) if is_a_rewrite else self._blame_a_graph(prompts)
+        elif others := [graph for graph in captured if graph not in used]:
+            # -O0's engine is gone, and these sizes were not known then. This one has just agreed with it.
+            uncaptured = functools.cache(functools.partial(self._logits, []))
+            rest = dataclasses.replace(prompts, batches=self._reaching(others), reference=uncaptured)
+            with progress(f"Running the other {len(others)} graphs"):
+                distances.append(self._distance(rest, graphs=others))
+            if distances[1].error > rest.tolerance:
+                fault = self._blame_a_graph(rest, among=others)
+        used, _ = self._switch("graphs")
+        error = max(distance.error for distance in distances)
         return {
             "level": self._facts["level"],
             "error": error if math.isfinite(error) else None,
-            **counts,
+            "unusual_errors": sorted(e for distance in distances for e in distance.unusual.values()),
+            "graphs_run": len(used),
+            "graphs_captured": len(captured),
+            "graphs_not_run": [{"mode": m, "tokens": n} for m, n in sorted(set(captured) - set(used))],
             "fault": fault,
         }
 
-    def _blame_a_graph(self, used: list[Any], captured: list[Any]) -> dict[str, Any]:
+    def _reaching(self, graphs: Sequence[Any]) -> list[Batch]:
+        """A batch for each of these graphs."""
+        mixed, decode = self._switch("sizes")
+        batches = []
+        for mode, tokens in sorted(graphs):
+            requests, rest = divmod(tokens, self._facts["tokens_per_decode"])
+            if mode == "FULL" and not rest and requests in decode:
+                batches.append(self._batcher.decoding(with_padding(requests, decode)))
+            else:
+                batches.append(self._batcher.prefilling(with_padding(tokens, mixed)))
+        return batches
+
+    def _blame_a_graph(self, comparison: Comparison, among: Sequence[Any] | None = None) -> dict[str, Any]:
+        used = [graph for graph in self._switch("graphs")[0] if among is None or graph in among]
+
         def fails(graphs: Sequence[Any]) -> bool:
             with progress(f"Bisecting: {len(graphs)} of {len(used)} graphs"):
-                return self._error(graphs) > self._tolerance
+                return self._fails(comparison, graphs)
 
         mode, tokens = _first_at_fault(used, fails)
-        other_sizes = sorted({size for _, size in captured} - {tokens})
+        mixed, decode = self._switch("sizes")
+        mixed = [size for size in mixed if size != tokens]
+        decode = [size for size in decode if size * self._facts["tokens_per_decode"] != tokens]
         other_modes = [graph for graph in used if graph[0] != mode]
-        if other_sizes and not fails([graph for graph in used if graph[1] != tokens]):
-            flag = sizes_flag.of(other_sizes)
+        if (mixed or decode) and not fails([graph for graph in used if graph[1] != tokens]):
+            flag = sizes_flag.of(mixed, decode)
         elif other_modes and not fails(other_modes):
             flag = f"-cc.cudagraph_mode={'PIECEWISE' if mode == 'FULL' else 'FULL_DECODE_ONLY'}"
         else:
             flag = "-cc.cudagraph_mode=NONE"
         script = reproducers.graph_script(
-            self._args.engine_flags, self._facts["config"], self._batches, _STEPS
+            self._args.engine_flags, self._facts["config"], comparison.batches, STEPS
         )
         what = f"the {mode} graph for {tokens} token{'' if tokens == 1 else 's'}"
         return {
@@ -142,13 +175,13 @@ class _Trial:
             "script": self._save(script),
         }
 
-    def _blame_a_rewrite(self) -> dict[str, Any]:
+    def _blame_a_rewrite(self, comparison: Comparison) -> dict[str, Any]:
         sites = self._switch("allow_rewrites", None)
 
         def fails(allowed: Sequence[Any]) -> bool:
             with progress(f"Bisecting: {len(allowed)} of {len(sites)} rewrites"):
                 self._switch("allow_rewrites", allowed)
-                return self._error(graphs=[]) > self._tolerance
+                return self._fails(comparison, graphs=[])
 
         if not sites or fails([]):
             what = "no rewrite or graph of ours: tracing the model is enough to change its logits"
@@ -157,7 +190,7 @@ class _Trial:
         cases = self._switch("cases", (rule, source))
         # One op has far less rounding than a whole model.
         script = reproducers.rewrite_script(
-            cases, self._facts["plugins"], self._facts["level"], self._tolerance / 10
+            cases, self._facts["plugins"], self._facts["level"], comparison.tolerance / 10
         )
         disabled = ",".join([*self._switch("disabled"), rule])
         return {
@@ -169,9 +202,15 @@ class _Trial:
             "script": self._save(script),
         }
 
-    def _error(self, graphs: Sequence[Any] | None) -> float:
+    def _fails(self, comparison: Comparison, graphs: Sequence[Any]) -> bool:
+        return self._distance(comparison, graphs).error > comparison.tolerance
+
+    def _distance(self, comparison: Comparison, graphs: Sequence[Any] | None) -> Distance:
+        return comparison.distance(functools.partial(self._logits, graphs))
+
+    def _logits(self, graphs: Sequence[Any] | None, batch: Batch) -> Any:
         self._switch("allow_graphs", graphs)
-        return largest_error(self._engine.call("logits", self._batches, _STEPS), self._want)
+        return self._engine.call("logits", [batch], STEPS)
 
     def _switch(self, *args: Any) -> Any:
         return self._engine.call("switch", *args)
@@ -189,16 +228,6 @@ class _Trial:
 def _first_at_fault(items: Sequence[Any], fails: Callable[[Sequence[Any]], bool]) -> Any:
     """Bisects for the first item that causes the failure."""
     return items[bisect.bisect_left(range(1, len(items)), True, key=lambda count: fails(items[:count]))]
-
-
-def _batches(prompts: list[list[int]], facts: dict[str, Any]) -> list[list[list[int]]]:
-    """Each size of batch, and then more of the largest until every prompt has run."""
-    if too_long := [i for i, prompt in enumerate(prompts, 1) if len(prompt) + _STEPS > facts["most_tokens"]]:
-        raise InputError(f"prompt {too_long[0]} does not fit the model's {facts['most_tokens']} tokens")
-    sizes = sorted({min(size, facts["most_requests"]) for size in _BATCHES})
-    sizes += [sizes[-1]] * math.ceil(max(len(prompts) - sum(sizes), 0) / sizes[-1])
-    endless = itertools.cycle(prompts)
-    return [list(itertools.islice(endless, size)) for size in sizes]
 
 
 def _read_prompts(path: Path) -> list[str]:
@@ -232,10 +261,19 @@ def _print(result: dict[str, Any]) -> None:
         f"-O{result['level']} {'differs from' if fault else 'agrees with'} -O0: the largest relative error "
         f"in the logits is {error}, and {result['dtype']} allows {result['tolerance']:g}."
     )
-    print(f"The prompts ran {result['graphs_run']} of the {result['graphs_captured']} captured graphs.")
+    print(f"{result['graphs_run']} of the {result['graphs_captured']} captured graphs ran.")
+    if result["graphs_not_run"] and not fault:
+        names = ", ".join(f"{graph['mode']} {graph['tokens']}" for graph in result["graphs_not_run"])
+        print(f"No batch reached these, by mode and tokens: {names}.")
+    if unusual := result["unusual_errors"]:
+        print(
+            f"Not counted: {len(unusual)} unusual prompt{'s' * (len(unusual) > 1)}, with an error of up to "
+            f"{max(unusual):.2g}. Other prompts in the same place agree,\n"
+            "which is how magnified rounding looks. With --dtype float32, every prompt counts."
+        )
     if fault:
         print(f"\nAt fault:     {fault['what']}\nTurn it off:  {fault['flag']}")
-        if fault["flag"].startswith(sizes_flag.PREFIX):
+        if "_sizes=" in fault["flag"]:
             print(" " * 14 + sizes_flag.ADVICE)
         if fault["script"]:
             print(f"Reproduce it: python {shlex.quote(fault['script'])}")

@@ -5,14 +5,17 @@ import itertools
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ascend_compile.files import InputError
 
 HISTOGRAM = "ascend_compile_batch_tokens"
 BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))
 """Exact where padding costs most. A batch counts as its bucket's upper bound."""
+STOCK_HISTOGRAM = "vllm:iteration_tokens_total"
 MAX_BATCH = 1 << 16
+_SPECULATION = "vllm:spec_decode_num_"
 
 _NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")
 _SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?[01]?\d")
@@ -35,6 +38,10 @@ class Traffic:
     """How many steps had each number of tokens."""
     unsized: int = 0
     """Steps beyond the histogram's last bucket."""
+    draft_tokens: int | None = None
+    """For each request in a decode step, where the source tells."""
+    is_estimated: bool = False
+    """The steps were spread over wide buckets, or scaled by the share of drafts that were accepted."""
 
 
 def parse_traffic(text: str) -> Traffic:
@@ -42,29 +49,71 @@ def parse_traffic(text: str) -> Traffic:
     traffic = _from_prometheus(text) if is_scrape else _from_csv(text)
     if not any(traffic.steps.values()):
         raise TrafficError("it records no steps")
-    return Traffic({size: count for size, count in sorted(traffic.steps.items()) if count}, traffic.unsized)
+    return replace(traffic, steps={size: count for size, count in sorted(traffic.steps.items()) if count})
 
 
 def _from_prometheus(text: str) -> Traffic:
-    from prometheus_client.parser import text_string_to_metric_families
-
-    lines = [line.strip() for line in text.splitlines() if line.lstrip().startswith(f"{HISTOGRAM}_bucket")]
-    if not lines:
+    positions = _samples(text, f"{_SPECULATION}accepted_tokens_per_pos_total")
+    draft_tokens = len({labels.get("position") for labels, _ in positions})
+    if buckets := _buckets(text, HISTOGRAM):
+        unsized = buckets.pop(math.inf)
+        return Traffic({math.ceil(bound): count for bound, count in buckets.items()}, unsized, draft_tokens)
+    if not (buckets := _buckets(text, STOCK_HISTOGRAM)):
         raise TrafficError(
-            f"it has no {HISTOGRAM} histogram; is the server running with ascend_compile and statistics on?"
+            f"it has no {HISTOGRAM} or {STOCK_HISTOGRAM} histogram; is it whole, and from a vLLM server "
+            "without --disable-log-stats?"
         )
-    at_most: Counter[float] = Counter()
-    try:
-        for family in text_string_to_metric_families("\n".join(lines)):
-            for sample in family.samples:
-                at_most[float(sample.labels["le"])] += int(sample.value)
-    except (ValueError, KeyError, OverflowError) as error:
-        raise TrafficError(f"its {HISTOGRAM} histogram is malformed: {error}") from error
+    unsized, scale = buckets.pop(math.inf), _computed_per_counted_token(text)
+    steps: Counter[int] = Counter()
+    is_estimated = scale != 1
+    for (low, high), count in zip(itertools.pairwise([0, *buckets]), buckets.values(), strict=True):
+        top = min(max(math.floor(high * scale), 1), MAX_BATCH)
+        sizes = range(min(math.floor(low * scale) + 1, top), top + 1)
+        is_estimated |= count > 0 and len(sizes) > 1
+        steps.update(_spread(count, sizes))
+    return Traffic(dict(steps), unsized, draft_tokens, is_estimated)
+
+
+def _computed_per_counted_token(text: str) -> float:
+    """vLLM's histogram counts the draft tokens that were accepted, but a step computes them all."""
+    drafts, proposed, accepted = (
+        sum(value for _, value in _samples(text, f"{_SPECULATION}{name}_total"))
+        for name in ("drafts", "draft_tokens", "accepted_tokens")
+    )
+    return (drafts + proposed) / (drafts + accepted) if drafts else 1
+
+
+def _spread(count: int, sizes: range) -> dict[int, int]:
+    """As evenly as whole steps allow. The largest size always gets one, so a plan covers the whole bucket."""
+    return {size: count * (i + 1) // len(sizes) - count * i // len(sizes) for i, size in enumerate(sizes)}
+
+
+def _buckets(text: str, histogram: str) -> dict[float, int]:
+    """The steps in each bucket, by its upper bound, for all engines together."""
+    at_most: dict[float, int] = Counter()
+    for labels, value in _samples(text, f"{histogram}_bucket"):
+        if not re.fullmatch(r"\+Inf|\d{1,9}(\.\d+)?(e\+?0?\d)?", labels.get("le", "")):
+            raise TrafficError(f"its {histogram} histogram has a bucket with no usable bound: {labels}")
+        at_most[float(labels["le"])] += value
     bounds = sorted(at_most)
     counts = [b - a for a, b in itertools.pairwise([0, *(at_most[bound] for bound in bounds)])]
-    if bounds[-1] != math.inf or min(counts) < 0:
-        raise TrafficError(f"its {HISTOGRAM} histogram is cut short")
-    return Traffic({int(bound): count for bound, count in zip(bounds[:-1], counts, strict=False)}, counts[-1])
+    if bounds and (bounds[-1] != math.inf or min(counts) < 0):
+        raise TrafficError(f"its {histogram} histogram is cut short")
+    return dict(zip(bounds, counts, strict=True))
+
+
+def _samples(text: str, name: str) -> list[tuple[dict[str, Any], int]]:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    lines = [line.strip() for line in text.splitlines() if line.lstrip().startswith(name)]
+    try:
+        families = text_string_to_metric_families("\n".join(lines))
+        samples = [(sample.labels, int(sample.value)) for family in families for sample in family.samples]
+        if any(value < 0 for _, value in samples):
+            raise ValueError("a count is negative")
+    except (ValueError, IndexError, OverflowError) as error:
+        raise TrafficError(f"its metric {name} is malformed or cut short: {error}") from error
+    return samples
 
 
 def _from_csv(text: str) -> Traffic:

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import ANY
 
 import pytest
 
@@ -13,13 +14,26 @@ ascend_compile_batch_tokens_bucket{le="5.0"} 1230.0
 ascend_compile_batch_tokens_bucket{le="17.0"} 1630.0
 ascend_compile_batch_tokens_bucket{le="+Inf"} 1630.0
 """
+STOCK = "# TYPE vllm:iteration_tokens_total histogram\n" + "".join(
+    f'vllm:iteration_tokens_total_bucket{{engine="{engine}",le="{bound}"}} {count}\n'
+    for engine in (0, 1)
+    for bound, count in {"1.0": 50, "8.0": 50, "16.0": 450, "1024.0": 450, "2048.0": 460, "+Inf": 461}.items()
+)
+SPECULATION = """vllm:spec_decode_num_drafts_total{engine="0"} 100.0
+vllm:spec_decode_num_draft_tokens_total{engine="0"} 200.0
+vllm:spec_decode_num_accepted_tokens_total{engine="0"} 50.0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{engine="0",position="0"} 40.0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{engine="0",position="1"} 10.0
+"""
 ANSWER = {
     "format": 1,
     "sizes": [3, 17],
     "steps": 1630,
     "before": {"sizes": 51, "padded_tokens": 4090, "waste": 4090 / 14640, "uncaptured_steps": 0},
     "after": {"sizes": 2, "padded_tokens": 360, "waste": 360 / 10910, "uncaptured_steps": 0},
-    "flag": "-cc.cudagraph_capture_sizes='[3,17]'",
+    "flag": "-cc.prefill_cudagraph_capture_token_sizes='[3,17]' "
+    "-cc.decode_cudagraph_capture_request_sizes='[3,17]'",
+    "notes": [ANY],
 }
 
 
@@ -38,6 +52,7 @@ def plan(tmp_path, capsys):
     [
         CLEAN,
         SCRAPE,
+        STOCK + SCRAPE,
         SCRAPE.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace(",", ";"),
@@ -72,8 +87,16 @@ def test_a_file_as_people_save_it_gives_the_clean_answer(plan, content):
         (CLEAN.replace("5,", "0,"), "line 3: a batch has 1 to"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("600,5\n", "raise --max-size"),
-        ("# HELP other x\nother 1\n", "no ascend_compile_batch_tokens histogram"),
+        (
+            "# HELP other x\nother 1\n",
+            "no ascend_compile_batch_tokens or vllm:iteration_tokens_total histogram",
+        ),
         (SCRAPE.rpartition("ascend")[0], "cut short"),
+        (STOCK[:-60], "cut short"),
+        (STOCK[:-4], "cut short"),
+        (STOCK.replace("16.0", "nan"), "no usable bound"),
+        (STOCK.replace(" 461", " NaN"), "malformed"),
+        (STOCK + SPECULATION.replace("50.0", "-100"), "negative"),
         pytest.param(b"1,1\n" * (5 << 20), "larger than 16 MiB", id="huge"),
     ],
 )
@@ -87,13 +110,42 @@ def test_a_missing_file_is_named(tmp_path, capsys):
     assert "absent.csv" in capsys.readouterr().err
 
 
-def test_the_table_has_the_waste_and_the_flag(plan):
+def test_the_table_has_the_waste_of_captured_steps_only(plan):
     _, out, _ = plan(CLEAN + "900,7\n", "--multiple-of", "4", "--current", "32")
-    advice = "Use this in place of your own capture sizes, since vLLM joins two lists:"
-    assert [line.split() for line in out.splitlines()[3:]] == [
-        ["before", "1", "41610", "71.2%", "7"],
-        ["after", "2", "2850", "14.5%", "7"],
-        [],
-        advice.split(),
-        ["-cc.cudagraph_capture_sizes='[4,20]'"],
+    assert [line.split() for line in out.splitlines()[3:5]] == [
+        ["before", "1", "41610", "79.8%", "7"],
+        ["after", "2", "2850", "21.3%", "7"],
     ]
+    assert "token_sizes='[4,20]'" in out.splitlines()[-1] and "--draft-tokens" in out
+
+
+def test_a_stock_servers_wide_buckets_are_spread_and_called_an_estimate(plan):
+    result = json.loads(plan(STOCK, "--json", "--budget=3")[1])
+    assert (result["sizes"], result["steps"], result["after"]["uncaptured_steps"]) == ([1, 12, 16], 922, 22)
+    assert result["before"]["padded_tokens"] == 100 * sum(range(8)) and "estimates" in result["notes"][0]
+
+
+def test_a_stock_server_counts_only_the_drafts_that_it_accepted(plan):
+    """A request computes 3 tokens in a step, and gains 1.5."""
+    result = json.loads(plan(STOCK + SPECULATION, "--json", "--decode-only")[1])
+    assert result["sizes"][-1] == 33 and result["flag"].endswith(",11]'")
+
+
+def test_decode_only_graphs_count_requests_and_cover_a_full_batch(plan):
+    flags = "--json", "--decode-only", "--max-num-seqs=8", "--draft-tokens=1"
+    result = json.loads(plan("2,10\n6,100\n7,1000\n100,1000\n", *flags)[1])
+    assert result["flag"] == (
+        "-cc.cudagraph_mode=FULL_DECODE_ONLY -cc.decode_cudagraph_capture_request_sizes='[3,8]'"
+    )
+    assert result["before"] == {
+        "sizes": 5,
+        "padded_tokens": 200,
+        "waste": 200 / 820,
+        "uncaptured_steps": 2000,
+    }
+    assert result["notes"] == []
+    assert "can be a decode step" in plan("100,1\n", *flags)[2]
+
+
+def test_no_decode_size_is_above_the_schedulers_limit(plan):
+    assert json.loads(plan(CLEAN, "--json", "--max-num-seqs=8")[1])["flag"].endswith("request_sizes='[3,8]'")

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from ascend_compile.cli.comparison import Comparison
 from ascend_compile.cli.logits import largest_error
+from ascend_compile.cli.verify_batches import Batcher
 from tests.commands import ascend_compile, run
 from tests.workloads import slow
 from tools.forked import private_vllm_cache
@@ -14,11 +16,12 @@ TINY = ["--dtype=float32", "--skip-tokenizer-init", "--max-num-seqs=8", "--kv-ca
 TINY += ["-cc.inductor_compile_config.ascend_compile.self_check=false"]
 
 
-def verify(folder, plant, sizes="-cc.cudagraph_capture_sizes=[2,4,8]"):
+def verify(folder, plant, *sizes, **env):
+    sizes = sizes or ["-cc.cudagraph_capture_sizes=[2,4,8]"]
     model, extension = write_tiny_model("qwen3", folder / "model"), f"tests.planted.{plant}.Extension"
-    arguments = model, "-O3", *TINY, f"--worker-extension-cls={extension}", sizes, "--json"
+    arguments = model, "-O3", *TINY, f"--worker-extension-cls={extension}", *sizes, "--json"
     return ascend_compile(
-        "verify", *arguments, cwd=folder, VLLM_CACHE_ROOT=private_vllm_cache(folder / "cache")
+        "verify", *arguments, cwd=folder, VLLM_CACHE_ROOT=private_vllm_cache(folder / "cache"), **env
     )
 
 
@@ -46,10 +49,18 @@ def test_a_stale_graph_is_named_and_its_flag_cures_it(tmp_path):
 
 
 @slow
+def test_a_stale_graph_that_no_prompt_reaches_is_named(tmp_path):
+    flags = "--max-num-seqs=24", "-cc.cudagraph_capture_sizes=[16,24]"
+    result = verify(tmp_path, "stale_graph", *flags, STALE_TOKENS="24").json
+    assert (result["fault"]["mode"], result["fault"]["tokens"], result["graphs_not_run"]) == ("FULL", 24, [])
+
+
+@slow
 @pytest.mark.parametrize("model", [REAL_MODEL, MOE_MODEL])
 def test_a_healthy_bf16_model_raises_no_alarm(tmp_path, model):
     done = ascend_compile("verify", model, "-O3", "--max-model-len=256", "--max-num-seqs=8", cwd=tmp_path)
     assert done.status == 0 and "agrees with -O0" in done.out and "bfloat16" in done.out, done.out
+    assert "No batch reached" not in done.out
     assert not list(tmp_path.iterdir())
 
 
@@ -61,6 +72,42 @@ def test_a_healthy_bf16_model_raises_no_alarm(tmp_path, model):
 def test_bad_prompts_are_refused_before_an_engine_starts(tmp_path, content, cause):
     (tmp_path / "prompts").write_bytes(content)
     assert cause in ascend_compile("verify", "any", "--prompts", tmp_path / "prompts").refusal()
+
+
+BATCHER = Batcher(range(100, 200), most_requests=8, longest_request=32, most_step_tokens=64)
+PROMPTS = [(i, i + 1) for i in range(7)]
+
+
+def distance(logits_of, prompts=PROMPTS):
+    """`logits_of(batch, row)` gives wrong logits, or None for the right ones."""
+
+    def run(batch, wrong=logits_of):
+        return [[(1, wrong(batch, row) or [0.0, 2.0])] for row in range(len(batch))]
+
+    batches = BATCHER.of_prompts(prompts)
+    return Comparison(batches, lambda batch: run(batch, lambda *_: None), BATCHER.stand_ins, 0.2).distance(
+        run
+    )
+
+
+@pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]])
+def test_one_unusual_prompt_is_reported_but_is_no_alarm_even_alone_in_its_batch(prompts):
+    found = distance(lambda batch, row: batch[row] == PROMPTS[0] and [1.0, 1.0], prompts)
+    assert (found.error, found.unusual) == (0, {PROMPTS[0]: 1})
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda batch, row: len(batch) == 1 and [1.0, 1.0],
+        lambda batch, row: (len(batch), row) == (7, 6) and [1.0, 1.0],
+        lambda batch, row: batch[row] in PROMPTS[:4] and [1.0, 1.0],
+        lambda batch, row: batch[row] == PROMPTS[0] and [math.nan, 1.0],
+    ],
+    ids=["one graph", "one row", "most prompts", "one NaN"],
+)
+def test_a_fault_is_not_taken_for_an_unusual_prompt(fault):
+    assert distance(fault).error >= 1
 
 
 def test_steps_after_a_tie_do_not_count_and_nan_always_does():

@@ -4,6 +4,7 @@ import random
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ascend_compile.devices.arithmetic import COMPUTES_NOTHING, computes
 from ascend_compile.files import InputError
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
@@ -23,16 +24,18 @@ class VerifiedEngine(OfflineEngine):
         if as_reference:
             args.optimization_level, args.compilation_config = 0, CompilationConfig()
         super().__init__(args)
+        if not self.in_workers(_computes):
+            raise InputError(f"there are no logits to compare: {COMPUTES_NOTHING}")
         if not self.in_workers(_has_graph_managers):
             raise InputError("verify needs vLLM's second model runner, which this vllm-ascend does not use")
 
     def describe(self) -> dict[str, Any]:
-        model = self.config.model_config
+        model, scheduler = self.config.model_config, self.config.scheduler_config
         return {
             "dtype": str(model.dtype).removeprefix("torch."),
             "level": int(self.config.optimization_level),
-            "most_requests": self.config.scheduler_config.max_num_seqs,
-            "most_tokens": model.max_model_len,
+            "limits": (scheduler.max_num_seqs, model.max_model_len, scheduler.max_num_batched_tokens),
+            "tokens_per_decode": compat.query_length(self.config),
             "config": model.hf_config.to_json_string(use_diff=False),
             "plugins": [self.config.parallel_config.worker_extension_cls.rpartition(".")[0]],
         }
@@ -48,14 +51,19 @@ class VerifiedEngine(OfflineEngine):
 
     def switch(self, action: str, *args: Collection[Any] | None) -> Any:
         """Calls a method of every worker's `Switches`."""
-        return self.in_workers(_switch, action, *args)
+        return self.in_workers(switch, action, *args)
 
 
 def _has_graph_managers(worker: Worker) -> bool:
     return compat.has_graph_managers(worker.model_runner)
 
 
-def _switch(worker: Worker, action: str, *args: Any) -> Any:
+def _computes(worker: Worker) -> bool:
+    return computes(worker.device)
+
+
+def switch(worker: Worker, action: str, *args: Any) -> Any:
+    """Calls a method of this worker's `Switches`."""
     from ascend_compile.platform.commands.verify_worker import Switches
 
     if not hasattr(worker, "ascend_compile_switches"):

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.reproducer import whole_graph, write_case
 from ascend_compile.fx.fragment import Fragment
+from ascend_compile.platform import compat
 from ascend_compile.platform.patching import apply, patch
 from ascend_compile.platform.session import Session
 
@@ -37,6 +38,15 @@ class Switches:
         """The graphs that ran, in order of first use, and all that were captured."""
         captured = [(g.mode, g.tokens or 0) for g in self._session.report.graphs if g.model == "target"]
         return list(self.used), list(dict.fromkeys(captured))
+
+    def sizes(self) -> tuple[list[int], list[int]]:
+        """The tokens of the mixed graphs and the requests of the decode graphs, of the kinds in use."""
+        config = self._session.vllm_config.compilation_config
+        mode, (mixed, decode) = config.cudagraph_mode, compat.capture_sizes(config)
+        return (
+            [] if mode.mixed_mode() == CUDAGraphMode.NONE else mixed,
+            decode if mode.separate_routine() else [],
+        )
 
     def allow_rewrites(self, allowed: Collection[RewriteSite] | None) -> list[RewriteSite]:
         """Compiles again, and returns the rewrites that were made, in the pipeline's order."""
