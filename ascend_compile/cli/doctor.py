@@ -1,91 +1,98 @@
-"""Print versions and the active platform, and run every kernel against its reference on this machine."""
+"""Check this machine's versions and kernels. With a model, also start it, and say whether it will serve."""
 
 import argparse
-import contextlib
-import dataclasses
-import importlib.metadata
-import importlib.util
 import json
-import os
-import sys
-from collections.abc import Iterator
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from ascend_compile.cli.terminal import print_table
-from ascend_compile.options import OptionError
+from ascend_compile.cli import machine
+from ascend_compile.cli.remote import EngineError, Remote
+from ascend_compile.cli.terminal import print_table, progress
+from ascend_compile.files import InputError
 
 FORMAT = 1
-_PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "triton-ascend")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=("ascend", "host"), help="default: ascend if there is an NPU")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a folder or a hub name. vLLM's engine flags may follow it"
+    )
+    parser.add_argument(
+        "--device", choices=("ascend", "host"), help="without a model (default: ascend if there is an NPU)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    with _stdout_to_stderr():
-        result = _examine(args.device)
+    if args.model and args.device:
+        raise InputError("--device is for use without a model. A model runs where vLLM puts it")
+    if args.engine_flags and not args.model:
+        raise InputError(f"unrecognized arguments: {' '.join(args.engine_flags)}")
+    found = _with_model(args) if args.model else machine.examine(args.device)
+    findings = _findings(found)
+    result = {"format": FORMAT, **found, "findings": findings}
     if args.json:
         print(json.dumps(result, indent=1))
     else:
-        _print(result)
-    return int(any(row["status"] in ("failed", "faulted") for row in result["kernels"]))
+        _print_machine(result)
+        if args.model:
+            _print_model(result["model"])
+        print("", *findings or [_all_is_well(result)], sep="\n")
+    return bool(findings)
 
 
-def _examine(wanted: str | None) -> dict[str, Any]:
-    import torch
-
-    from ascend_compile import devices
-    from ascend_compile.backend.catalogue import catalogue
-    from ascend_compile.devices.survey import survey
-    from ascend_compile.platform import selection
-
-    platform = selection.describe_platform() if importlib.util.find_spec("vllm") else "vLLM is not installed"
-    has_npu = hasattr(torch, "npu") and torch.npu.is_available()
-    if wanted == "ascend" and not has_npu:
-        raise OptionError("--device ascend needs torch_npu and an NPU, and this machine has no working pair")
-    where = torch.device("npu", 0) if has_npu and wanted != "host" else torch.device("cpu")
-    if where.type == "npu" and importlib.util.find_spec("vllm_ascend"):
-        from ascend_compile.platform.ascend.integration import load_kernels
-
-        load_kernels()
-    device = devices.for_tensors(where, catalogue().kernels)
-    assert device
-    rows = []
-    for row in survey(device):
-        print(f"checked {row.kernel}", file=sys.stderr)
-        rows.append(dataclasses.asdict(row))
-    versions = {name: _version(name) for name in _PACKAGES}
-    return {
-        "format": FORMAT,
-        "versions": versions,
-        "platform": platform,
-        "device": device.name,
-        "kernels": rows,
-    }
+def _with_model(args: argparse.Namespace) -> dict[str, Any]:
+    with Remote("doctor:ExaminedModel", args.model, args.engine_flags) as engine:
+        # In a process that ends, so that it holds none of the device's memory when the engine starts.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found = pool.submit(machine.examine, None).result()
+        model: dict[str, Any] = {"name": args.model, "serves": False, "failure": None}
+        steps = {"start": "Starting the engine", "serve": "Running overlapping requests"}
+        for step, doing in steps.items():
+            try:
+                with progress(doing):
+                    model |= engine.call(step, found["computes"])
+            except EngineError as error:
+                model["failure"] = f"{doing}, {error}"
+                break
+        else:
+            model["serves"] = True if found["computes"] else None
+    return {**found, "model": model}
 
 
-def _version(package: str) -> str | None:
-    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+def _findings(result: dict[str, Any]) -> list[str]:
+    from ascend_compile.devices.arithmetic import COMPUTES_NOTHING
+
+    model, findings = result.get("model", {}), []
+    rows = [*result["kernels"], *model.get("kernels", [])]
+    if wrong := sorted({row["kernel"] for row in rows if row["status"] in ("failed", "faulted")}):
+        findings.append(
+            f"These kernels failed: {', '.join(wrong)}. A server leaves out any that fails its self-check.\n"
+            "Check that torch_npu matches your CANN, and send us the output of this command with --json."
+        )
+    if not result["computes"]:
+        findings.append(f"No result could be checked: {COMPUTES_NOTHING}.")
+    if model.get("failure"):
+        findings.append(
+            f"{model['name']} will not serve. {model['failure']}\n"
+            "With ASCEND_COMPILE=off, this command tries the same without ascend_compile."
+        )
+    elif findings and model.get("serves"):
+        findings.append(f"{model['name']} will still serve.")
+    return findings
 
 
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keeps the logs of vLLM and CANN off the standard output, which is for our result."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+def _all_is_well(result: dict[str, Any]) -> str:
+    if not (model := result.get("model")):
+        return "No kernel failed. `ascend-compile doctor MODEL` also tries a model."
+    return f"{model['name']} will serve{'' if model['summary'] else ', without ascend_compile'}."
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print_machine(result: dict[str, Any]) -> None:
     facts = {**result["versions"], "platform": result["platform"], "device": result["device"]}
-    print_table(((name, value or "not installed") for name, value in facts.items()), text=(0, 1))
+    if result["chip"]:
+        facts["device"] += f" ({result['chip']})"
+    print_table(((name, value or "not found") for name, value in facts.items()), text=(0, 1))
     rows = [("kernel", "status", "error", "speed-up", "")]
     for row in result["kernels"]:
         error = "" if row["error"] is None else f"{row['error']:.2f}"
@@ -94,4 +101,28 @@ def _print(result: dict[str, Any]) -> None:
         rows.append((row["kernel"], row["status"], error, speedup, "; ".join(filter(None, notes))))
     print()
     print_table(rows, text=(0, 1, 4))
-    print("\nThe error is a share of the tolerance: up to 1 passes. The speed-up is over the unfused ops.")
+    if result["computes"]:
+        print(
+            "\nThe error is a share of the tolerance: up to 1 passes. The speed-up is over the unfused ops."
+        )
+
+
+def _print_model(model: dict[str, Any]) -> None:
+    if "start_seconds" not in model:
+        return
+    print(
+        f"\n{model['architecture']} in {model['dtype']} started at -O{model['level']} "
+        f"in {model['start_seconds']:.0f} s."
+    )
+    if model["summary"]:
+        print(model["summary"])
+    if model["kernels"]:
+        rows = [("kernel", "at this model's shape", "status", "")]
+        for row in model["kernels"]:
+            shape = next(iter(row["shapes"].values()), "")
+            rows.append((row["kernel"], str(shape), row["status"], row["reason"] or ""))
+        print("\nThe self-check tried each kernel that ascend_compile put in place of the model's own:")
+        print_table(dict.fromkeys(rows), text=range(4))
+    if "requests" in model:
+        graphs = "" if model["graphs_run"] is None else f", and replayed {len(model['graphs_run'])} graphs"
+        print(f"\n{model['requests']} overlapping requests finished in {model['steps']} steps{graphs}.")

@@ -34,4 +34,7 @@ def print_table(rows: Iterable[Sequence[Any]], text: Collection[int] = (0,)) -> 
         table.add_row(*map(str, row))
     for i, column in enumerate(table.columns):
         column.justify = "left" if i in text else "right"
-    Console(width=10_000, markup=False, emoji=False, highlight=False).print(table)
+    console = Console(width=10_000, markup=False, emoji=False, highlight=False)
+    with console.capture() as captured:
+        console.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")

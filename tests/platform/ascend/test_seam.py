@@ -234,14 +234,16 @@ def test_vllm_serve(tmp_path):
 
 
 def test_doctor_calls_every_kernel_through_torch_npu(tmp_path):
-    """Nothing here computes, so each kernel must be found wrong, and none may fail to launch."""
+    """Nothing here computes, so doctor must say that, and no kernel may fail to launch."""
     done = subprocess.run(
         ["ascend-compile", "doctor", "--json"], cwd=tmp_path, capture_output=True, text=True
     )
     result = json.loads(done.stdout)
     assert (done.returncode, result["platform"], result["device"]) == (1, "ascend", "Ascend A2")
     tried = [row for row in result["kernels"] if row["status"] != "skipped"]
-    assert len(tried) == 17 and [row for row in tried if "times the tolerance" not in row["reason"]] == []
+    assert len(tried) == 17 and [row for row in tried if row["status"] != "launched"] == []
+    assert len(result["findings"]) == 1 and "computes nothing" in result["findings"][0]
+    assert result["versions"]["CANN"] and result["versions"]["driver"] and "910B" in result["chip"]
 
 
 def test_dump_shows_the_kernels_of_two_ranks_with_no_weights(tmp_path):

@@ -1,0 +1,120 @@
+"""Starts a model as a server would, and runs overlapping requests, for `ascend-compile doctor MODEL`."""
+
+import dataclasses
+import math
+import os
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from ascend_compile.backend.kernel_checks import KernelCheck
+from ascend_compile.ops import Layout
+from ascend_compile.platform import compat
+from ascend_compile.platform.commands.engine import OfflineEngine
+from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+from ascend_compile.platform.commands.verify import switch
+from ascend_compile.platform.selection import active_platform
+from ascend_compile.platform.vllm_types import Worker
+
+# The step at which a request arrives, the tokens of its prompt, and those of its answer. Prompts join
+# decodes, batches need padding, and the long request crosses into a second KV block of 128 tokens.
+_REQUESTS = ((0, 5, 14), (2, 1, 6), (3, 3, 9), (5, 124, 8), (6, 18, 5), (6, 2, 10), (9, 7, 4))
+
+
+class ExaminedModel:
+    """Checks the flags at once, and touches the device only when it is started."""
+
+    def __init__(self, model: str, flags: Sequence[str]) -> None:
+        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a stored verdict would shorten the self-check
+        self._args = parse_engine_flags(model, flags)
+        self._engine: OfflineEngine | None = None
+
+    def start(self, device_computes: bool) -> dict[str, Any]:
+        """Gives the model's description, and what the start found."""
+        if active_platform() and not device_computes:
+            our_options(self._args)["self_check"] = False  # it would turn every kernel off
+        self._engine = engine = OfflineEngine(self._args)
+        model, parallel = engine.config.model_config, engine.config.parallel_config
+        return {
+            "architecture": model.architecture,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "quantization": model.quantization,
+            "tensor_parallel_size": parallel.tensor_parallel_size,
+            "level": int(engine.config.optimization_level),
+            "start_seconds": round(engine.start_seconds, 1),
+            **engine.in_workers(_findings),
+        }
+
+    def serve(self, device_computes: bool) -> dict[str, Any]:
+        """Gives what ran, and raises if an answer is cut short or a logit is not finite."""
+        engine = self._engine
+        assert engine
+        model, tokens = engine.config.model_config, random.Random(0)
+        engine.in_workers(_graphs_run)
+        waiting, wanted, answers, step = list(_REQUESTS), dict[str, int](), dict[str, Any](), 0
+        while waiting or engine.engine.has_unfinished_requests():
+            while waiting and waiting[0][0] <= step:
+                _, length, count = waiting.pop(0)
+                count = min(count, model.max_model_len // 2)
+                prompt = tokens.choices(
+                    range(model.get_vocab_size()), k=min(length, model.max_model_len - count)
+                )
+                (name,) = engine.submit([prompt], count, logprobs=0 if device_computes else None)
+                wanted[name] = count
+            if engine.engine.has_unfinished_requests():
+                answers |= {output.request_id: output.outputs[0] for output in engine.engine.step()}
+            step += 1
+        for name, count in wanted.items():
+            _require_whole(answers[name], count)
+        return {"requests": len(wanted), "steps": step, "graphs_run": engine.in_workers(_graphs_run)}
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+
+
+def _require_whole(answer: Any, count: int) -> None:
+    if len(answer.token_ids) != count:
+        raise RuntimeError(
+            f"a request got {len(answer.token_ids)} of {count} tokens ({answer.finish_reason})"
+        )
+    if not all(math.isfinite(token.logprob) for step in answer.logprobs or () for token in step.values()):
+        raise RuntimeError(
+            "a request got logits that are not finite; `ascend-compile verify` finds the cause"
+        )
+
+
+def _findings(worker: Worker) -> dict[str, Any]:
+    if not hasattr(worker, "ascend_compile"):
+        return {"summary": None, "settings": [], "kernels": [], "timings": []}
+    session = worker.ascend_compile.session
+    report, kernels = session.report, {}
+    for check, failure in session.compiler.verdicts():
+        status = "passed" if not failure else "slower" if "was slower" in failure else "failed"
+        kernels[check.kernel, str(_shapes(check))] = {
+            "rule": check.rule,
+            "kernel": check.kernel,
+            "shapes": _shapes(check),
+            "tokens": [case.tokens for case in check.cases],
+            "status": status,
+            "reason": failure,
+        }
+    return {
+        "summary": report.summary(),
+        "settings": [dataclasses.asdict(each) for each in report.settings if each.reason],
+        "kernels": list(kernels.values()),
+        "timings": [dataclasses.asdict(each) for each in report.timings],
+    }
+
+
+def _shapes(check: KernelCheck) -> dict[str, list[int]]:
+    """At the first of the check's batch sizes."""
+    layouts = check.cases[0].layouts
+    return {name: list(value.shape) for name, value in layouts.items() if isinstance(value, Layout)}
+
+
+def _graphs_run(worker: Worker) -> list[dict[str, Any]] | None:
+    """Since the first call. None where we are off, or vLLM's first model runner is in use."""
+    if not (hasattr(worker, "ascend_compile") and compat.has_graph_managers(worker.model_runner)):
+        return None
+    return [{"mode": mode, "tokens": tokens} for mode, tokens in sorted(switch(worker, "graphs")[0])]
