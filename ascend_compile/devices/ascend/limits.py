@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -16,8 +17,8 @@ NOT_310P = (A2, A3, A950)
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
 
-# By the last words of what a limit measures. A count of things, or a name that ends in its unit, needs none.
-_UNITS = {"buffer": "bytes", "batch": "tokens", **dict.fromkeys(("dimension", "size", "of q"), "elements")}
+# By the name of what a limit measures. A count of things, or a name that ends in its unit, needs none.
+_UNITS = {"buffer$": "bytes", "smallest batch": "tokens", "(dimension|size)$|^the width": "elements"}
 
 Measure = Callable[[Args, Site], Any]
 """Reads one property of a use of a kernel. It gives None where that is not known at compile time."""
@@ -66,7 +67,7 @@ def _limit(
 
 
 def _amount(what: str, number: int) -> str:
-    return " ".join([str(number), *(unit for ending, unit in _UNITS.items() if what.endswith(ending))])
+    return " ".join([str(number), *(unit for name, unit in _UNITS.items() if re.search(name, what))])
 
 
 def at_most(what: str, measure: Measure, most: int) -> Limit:

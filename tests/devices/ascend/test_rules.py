@@ -185,8 +185,18 @@ def test_one_kernel(ascend, kernel, function, make_args):
     [
         ("static", 4096, "npu::npu_swiglu_quant", ""),
         ("dynamic", 4096, "npu::npu_dequant_swiglu_quant", ""),
-        ("static", 25600, "npu::npu_swiglu", "is 51200, and must be at most 8192 elements"),
-        ("dynamic", 96, "npu::npu_swiglu", "the last dimension is 192, and must be a multiple of 128"),
+        (
+            "static",
+            25600,
+            "npu::npu_swiglu",
+            "the last dimension is 51200, and must be at most 8192 elements",
+        ),
+        (
+            "dynamic",
+            96,
+            "npu::npu_swiglu",
+            "the last dimension is 192, and must be a multiple of 128 elements",
+        ),
     ],
 )
 def test_swiglu_quant(ascend, scheme, width, kernel, limit):
