@@ -20,7 +20,7 @@ LAYERS = [
     {"passes", "devices", "cache", "viewer"},
     {"fx", "graph_capture"},
     {"options", "report", "ops", "upstream"},
-    {"files", "__init__"},
+    {"files", "timing", "__init__"},
 ]
 PLATFORM_LAYERS = [
     {"commands"},

@@ -1,0 +1,162 @@
+"""What a launch must do, from its kernel's name and its tensors: its kind, the bytes to move, the FLOPs."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# The first match counts. CANN, torch_npu and ATen spell a kernel alike, but for case and underscores.
+_KINDS = {
+    "collectives": r"hccl|distribute(dispatch|combine)|^(allreduce|allgather|reducescatter|alltoall)$",
+    "experts": r"groupedmatmul|dispatchffn|megamoe",
+    "matmul": r"matmul|gemm$|^(add|b|baddb)?mm(weightnz)?$|^linear$|^mm(all|reduce)|^mlapr",
+    "attention": r"attention(?!update)|lightningindexer",
+    "triton": r"^triton",
+    "norms": r"norm(?!al)|rope|rotary|glu|gelumul|recurrent|conv1d",
+    "quantisation": r"quant",
+    "elementwise": r"^(inplace)?(adds?|subs?|muls?|divs?|neg|(dtype)?cast|to|(to)?copy|clone|fill\w*|zeros?"
+    r"|ones?|sigmoid|silu|gelu|tanh|exp|r?sqrt|pow\w*|clamp\w*|s?where|greater|(eq|ne|[gl][et])(scalar|tensor)?"
+    r"|(logical|bitwise)\w+|maskedfill\w*|arange|mem(cpy|set)async|reducesum|sum|mean|m(in|ax)imum)$"
+    r"|stridedcopy|slice|contiguous|^(con)?catd?$|^stack$|^repeat",
+    "indexing": r"index|gather|scatter|embedding|transpose|viewcopy|^moe",
+}
+_RECURRENT = r"recurrent|conv1d|selective|deltarule"
+_ROUTED = r"^moe|dequantswiglu"
+_STRIDED_COPY = "cann:Copy"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One tensor of a launch."""
+
+    sizes: Sequence[int]
+    itemsize: int
+    is_table: bool = False
+    """A kernel may read only some of its rows, as with a KV cache or an embedding table."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.itemsize
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a decode step's tensors hold, which their shapes do not tell."""
+
+    requests: int
+    context: int
+    """The tokens that each request attends to."""
+    routed_tokens: int = 0
+    """The tokens of all data-parallel ranks, which share the experts."""
+    experts: int = 0
+    picks: int = 0
+    """The experts that one token goes to."""
+    expert_ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Work:
+    """One launch, as the time model sees it."""
+
+    kind: str
+    nbytes: float
+    """To and from memory or, for a collective, over the links."""
+    flops: float = 0
+    is_int8: bool = False
+    ranks: int = 1
+    rows: int | None = None
+    """Of a kernel that gives whole rows to each core."""
+
+
+def kind_of(kernel: str) -> str:
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, _plain(kernel))), "other")
+
+
+def work_of(kernel: str, operands: Sequence[Operand], load: Load | None = None, ranks: int = 1) -> Work:
+    """Without a `load`, no table counts for more than the launch's largest other tensor."""
+    kind, operands = kind_of(kernel), [operand for operand in operands if operand.nbytes]
+    matrices = [operand for operand in operands if len(operand.sizes) > 1]
+    if kind == "collectives":
+        return _collective(_plain(kernel), operands, load, ranks)
+    if kind == "matmul" and len(matrices) > 1:
+        return _matmul(operands, matrices)
+    if kind == "experts" and len(matrices) > 1:
+        return _experts(matrices, load)
+    if kind == "attention" and load:
+        return _attention(operands, load)
+    rows = math.prod(matrices[0].sizes[:-1]) if kind in ("norms", "quantisation") and matrices else None
+    return Work(kind, _bytes_of_a_vector_kernel(_plain(kernel), operands, load), rows=rows)
+
+
+def _plain(kernel: str) -> str:
+    if kernel == _STRIDED_COPY:
+        return "stridedcopy"
+    if kernel.startswith("triton:"):  # its author's words say nothing of how it runs
+        return "tritonrecurrent" if re.search(_RECURRENT, kernel.replace("_", "")) else "triton"
+    return re.sub(r"^(aclnn|aclrt|npu)|v\d+$", "", kernel.rpartition(":")[2].lower().replace("_", ""))
+
+
+def _bytes_of_a_vector_kernel(name: str, operands: Sequence[Operand], load: Load | None) -> float:
+    plain = [operand for operand in operands if not operand.is_table]
+    tables = [operand for operand in operands if operand.is_table]
+    # These buffers have room for the worst routing, and the kernel visits the rows in use.
+    rows = load.routed_tokens * load.picks if load and load.picks and re.search(_ROUTED, name) else math.inf
+    sizes = [_bytes_of_rows(operand, rows) for operand in plain]
+    if load and re.search(_RECURRENT, name):  # each request's state is read and written
+        return sum(sizes) + sum(2 * _bytes_of_rows(table, load.requests) for table in tables)
+    return sum(sizes) + sum(min(table.nbytes, max(sizes, default=0)) for table in tables)
+
+
+def _bytes_of_rows(operand: Operand, rows: float) -> float:
+    return operand.nbytes * (min(rows / operand.sizes[0], 1) if len(operand.sizes) > 1 else 1)
+
+
+def _matmul(operands: Sequence[Operand], matrices: Sequence[Operand]) -> Work:
+    """The sizes of x, the weight and the result multiply to (m k n) squared, however they are laid out."""
+    three = sorted(matrices, key=lambda matrix: math.prod(matrix.sizes))[-3:]
+    batch = three[-1].sizes[0] if all(len(matrix.sizes) == 3 for matrix in three) else 1
+    product = math.prod(math.prod(matrix.sizes) for matrix in three)
+    flops = 2 * math.sqrt(product / batch)
+    is_int8 = matrices[0].itemsize == 1
+    return Work("int8 matmul" if is_int8 else "matmul", sum(x.nbytes for x in operands), flops, is_int8)
+
+
+def _experts(matrices: Sequence[Operand], load: Load | None) -> Work:
+    """Only an expert that some token picks is read. Tokens are taken to pick evenly and independently."""
+    x, *rest = matrices
+    weights = [matrix for matrix in rest if len(matrix.sizes) > 2] or rest
+    rows, share = float(x.sizes[0]), 1.0
+    if load and load.picks:
+        rows = load.routed_tokens * load.picks / load.expert_ranks
+        share = 1 - (1 - load.picks / load.experts) ** load.routed_tokens
+    stored, local = sum(weight.nbytes for weight in weights), weights[0].sizes[0]
+    activations = sum(_bytes_of_rows(matrix, rows) for matrix in matrices if matrix not in weights)
+    flops = 2 * rows * sum(math.prod(weight.sizes) for weight in weights) / local
+    return Work("experts", stored * share + activations, flops, x.itemsize == 1)
+
+
+def _attention(operands: Sequence[Operand], load: Load) -> Work:
+    query, context = operands[0], load.context
+    caches = [operand for operand in operands if operand.is_table and len(operand.sizes) > 2]
+    # Sparse attention is given the positions to read, for each token. Its indexer writes them.
+    for indices in operands[1:-1]:
+        if (
+            len(indices.sizes) == 3
+            and indices.itemsize == 4
+            and tuple(indices.sizes[:2]) == (query.sizes[0], 1)
+        ):
+            context = min(context, indices.sizes[-1]) if indices.sizes[-1] > 1 else context
+    # A paged cache has blocks, then a block's tokens, then a token's values. Some have a 1 in between.
+    per_token = sum(math.prod([n for n in x.sizes[1:] if n > 1][1:]) * x.itemsize for x in caches)
+    nbytes = per_token * context * load.requests + 2 * query.nbytes
+    return Work("attention", nbytes, 4 * math.prod(query.sizes) * context)
+
+
+def _collective(name: str, operands: Sequence[Operand], load: Load | None, ranks: int) -> Work:
+    """A rank sends its share of the buffer to each other one. An all-reduce does that twice."""
+    if "distribute" in name and load and operands:
+        ranks, row = load.expert_ranks, operands[0].sizes[-1] * operands[0].itemsize
+        whole = row * load.picks * max(load.routed_tokens / ranks, 1)
+    else:
+        whole = max((operand.nbytes for operand in operands), default=0) * (2 if "allreduce" in name else 1)
+    return Work("collectives", whole * (ranks - 1) / ranks, ranks=ranks)
