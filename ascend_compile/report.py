@@ -6,14 +6,17 @@ import json
 import operator
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ascend_compile.files import InputError, as_type, read_versioned, write_atomically
+from ascend_compile.timing.step import Comparison, Step, compare
 
 FORMAT = 1
+_STOCK_HAS_A_PASS = ("norm_quant", "qk_norm_rope", "scale_add", "matmul_reduce_scatter")
+"""vllm-ascend's passes for these fire on some models only, and a server cannot tell on which."""
 T = TypeVar("T")
 
 
@@ -47,6 +50,8 @@ class Remark:
     """An estimate of the microseconds that a miss adds to a decode step on an NPU, where a dump can tell."""
     advice: str | None = None
     """What a user can do about a miss."""
+    is_kept: bool = False
+    """The model ran this one kernel already, so it is no gain against stock."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,10 @@ class Memory:
 
 @dataclass
 class Launches:
-    """One pass through the compiled pieces, before and after our work. Only a dump counts them."""
+    """Only a dump counts them. In a report that has `steps`, they are stock's and ours for a whole step.
+
+    Elsewhere stock has not run, and they are one pass through the compiled pieces, as traced and as lowered.
+    """
 
     before: int = 0
     after: int = 0
@@ -118,6 +126,18 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     """Wall time, by what it went on."""
     timings: list[Timing] = field(default_factory=list)
+    steps: list[Comparison] = field(default_factory=list)
+    """Whole decode steps, stock's and ours. Only a dump on the null NPU has them."""
+    is_stock: bool = False
+    caveat: str | None = None
+    """What a preview cannot know."""
+
+    @classmethod
+    def of_stock(cls, model: str | None, device: str, steps: Mapping[tuple[int, int], Step]) -> "Report":
+        """For vllm-ascend alone, which writes none. `steps` go by their tokens and requests."""
+        alone = [compare(*batch, step, step) for batch, step in steps.items()]
+        launches = Launches(alone[0].ours.launches, alone[0].ours.launches)
+        return cls(device, model, launches=launches, steps=alone, is_stock=True)
 
     @contextlib.contextmanager
     def timed(self, what: str) -> Iterator[None]:
@@ -140,17 +160,27 @@ class Report:
 
     def summary(self) -> str:
         def tally(status: str) -> str:
-            counts = self.count(status, lambda remark: [remark.rule])
+            counts = self.count(status, lambda remark: [] if remark.is_kept else [remark.rule])
             rules = ", ".join(f"{rule} {count}" for rule, count in counts.most_common())
             return f"{status} {counts.total()}" + (f" ({rules})" if rules else "")
 
         sizes = Counter(graph.mode for graph in self.graphs)
         captured = " and ".join(f"{count} {mode}" for mode, count in sizes.items()) or "0"
         why = f" ({self.cache.reason})" if self.cache.reason else ""
+        kept = self.count("fused", lambda remark: [remark.rule] * remark.is_kept).total()
         return (
-            f"ascend_compile on {self.device}: {tally('fused')}; {tally('missed')}; "
-            f"captured {captured} sizes; cache {self.cache.status}{why}"
+            f"ascend_compile on {self.device}: {tally('fused')}; "
+            + (f"kept {kept} of stock's own fused kernels; " if kept else "")
+            + f"{tally('missed')}; captured {captured} sizes; cache {self.cache.status}{why}"
+            + self._note_on_stocks_passes()
         )
+
+    def _note_on_stocks_passes(self) -> str:
+        fused = self.count("fused", lambda remark: [] if remark.is_kept else [remark.rule])
+        shared = [rule for rule in fused if rule in _STOCK_HAS_A_PASS]
+        if not (shared and self.device.startswith("Ascend")):
+            return ""
+        return f". Stock may fuse {' and '.join(shared)} too: `ascend-compile estimate` counts the net gain"
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format": FORMAT, **asdict(self)}, indent=1)

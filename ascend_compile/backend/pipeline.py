@@ -68,6 +68,8 @@ class Pipeline:
             launches=history.launches if history else is_launch,
             gate=self.gate,
             exact_results=info.exact_results,
+            chip=self.device.chip,
+            tokens=info.tokens,
         )
         nodes = placeholders(graph)
         written = aliasing.written_owners(graph)
@@ -81,7 +83,7 @@ class Pipeline:
                 remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]
 
         weights = _weights(graph, info) - written if self._runs("fold_weights") else set()
-        context = dataclasses.replace(context, weights=weights, tokens=info.tokens)
+        context = dataclasses.replace(context, weights=weights)
         for name, (rule,) in self._rules("fuse"):
             with step(name, "fused"):
                 remarks += driver.apply(rule, graph, context)

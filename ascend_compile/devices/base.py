@@ -25,6 +25,8 @@ class Device(ABC):
     graph_limit: int | None = None
     """How many captured graphs the device can hold, where that is known."""
     has_stopwatch = False
+    chip = ""
+    """An NPU's family, such as A2. Other devices have none."""
 
     @abstractmethod
     def factors(self) -> Mapping[str, Any]:

@@ -37,8 +37,7 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
                     erase_unused(region)
         except Declined as refusal:
             found = proposal and between(tensor_arguments(proposal.args), filter(None, proposal.results))
-            cost = context.cost(found) if found else None
-            misses.append(Remark(rule.name, "missed", str(refusal), source, cost=cost))
+            misses.append(context.miss(rule.name, str(refusal), source, found or None))
     return misses
 
 

@@ -43,7 +43,9 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
         only = steps[0].target if len(steps) == 1 else None
         if isinstance(only, OpOverload) and context.target.is_best_kernel(op, only):
             if context.target.offers(op):
-                remarks.append(Remark(rule, "fused", None, source, op_name(steps[0]), includes=includes))
+                remarks.append(
+                    Remark(rule, "fused", None, source, op_name(steps[0]), includes=includes, is_kept=True)
+                )
                 note(steps[0], fusion=fusion)
         elif len(steps) > 1 or context.target.offers(op):
             try:
@@ -51,7 +53,7 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
                 kernel = context.target.select(op, args, site)
                 replacement = _trace(kernel, args, val(call)) if kernel.installed else None
             except Declined as refusal:
-                remarks.append(Remark(rule, "missed", str(refusal), source, cost=context.cost(steps)))
+                remarks.append(context.miss(rule, str(refusal), source, steps))
             else:
                 remarks.append(Remark(rule, "fused", None, source, kernel.name, includes=includes))
                 if replacement is None:

@@ -3,7 +3,7 @@
 It returns None where the graph is simply something else, and raises Declined where it nearly matched.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ from ascend_compile.fx.nodes import first_input, is_item, is_launch, val
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Site, Target
 from ascend_compile.passes.matching import Through, is_row_view, skip_views
+from ascend_compile.passes.pricing import missed_us
+from ascend_compile.report import Remark
 
 OPT_IN = 4
 """The level of a rule that only the option `enable` turns on."""
@@ -38,10 +40,15 @@ class Context:
     gate: Gate = open_gate
     exact_results: bool = False
     """Whether the graph's results must keep the strides that they have in eager."""
+    chip: str = ""
 
-    def cost(self, nodes: Iterable[Node]) -> int:
-        """The launches that one kernel in place of these nodes would save."""
-        return max(sum(map(self.launches, nodes)) - 1, 0)
+    def miss(self, rule: str, reason: str, source: str | None, nodes: Sequence[Node] | None) -> Remark:
+        """It costs what one kernel in place of `nodes` would save, if the whole pattern was found."""
+        if nodes is None:
+            return Remark(rule, "missed", reason, source)
+        launches = max(sum(map(self.launches, nodes)) - 1, 0)
+        us = missed_us(nodes, self.launches, self.chip, self.tokens)
+        return Remark(rule, "missed", reason, source, cost=launches, cost_us=us)
 
     def is_weight(self, node: Any) -> bool:
         return isinstance(node, Node) and skip_views(node) in self.weights

@@ -225,7 +225,7 @@ def test_vllm_serve(tmp_path):
             server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("PIECEWISE", "FULL")
         ] == [1, 3]
         assert server.metric("ascend_compile_padded_tokens_total") == 1
-        assert "ascend_compile on Ascend A2: fused 16" in server.output
+        assert "on Ascend A2: fused " in server.output and "of stock's own fused kernels" in server.output
         assert "ascend_compile replaces vllm-ascend's compiler (npugraph_ex)" in server.output
     log = LaunchLog.read(tmp_path)
     assert {"AddRmsNorm", "SwiGlu", "RotaryPositionEmbeddingV2"} <= set(log.piecewise_graphs()[1]) & set(

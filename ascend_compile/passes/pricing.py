@@ -1,0 +1,51 @@
+"""Estimates the time that a missed fusion adds to a decode step on an NPU."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ascend_compile.fx.nodes import op_name, val
+from ascend_compile.fx.sizes import evaluate
+from ascend_compile.timing.chips import CHIPS, launch_us
+from ascend_compile.timing.work import Operand, Work, work_of
+
+_TOKENS = 8
+
+
+def missed_us(
+    nodes: Iterable[Node], launches: Callable[[Node], int], chip: str, tokens: tuple[int, int] | None
+) -> float | None:
+    """One kernel in place of these nodes is taken to cost what the slowest of them does.
+
+    The batch has 8 tokens, or the nearest number that the piece was compiled for.
+    """
+    if chip not in CHIPS:
+        return None
+    batch = tokens and min(max(_TOKENS, tokens[0]), tokens[1])
+    times = []
+    for node in nodes:
+        if count := launches(node):
+            work = _work(node, batch)
+            # The other launches inside an opaque op are mostly copies of its tensors.
+            inner = Work("elementwise", work.nbytes / count)
+            times += [launch_us(each, CHIPS[chip]) for each in (work, *[inner] * (count - 1))]
+    return round(sum(times) - max(times, default=0), 1)
+
+
+def _work(node: Node, batch: int | None) -> Work:
+    def operands(value: object, may_be_tables: bool) -> list[Operand]:
+        # Beside tensors that grow with the batch, a matrix that does not is a weight or a table.
+        return [
+            Operand(
+                [evaluate(size, batch) for size in leaf.shape],
+                leaf.dtype.itemsize,
+                may_be_tables and leaf.ndim > 1 and all(isinstance(size, int) for size in leaf.shape),
+            )
+            for leaf in tree_leaves(value)
+            if isinstance(leaf, Tensor)
+        ]
+
+    inputs = operands([val(source) for source in node.all_input_nodes], may_be_tables=True)
+    return work_of(op_name(node) or str(node.target), inputs + operands(val(node), may_be_tables=False))
