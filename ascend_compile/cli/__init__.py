@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ascend_compile.cli import bench, diff, doctor, dump, plan, upstream, verify
+from ascend_compile.cli import bench, diff, doctor, dump, estimate, plan, upstream, verify
 from ascend_compile.files import InputError
 
 _EXTRAS = {
@@ -19,7 +19,7 @@ _EXTRAS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ascend-compile", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in dump, diff, verify, plan, bench, upstream, doctor:
+    for command in estimate, dump, diff, verify, plan, bench, upstream, doctor:
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False

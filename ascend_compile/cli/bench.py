@@ -6,6 +6,8 @@ import datetime
 import importlib.metadata
 import json
 import math
+import shlex
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -14,12 +16,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ascend_compile.cli.bench_result import FORMAT, Result, chart, print_result, read_result
+from ascend_compile.cli.bench_result import FORMAT, Result, chart, print_result, read_estimates, read_result
+from ascend_compile.cli.counting import has_stand_in_npu
 from ascend_compile.cli.logits import LOGIT_TOLERANCES, typical_error
-from ascend_compile.cli.remote import Remote, add_model_argument
+from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError, write_atomically
+from ascend_compile.timing.chips import CHIPS, chip_of
 
+_BATCHES = 1, 8, 32
+_MOST_TURNS = 1000
 _STEPS, _CONTEXT, _LONG_CONTEXT, _PREFILL = 8, 16, 2000, 512
 
 
@@ -66,6 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, default=Path(), metavar="DIR", help="where the JSON and the chart go"
     )
     parser.add_argument("--compare", type=Path, metavar="JSON", help="an earlier result")
+    parser.add_argument(
+        "--estimate",
+        type=Path,
+        metavar="JSON",
+        help="from `estimate --json`, to print beside the measurement",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -75,7 +87,13 @@ def run(args: argparse.Namespace) -> int:
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise InputError(f"cannot write the result to {out}: {error}") from error
-    result = _Race(args).run()
+    estimates = args.estimate and read_estimates(args.estimate.expanduser(), _CONTEXT)
+    try:
+        result = _Race(args).run()
+    except _ContenderDied as death:
+        print(f"ascend-compile: {death}", file=sys.stderr)
+        return 1
+    result["estimates"] = estimates or result["estimates"]
     stem = out / f"bench_{datetime.datetime.now():%Y%m%d_%H%M%S}"
     write_atomically(stem.with_suffix(".json"), json.dumps(result, indent=1) + "\n")
     write_atomically(stem.with_suffix(".svg"), chart(result))
@@ -83,8 +101,18 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result, indent=1))
     else:
         print_result(result, earlier)
+        if result["baseline"] == _BASELINES["ascend"][0] and not result["estimates"]:
+            flags = shlex.join([args.model, *args.engine_flags])
+            print(
+                "To see the estimate beside these times, pass --estimate with the output of:\n"
+                f"tools/run npu ascend-compile estimate {flags} --context {_CONTEXT} --json"
+            )
         print(f"\n{stem}.json\n{stem}.svg")
     return any(error is None or error > result["tolerance"] for error in result["errors"].values())
+
+
+class _ContenderDied(Exception):
+    """An engine started, and then failed under requests. That is a finding, and no fault of the input."""
 
 
 class _Race:
@@ -93,11 +121,14 @@ class _Race:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
         self._measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._estimates: dict[str, dict[str, list[float]]] = defaultdict(dict)
+        self._computes = True
 
     def run(self) -> Result:
         # Untimed, so that no contender pays for the download, the host's kernels or a cold disk.
         with progress("Loading the model once"), self._start(_OURS["O0"], {}) as first:
             facts = first.call("describe")
+        self._computes, is_stand_in = not facts["is_null"], facts["device"] == "ascend" and has_stand_in_npu()
         baseline, theirs = _BASELINES[facts["device"]]
         chosen = {name: each for name, each in _OURS.items() if name in ("O0", *self._args.only)}
         chosen |= {baseline: theirs} if "baseline" in self._args.only else {}
@@ -106,29 +137,36 @@ class _Race:
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
             engines = {
                 name: stack.enter_context(engine)
-                for name, engine in self._starts(chosen, Path(scratch), facts["is_null"])
+                for name, engine in self._starts(chosen, Path(scratch), is_stand_in)
             }
-            errors = self._count_launches(engines) if facts["is_null"] else self._race(engines, facts)
+            for name, engine in engines.items():
+                with progress(f"Serving overlapping requests with {name}"), _watching(name):
+                    engine.call("serve_overlapping_requests")
+            errors = self._check_logits(engines) if self._computes else dict.fromkeys(engines, 0.0)
+            (self._count if is_stand_in else self._race)(engines, facts)
+        stand_in = "the simulated NPU" if self._computes else "the null NPU"
         packages = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend")
         return {
             "format": FORMAT,
             "model": self._args.model,
             "flags": self._args.engine_flags,
-            "machine": "the null NPU" if facts["is_null"] else f"{facts['device']} ({facts['name']})",
+            "machine": stand_in if is_stand_in else f"{facts['device']} ({facts['name']})",
             "versions": {
                 name: each.version
                 for name in packages
                 for each in importlib.metadata.distributions(name=name)
             },
             **{name: facts[name] for name in ("dtype", "is_null")},
+            "is_simulated": is_stand_in and self._computes,
             "baseline": baseline,
             "tolerance": LOGIT_TOLERANCES[facts["dtype"]],
             "errors": errors,
             "measures": self._measures,
+            "estimates": self._estimates,
         }
 
     def _starts(
-        self, chosen: dict[str, _Contender], scratch: Path, is_null: bool
+        self, chosen: dict[str, _Contender], scratch: Path, is_stand_in: bool
     ) -> Iterator[tuple[str, Remote]]:
         """Times the starts, and yields each contender's last engine. An ablation's starts are not timed."""
         for turn in reversed(range(self._args.starts)):
@@ -140,7 +178,7 @@ class _Race:
                 if contender.without:
                     kinds = [] if turn else ["untimed"]
                 else:
-                    kinds = ["cold"] if is_null else ["cold", "warm"]
+                    kinds = ["cold"] if is_stand_in else ["cold", "warm"]
                 for kind in kinds:
                     with progress(
                         f"Starting {name} ({kind}, {self._args.starts - turn} of {self._args.starts})"
@@ -149,7 +187,7 @@ class _Race:
                         engine = self._start(contender, caches)
                         seconds = time.perf_counter() - began
                     facts = engine.call("describe")
-                    if kind != "untimed" and not is_null:
+                    if kind != "untimed" and not is_stand_in:
                         self._note(f"{kind}_start", name, seconds)
                         self._note(f"{kind}_engine", name, facts["start_seconds"])
                     if kind == "cold" and contender.level:
@@ -160,16 +198,33 @@ class _Race:
                             continue
                     yield name, engine
 
-    def _count_launches(self, engines: dict[str, Remote]) -> dict[str, float | None]:
+    def _check_logits(self, engines: dict[str, Remote]) -> dict[str, float | None]:
+        logits = {}
         for name, engine in engines.items():
-            self._note("launches", name, engine.call("launches"))
-        return dict.fromkeys(engines, 0.0)
+            with progress(f"Checking {name}'s logits"), _watching(name):
+                logits[name] = engine.call("sample_logits")
+        errors = {name: max(map(typical_error, each, logits["O0"])) for name, each in logits.items()}
+        return {name: error if math.isfinite(error) else None for name, error in errors.items()}
 
-    def _race(self, engines: dict[str, Remote], facts: dict[str, Any]) -> dict[str, float | None]:
-        with progress("Checking each contender's logits"):
-            logits = {name: engine.call("sample_logits") for name, engine in engines.items()}
+    def _count(self, engines: dict[str, Remote], facts: dict[str, Any]) -> None:
+        """A stand-in gives the same figures each time, so it needs one round."""
+        for name, engine in engines.items():
+            with progress(f"Counting {name}'s launches"), _watching(name):
+                for n in (n for n in _BATCHES if n <= facts["most_requests"]):
+                    step = engine.call("estimate", n, _CONTEXT)
+                    self._note("launches" if n == 1 else f"launches_{n}", name, step.launches)
+                    if chip_of(facts["name"]) in CHIPS:
+                        self._estimates[f"decode_{n}"][name] = [
+                            us / 1e6 for us in (step.step_us, *step.range_us)
+                        ]
+                    if self._computes:
+                        self._note(
+                            f"decode_{n}", name, engine.call("decode_by_the_devices_clock", n, _CONTEXT)
+                        )
+
+    def _race(self, engines: dict[str, Remote], facts: dict[str, Any]) -> None:
         tasks: dict[str, tuple[Any, ...]] = {
-            f"decode_{n}": ("decode", n, _CONTEXT, _STEPS) for n in (1, 8, 32) if n <= facts["most_requests"]
+            f"decode_{n}": ("decode", n, _CONTEXT, _STEPS) for n in _BATCHES if n <= facts["most_requests"]
         }
         tasks["model_part"] = "model_part", _CONTEXT, _STEPS
         if facts["most_tokens"] > _PREFILL:
@@ -184,15 +239,14 @@ class _Race:
                             self._note(
                                 "floor", "O0", engines["O0"].call("probe", "seconds_to_read_the_weights")
                             )
-                        self._note(measure, name, engine.call(*task))
+                        with _watching(name):
+                            self._note(measure, name, engine.call(*task))
         for name, engine in engines.items():
             for kind, size in engine.call("probe", "memory").items():
                 self._note({"graphs": "graph_memory", "peak": "peak_memory"}[kind], name, size)
-        errors = {name: max(map(typical_error, each, logits["O0"])) for name, each in logits.items()}
-        return {name: error if math.isfinite(error) else None for name, error in errors.items()}
 
     def _start(self, contender: _Contender, env: dict[str, str]) -> Remote:
-        how = contender.level, contender.config, contender.without
+        how = contender.level, contender.config, contender.without, self._computes
         return Remote(
             "bench:BenchedEngine", self._args.model, self._args.engine_flags, *how, env=env | contender.env
         )
@@ -200,6 +254,14 @@ class _Race:
     def _note(self, measure: str, name: str, value: float | None) -> None:
         if value is not None:
             self._measures[measure][name].append(value)
+
+
+@contextlib.contextmanager
+def _watching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        raise _ContenderDied(f"{name} started, but did not serve: {error}") from error
 
 
 def _contenders(text: str) -> list[str]:
@@ -213,6 +275,6 @@ def _contenders(text: str) -> list[str]:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= _MOST_TURNS):
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a positive whole number up to {_MOST_TURNS}")
     return int(text)

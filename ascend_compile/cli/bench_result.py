@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
+from ascend_compile.cli import estimate
+from ascend_compile.cli.step_tables import milliseconds
 from ascend_compile.cli.terminal import print_table
-from ascend_compile.files import InputError, read_versioned
+from ascend_compile.files import InputError, as_type, read_versioned
+from ascend_compile.timing.step import Comparison
 
 FORMAT = 1
 Result = dict[str, Any]
@@ -22,7 +25,9 @@ MEASURES = {
     "prefill": ("Prefill of 512 tokens", "ms"),
     "model_part": ("The model's part of a batch-1 step", "ms"),
     "floor": ("Floor: reading the weights once", "ms"),
-    "launches": ("Launches in a decode step", ""),
+    "launches": ("Launches in a decode step, batch 1", ""),
+    "launches_8": ("Launches, batch 8", ""),
+    "launches_32": ("Launches, batch 32", ""),
     "cold_start": ("Cold start, whole process", "s"),
     "warm_start": ("Warm start, whole process", "s"),
     "cold_engine": ("Cold start, after imports and config", "s"),
@@ -46,13 +51,32 @@ def read_result(path: Path) -> Result:
         raise InputError(f"{path} is not a whole benchmark result: {error!r}") from error
 
 
+def read_estimates(path: Path, context: int) -> dict[str, dict[str, list[float]]]:
+    """By measure and contender, the estimate and the ends of its range, in seconds."""
+    data = read_versioned(path, "result of `estimate`", estimate.FORMAT)
+    steps = as_type(list[Comparison], data.get("batches"), f"{path}: batches")
+    if data.get("context") != context:
+        raise InputError(f"{path} is for another context than bench times; estimate with --context {context}")
+    names = "vllm-ascend", f"O{as_type(int, data.get('level'), f'{path}: level')}"
+    return {
+        f"decode_{step.requests}": {
+            name: [us / 1e6 for us in (side.step_us, *side.range_us)]
+            for name, side in zip(names, (step.baseline, step.ours), strict=True)
+        }
+        for step in steps
+    }
+
+
 def print_result(result: Result, earlier: Result | None) -> None:
     measures, names, baseline = result["measures"], list(result["errors"]), result["baseline"]
-    print(f"{result['model']} in {result['dtype']} on {result['machine']}. Median, and half the range.\n")
-    rows = [
-        [title, *(_figure(measures[key].get(name), unit) for name in names)]
-        for key, title, unit in _present(result)
-    ]
+    print(f"{result['model']} in {result['dtype']} on {result['machine']}. {_how_to_read(result)}\n")
+    rows = []
+    for key, (title, unit) in MEASURES.items():
+        if measures.get(key):
+            rows.append([title, *(_figure(measures[key].get(name), unit) for name in names)])
+        if estimates := result.get("estimates", {}).get(key):
+            label = "  The estimate" if measures.get(key) else f"{title}, an estimate"
+            rows.append([label, *(_estimate(estimates.get(name)) for name in names)])
     if not result["is_null"]:
         rows.append(
             [
@@ -117,6 +141,18 @@ def chart(result: Result) -> str:
         f'<rect {size} fill="white"/><text x="16" y="24" font-size="15">{heading}</text>'
         f"{''.join(parts)}</svg>\n"
     )
+
+
+def _how_to_read(result: Result) -> str:
+    if result["is_null"]:
+        return "It computes nothing, so no result was checked and no step was timed."
+    if result.get("is_simulated"):
+        return "Its clock is a model, so every step's time is an estimate."
+    return "Median, and half the range."
+
+
+def _estimate(seconds: Sequence[float] | None) -> str:
+    return f"{milliseconds(seconds[0] * 1e6, [end * 1e6 for end in seconds[1:]])} ms" if seconds else ""
 
 
 def _present(result: Result) -> Iterator[tuple[str, str, str]]:

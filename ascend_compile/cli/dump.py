@@ -1,16 +1,21 @@
 """Compile a model from its config alone, and write what happened to it: a page, a report and each stage."""
 
 import argparse
+import os
 from pathlib import Path
 
+from ascend_compile.cli import counting
 from ascend_compile.cli.remote import Remote, add_model_argument
+from ascend_compile.cli.step_tables import print_steps
 from ascend_compile.cli.terminal import progress
 from ascend_compile.report import Report
+from ascend_compile.timing.chips import CHIPS, CURVES
 from ascend_compile.viewer.folder import Folder
-from ascend_compile.viewer.summary import fusions, misses
+from ascend_compile.viewer.summary import Miss, misses
 
 _CHIPS = ("A2", "A3", "310P", "950")
 _MOST_MISSES = 5
+_REQUESTS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,39 +29,97 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import pygraphviz  # noqa: F401  (the page needs it, so fail before the slow part)
 
-    folder = Folder(args.out.expanduser().absolute()).path
-    with progress("Building the model from its config"):
-        remote = Remote("dump:DryRun", args.model, args.engine_flags, args.target, folder)
-    with remote, progress("Tracing and compiling"):
-        remote.call("compile")
-    if args.json:
-        print((folder / "report.json").read_text(), end="")
+    folder = Folder(args.out.expanduser().absolute())
+    chip, choice = (
+        args.target or counting.stand_in_chip(),
+        os.environ.get("ASCEND_COMPILE", "").strip().lower(),
+    )
+    if not (counting.has_stand_in_npu() and chip in CHIPS) or choice == "host":
+        _compile_only(args, folder.path)
+    elif choice == "off":
+        _count_stock(args, chip, folder)
     else:
-        _print(Report.read(folder / "report.json"))
-        print(f"\n{folder / 'index.html'}")
+        _start_both(args, chip, folder.path)
+    if args.json:
+        print((folder.path / "report.json").read_text(), end="")
+    else:
+        _print(Report.read(folder.path / "report.json"))
+        print(f"\n{folder.path / ('report.json' if choice == 'off' else 'index.html')}")
     return 0
 
 
+def _compile_only(args: argparse.Namespace, folder: Path) -> None:
+    with progress("Building the model from its config"):
+        remote = Remote(
+            "dump:DryRun", args.model, args.engine_flags, args.target, folder, counting.on_the_null_npu()
+        )
+    with remote, progress("Tracing and compiling"):
+        remote.call("compile")
+
+
+def _start_both(args: argparse.Namespace, chip: str, folder: Path) -> None:
+    """Only a real capture shows what is inside attention and the experts, and what stock launches."""
+    question = {"chip": chip, "requests": [_REQUESTS], "context": counting.CONTEXT, "dump_dir": folder}
+    with (
+        progress("Starting vllm-ascend on the null NPU, alone and with us"),
+        counting.count(args.model, args.engine_flags, **question) as counted,
+    ):
+        counted.ours.call("write_dump", counted.steps)
+
+
+def _count_stock(args: argparse.Namespace, chip: str, folder: Folder) -> None:
+    question = {"chip": chip, "requests": [_REQUESTS], "context": counting.CONTEXT}
+    with (
+        progress("Starting vllm-ascend alone on the null NPU"),
+        counting.counted_engine(args.model, args.engine_flags, question, "off") as engine,
+    ):
+        steps, length = engine.call("steps"), engine.call("describe")["tokens_per_request"]
+    folder.clear()
+    Report.of_stock(args.model, f"Ascend {chip}", {(n * length, n): step for n, step in steps.items()}).write(
+        folder.path
+    )
+
+
 def _print(report: Report) -> None:
-    print(f"{report.model} on {report.device}")
-    if not report.pieces:
-        print("Nothing was compiled: the level is 0, the mode is NONE, or vLLM does not compile this model.")
-    else:
+    print(f"{report.model} on {report.device}" + ", under vllm-ascend alone" * report.is_stock)
+    if report.caveat:
+        print(report.caveat)
+    if report.steps:
+        print("\nA decode step. Launches are counted on the null NPU, and times are estimates:\n")
+        print_steps(report.steps)
+    elif report.pieces and not report.device.startswith("Ascend"):
         print(
             f"Launches in the compiled pieces: {report.launches.before} before, {report.launches.after} after"
         )
-        print("\nFused" + ("" if fusions(report) else " nothing"))
-        for fusion in fusions(report):
-            print(f"{fusion.count:6} x {fusion.rule} ({fusion.kernel})")
-        missed = misses(report)
-        print("\nMissed, the costliest first" if missed else "\nMissed nothing")
-        for miss in missed[:_MOST_MISSES]:
-            where = f" at {miss.source}" if miss.source else ""
-            cost = f", costing {miss.cost} launches" if miss.cost else ""
-            print(f"{miss.count:6} x {miss.rule}{where}{cost}")
-            print(*(f"{'':9}{line}" for line in (miss.reason, miss.advice) if line), sep="\n")
-        if len(missed) > _MOST_MISSES:
-            print(f"{'':9}The page has {len(missed) - _MOST_MISSES} more.")
+    if report.pieces or report.remarks:
+        _print_remarks(report)
+    elif not report.is_stock:
+        print("Nothing was compiled: the level is 0, the mode is NONE, or vLLM does not compile this model.")
     for setting in report.settings:
         if setting.reason and setting.requested is not None:
             print(f"{setting.name}={setting.requested} became {setting.effective}: {setting.reason}")
+
+
+def _print_remarks(report: Report) -> None:
+    for title, is_kept in ("Fused", False), ("Kept, since the model runs each as one kernel already", True):
+        found = report.count("fused", lambda r, kept=is_kept: [(r.rule, r.kernel)] * (r.is_kept == kept))  # type: ignore[misc]
+        if found or not is_kept:
+            print(f"\n{title}" + ("" if found else " nothing"))
+        for (rule, kernel), count in found.most_common():
+            print(f"{count:6} x {rule} ({kernel})")
+    missed = misses(report)
+    print("\nMissed, the costliest first" if missed else "\nMissed nothing")
+    for miss in missed[:_MOST_MISSES]:
+        print(f"{miss.count:6} x {miss.rule}" + (f" at {miss.source}" if miss.source else "") + _price(miss))
+        print(*(f"{'':9}{line}" for line in (miss.reason, miss.advice) if line), sep="\n")
+    if len(missed) > _MOST_MISSES:
+        print(f"{'':9}The page has {len(missed) - _MOST_MISSES} more.")
+
+
+def _price(miss: Miss) -> str:
+    launches = f", costing {miss.cost} launches" if miss.cost else ""
+    if not miss.cost_us:
+        return launches
+    small = CURVES["elementwise"]  # most of what a fusion removes
+    ends = f"{miss.cost_us * small.low:.0f} to {miss.cost_us * small.high:.0f}"
+    return f"{launches}, or an estimated {miss.cost_us:.0f} us ({ends}) a step"

@@ -1,11 +1,15 @@
+import dataclasses
 import json
 import shutil
 from collections import Counter
+from itertools import permutations
 
 import pytest
 import torch
 
 from ascend_compile.cli import main
+from ascend_compile.report import Report
+from ascend_compile.timing.step import Step, compare
 from tests.commands import ascend_compile
 from tests.compiling import Block
 
@@ -97,3 +101,24 @@ def test_bad_reports(tmp_path, content, cause):
     if content:
         (tmp_path / "report.json").write_text(content)
     assert cause in ascend_compile("diff", tmp_path, tmp_path).refusal()
+
+
+def test_stock_is_the_baseline_that_a_dump_counted(dumped, tmp_path):
+    report = Report.read((plain := dumped()) / "report.json")
+    assert "tools/run npu" in ascend_compile("diff", "stock", plain).refusal()
+    report.steps = [compare(8, 8, Step(30, 20, 300, [200, 500]), Step(25, 15, 280, [190, 470]))]
+    report.remarks = [dataclasses.replace(each, is_kept=each.rule != "swiglu") for each in report.remarks]
+    report.write(tmp_path / "counted")
+    gain, loss = (
+        ascend_compile("diff", *pair, "--json") for pair in permutations(["stock", tmp_path / "counted"])
+    )
+    assert (gain.status, gain.json["gained"], gain.json["launches"]) == (0, {"swiglu": 1}, [30, 25])
+    assert (loss.status, loss.json["steps"][0]["saved_us"]) == (1, -20)
+    assert "fused 1 (swiglu 1); kept" in report.summary()
+
+
+def test_a_preview_against_a_server_is_no_loss(dumped, tmp_path, capsys):
+    server, preview = dumped(), Report.read(dumped(disable="swiglu") / "report.json")
+    dataclasses.replace(preview, caveat="This is a preview").write(tmp_path / "preview")
+    assert not main(["diff", str(server), str(tmp_path / "preview")])
+    assert "B is a preview" in (out := capsys.readouterr().out) and "lost" not in out

@@ -11,7 +11,7 @@ from tests.commands import ascend_compile
 from tests.compiling import Outcome
 from tests.workloads import slow
 from tools.forked import private_vllm_cache
-from tools.null_npu.models import write_model
+from tools.null_npu.models import FLEET, fleet_folder, write_model
 
 SEVENTY_BILLION = {
     "num_hidden_layers": 80,
@@ -37,11 +37,24 @@ def test_a_target_shows_what_would_fuse_and_which_limit_stops_a_rule(tmp_path):
         "6 x add_rms_norm (npu::npu_add_rms_norm)" in done.out and "3 x qk_norm_rope at qwen3.py:" in done.out
     )
     assert "the head size is 64, and must be 128" in done.out
+    assert "This is a preview" in done.out and "tools/run npu ascend-compile dump" in done.out
+    assert done.out.index("Kept") < done.out.index("x add_rms_norm") and "Launches" not in done.out
     report = json.loads((tmp_path / "dump/report.json").read_text())
     assert report["launches"]["before"] > 2 * report["launches"]["after"] > 0
     assert {graph["mode"] for graph in report["graphs"] if graph["estimated"]} == {"FULL", "PIECEWISE"}
     names = {path.name for path in (tmp_path / "dump").iterdir()}
     assert {"index.html", "dynamo_code_0.py", "piece_1_2_fused.py", "notes.py"} <= names
+
+
+@slow
+@pytest.mark.parametrize("name", sorted(FLEET.keys() - {"qwen3-32b"}))
+def test_where_the_host_cannot_know_it_gives_the_command_that_can(tmp_path, name):
+    message = dump(tmp_path, fleet_folder(name), "--target=A2", "--language-model-only").refusal()
+    assert (
+        "the host cannot know" in message
+        and f"tools/run npu ascend-compile dump {fleet_folder(name)}" in message
+    )
+    assert not (tmp_path / "dump/report.json").exists()
 
 
 @slow

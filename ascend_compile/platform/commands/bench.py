@@ -12,6 +12,9 @@ from ascend_compile.platform import compat, patching, selection
 from ascend_compile.platform.commands import bench_worker
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+from ascend_compile.platform.commands.launch_trace import decode_launches
+from ascend_compile.timing.chips import CHIPS, chip_of
+from ascend_compile.timing.step import Step, estimate_step
 
 _CACHED_TOKENS = 8192
 _WARM_UP_STEPS = 2
@@ -23,8 +26,15 @@ class BenchedEngine(OfflineEngine):
     """An engine that times its own steps."""
 
     def __init__(
-        self, model: str, flags: Sequence[str], level: int, config: Mapping[str, Any], without: str | None
+        self,
+        model: str,
+        flags: Sequence[str],
+        level: int,
+        config: Mapping[str, Any],
+        without: str | None,
+        computes: bool = True,
     ) -> None:
+        """A device that computes nothing would fail every self-check."""
         args = parse_engine_flags(model, flags, max_num_seqs=32, max_model_len=-1, enable_prefix_caching=True)
         from vllm.config import CompilationConfig, CUDAGraphMode
 
@@ -36,7 +46,7 @@ class BenchedEngine(OfflineEngine):
             args.compilation_config.inductor_compile_config.pop("ascend_compile", None)
         else:
             selection.require_our_platform()
-            if bench_worker.null_npu_launches(None) is not None:
+            if not computes:
                 our_options(args)["self_check"] = False
         if without == "graphs":
             args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
@@ -64,7 +74,6 @@ class BenchedEngine(OfflineEngine):
             else None,
             "start_seconds": self.start_seconds,
             "compile_seconds": self.config.compilation_config.compilation_time,
-            "is_null": self.probe("null_npu_launches") is not None,
             **self.probe("machine"),
         }
 
@@ -104,14 +113,29 @@ class BenchedEngine(OfflineEngine):
         self.complete([prompt], 1)
         return time.perf_counter() - start
 
-    def launches(self) -> int:
-        """Counts one whole decode step's launches at batch 1, the runner's and the sampler's included."""
-        totals = []
-        for count in 2, 3, 4:
-            before = self.probe("null_npu_launches")
-            self.complete([self._prompt(4, self._random)], count)
-            totals.append(self.probe("null_npu_launches") - before)
-        return int(totals[2] - totals[1])
+    def serve_overlapping_requests(self) -> None:
+        """Prompts join running decodes, as in a server. Steps of one kind alone would miss a crash there."""
+        for length in 3, 1, 5, 2:
+            self.submit([self._prompt(length, self._random)], 6)
+            self.engine.step()
+        while self.engine.has_unfinished_requests():
+            self.engine.step()
+
+    def estimate(self, batch: int, context: int) -> Step:
+        """A whole decode step's launches on a stand-in NPU, and their time by the model."""
+        chip = CHIPS.get(
+            chip_of(self.probe("machine")["name"]), CHIPS["A2"]
+        )  # the caller then takes only counts
+        return estimate_step(decode_launches(self, batch, context), chip)
+
+    def decode_by_the_devices_clock(self, batch: int, context: int) -> float:
+        """For the simulated NPU, whose steps take the CPU far longer than any NPU."""
+        self.submit([self._prompt(context, random.Random(i)) for i in range(batch)], _WARM_UP_STEPS + 4)
+        laps = []
+        while self.engine.has_unfinished_requests():
+            self.engine.step()
+            laps.append(self.probe("device_seconds"))
+        return float(statistics.median(laps[1:]))
 
     def _prompt(self, length: int, rng: random.Random) -> list[int]:
         return rng.choices(range(self.config.model_config.get_vocab_size()), k=length)

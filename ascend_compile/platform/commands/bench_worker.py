@@ -1,8 +1,6 @@
 """What `bench` measures inside a worker. None of it needs our compiler, so baselines get the same."""
 
 import contextlib
-import ctypes
-import os
 import platform
 import resource
 import time
@@ -12,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ascend_compile.devices.arithmetic import computes
 from ascend_compile.devices.host.build import library
 from ascend_compile.devices.host.native import Batch, encode
 from ascend_compile.platform import compat
@@ -105,19 +104,25 @@ def memory(worker: Worker) -> dict[str, int]:
     }
 
 
-def null_npu_launches(worker: Worker) -> int | None:
-    """The launches so far on a stand-in NPU, or None on any other device."""
-    try:
-        return ctypes.c_int64.in_dll(ctypes.CDLL("libnull_npu.so", os.RTLD_NOLOAD), "null_npu_launches").value
-    except OSError:
-        return None
+def device_seconds(worker: Worker) -> float:
+    """The time on the device's own clock since the last call."""
+    now = torch.get_device_module(worker.device).Event(enable_timing=True)
+    now.record()
+    now.synchronize()
+    last, worker.ascend_compile_event = getattr(worker, "ascend_compile_event", now), now
+    return float(last.elapsed_time(now)) / 1000
 
 
 def machine(worker: Worker) -> dict[str, Any]:
     if worker.device.type != "cpu":
-        return {"device": "ascend", "name": torch.get_device_module(worker.device).get_device_name()}
+        name = torch.get_device_module(worker.device).get_device_name()
+        return {"device": "ascend", "name": name, "is_null": not computes(worker.device)}
     vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    return {"device": "host", "name": f"{platform.machine()} with {vectors}, {threads} threads"}
+    return {
+        "device": "host",
+        "name": f"{platform.machine()} with {vectors}, {threads} threads",
+        "is_null": False,
+    }
 
 
 def _waiter(worker: Worker) -> Callable[[], None]:

@@ -1,10 +1,7 @@
 """A model whose tensors have shapes and a device but no memory, and its compilation."""
 
 import dataclasses
-import tempfile
-import threading
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,6 @@ from vllm.distributed import get_tp_group, parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler, Program
@@ -26,6 +22,7 @@ from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.devices.base import Device
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
+from ascend_compile.platform.commands.lone_rank import first_worker
 from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.session import Session
 from ascend_compile.platform.vllm_types import VllmConfig
@@ -63,6 +60,7 @@ class WeightlessModel:
         worker = _first_rank(config)
         self._device = worker.device
         self._session = session = worker.ascend_compile.session
+        self.report, self.own_chip = session.report, session.integration.device.chip
         device = _device_for(config, session, target)
         session.integration.device, session.report.device = (
             device,
@@ -79,18 +77,20 @@ class WeightlessModel:
 
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             with torch.device("meta"):
-                self._model = initialize_model(config).eval()
+                self.module = initialize_model(config).eval()
             self._move_to_the_device()
             with self._fake, _LayoutsOnly():
-                process_weights_after_loading(self._model, config.model_config, self._device)
+                process_weights_after_loading(self.module, config.model_config, self._device)
 
     @torch.no_grad()
     def compile(self) -> None:
-        config, session = self._config, self._session
+        config = self._config
         if config.compilation_config.mode:
             with set_current_vllm_config(config), set_forward_context(None, config, num_tokens=_TOKENS):
-                self._model(**self._inputs())
-        session.write_report(list(self._planned_graphs()), self._ignored)
+                self.module(**self._inputs())
+
+    def write(self, notes: Sequence[Setting]) -> None:
+        self._session.write_report(list(self._planned_graphs()), [*self._ignored, *notes])
 
     def _inputs(self) -> dict[str, Any]:
         model = self._config.model_config
@@ -119,7 +119,7 @@ class WeightlessModel:
                 moved[id(old)] = old, new
             return moved[id(old)][1] if old.is_meta else old
 
-        for module in self._model.modules():
+        for module in self.module.modules():
             for holder in module._parameters, module._buffers, vars(module):
                 holder.update({name: move(x) for name, x in holder.items() if isinstance(x, torch.Tensor)})
 
@@ -149,28 +149,18 @@ class WeightlessModel:
 
 def _first_rank(config: VllmConfig) -> Any:
     """A worker that joins no other, and whose groups then claim the size that was asked for."""
-    parallel, wrapper = config.parallel_config, WorkerWrapperBase(rpc_rank=0)
+    parallel = config.parallel_config
     ranks, parallel.tensor_parallel_size, parallel.world_size = parallel.tensor_parallel_size, 1, 1
-    how = {"local_rank": 0, "rank": 0, "is_driver_worker": True, "shared_worker_lock": threading.Lock()}
-    wrapper.init_worker(
-        [
-            {
-                "vllm_config": config,
-                "distributed_init_method": f"file://{tempfile.gettempdir()}/ascend_compile_{uuid.uuid4().hex}",
-                **how,
-            }
-        ]
-    )
-    wrapper.init_device()
+    worker = first_worker(config)
     parallel.tensor_parallel_size = parallel.world_size = ranks
     for group in filter(None, (get_tp_group(), parallel_state._EP)):
         group.world_size = ranks
-    return wrapper.worker
+    return worker
 
 
 def _device_for(config: VllmConfig, session: Session, target: str | None) -> Device:
     own, group = session.integration.device, get_tp_group()
-    chip = target or (own.chip if isinstance(own, AscendDevice) else None)
+    chip = target or own.chip
     if not chip:
         return own
     if target:

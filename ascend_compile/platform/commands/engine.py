@@ -19,7 +19,6 @@ class OfflineEngine:
         # Every request of a batch is then queued before its first step, so each run has the same steps.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         from vllm.v1.engine.llm_engine import LLMEngine
-        from vllm.v1.executor import Executor
 
         engine_args.logprobs_mode, engine_args.max_logprobs = "raw_logits", _WATCHED_TOKENS
         with refusals_of(engine_args.model):
@@ -28,12 +27,17 @@ class OfflineEngine:
                 raise ValueError("this command needs a model that generates text")
         self.adjust_config()
         start = time.perf_counter()
-        self.engine = LLMEngine(self.config, Executor.get_class(self.config), log_stats=False)
+        self.engine = LLMEngine(self.config, self.executor_class(), log_stats=False)
         self.start_seconds = time.perf_counter() - start
         self._requests = 0
 
     def adjust_config(self) -> None:
         """Lets a subclass change settings that depend on the model, before the engine starts."""
+
+    def executor_class(self) -> Any:
+        from vllm.v1.executor import Executor
+
+        return Executor.get_class(self.config)
 
     def submit(self, prompts: Sequence[Sequence[int]], count: int, **sampling: Any) -> list[str]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

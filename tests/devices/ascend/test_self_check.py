@@ -92,13 +92,10 @@ def test_a_slow_kernel_is_left_out_and_a_restart_chooses_alike(simulated, tmp_pa
     assert start("fast", "").kernels == ["npu::npu_add_rms_norm"]
     first, again = start("slow", "aclnnAddRmsNorm=50"), start("slow", "")
     assert first.kernels == again.kernels == ["npu::npu_rms_norm"]
-    assert "was slower in its self-check: 150.3 us against 21.0 us" in again.why("add_rms_norm")
     timing = first.report["timings"][0]
-    assert (timing["kernel"], round(timing["kernel_us"]), round(timing["original_us"])) == (
-        "npu::npu_add_rms_norm",
-        150,
-        21,
-    )
+    assert timing["kernel"] == "npu::npu_add_rms_norm" and timing["kernel_us"] > 10 * timing["original_us"]
+    both = f"{timing['kernel_us']:.1f} us against {timing['original_us']:.1f} us"
+    assert f"was slower in its self-check: {both}" in again.why("add_rms_norm")
     assert again.report["timings"] == first.report["timings"]
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ascend_compile.timing.chips import CHIPS, launch_us
+from ascend_compile.timing.work import Work
 from tools.null_npu.log import LaunchLog, kernels
 
 
@@ -88,17 +90,19 @@ def test_a_reference_refuses_what_the_vendors_kernel_misreads(simulated):
         rotate(positions)
 
 
-def test_the_clock_counts_launches_and_bytes(simulated):
-    def microseconds(x):
+def test_the_clock_is_the_time_model(simulated):
+    def microseconds(action):
         start, end = (torch.npu.Event(enable_timing=True) for _ in range(2))
         start.record()
-        x.neg().neg()
+        action()
         end.record()
         end.synchronize()
         return 1000 * start.elapsed_time(end)
 
-    assert microseconds(on_npu(4)) == pytest.approx(2 * 3, abs=0.1)
-    assert microseconds(on_npu(1000, 1000)) == pytest.approx(2 * (3 + 4), abs=0.1)
+    x = on_npu(1000, 1000)
+    negation, product = Work("elementwise", 4e6), Work("matmul", 6e6, flops=2e9)
+    for action, works in (lambda: x.neg().neg(), [negation] * 2), (lambda: x @ x, [product]):
+        assert microseconds(action) == pytest.approx(sum(launch_us(w, CHIPS["A2"]) for w in works), abs=0.1)
 
 
 def test_launches_are_counted_as_cann_makes_them(simulated):

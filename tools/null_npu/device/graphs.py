@@ -68,7 +68,7 @@ class Capture:
             raise DeviceError("a stream that joined the capture was never waited for", _STREAM_NOT_JOINED)
         tasks = [task for lane in self.lanes.values() for task in lane]
         involves_ranks = any(task.involves_ranks for task in tasks)
-        self.replay = Task("replay", self._start, launches=_launches(tasks), involves_ranks=involves_ranks)
+        self.replay = Task("replay", self._start, involves_ranks=involves_ranks)
 
     def _add(self, stream: Stream) -> None:
         stream.capture, self._seen[stream] = self, {}

@@ -16,6 +16,7 @@ from multiprocessing.connection import Client, Connection, Listener
 import torch
 from torch import Tensor
 
+from ascend_compile.timing.work import Operand
 from tools.null_npu.device import settings, streams
 from tools.null_npu.device.abi import DeviceError, array, handles, int32, new, put, require
 from tools.null_npu.device.descriptors import tensor_at
@@ -46,11 +47,16 @@ class Communicator:
             _keep_streams_going()
 
     def exchange(
-        self, name: str, parts: Parts, senders: Iterable[int], finish: Callable[[list[Tensor]], object]
+        self,
+        name: str,
+        parts: Parts,
+        senders: Iterable[int],
+        finish: Callable[[list[Tensor]], object],
+        operands: Sequence[tuple[int, Operand]] = (),
     ) -> list[Task]:
         """Sends each rank its part, and then calls `finish` with the bytes from each of `senders`."""
         if not settings.computes():
-            return [kernel_task(name, None)]
+            return [kernel_task(name, None, 0, operands, len(self.ranks))]
         inboxes = [self._inboxes[rank] for rank in senders]
 
         def send() -> None:
@@ -65,7 +71,7 @@ class Communicator:
             require(names <= {name}, f"another rank is in {names - {name}}")
             finish([torch.frombuffer(bytearray(message), dtype=torch.uint8)[32:] for message in messages])
 
-        sending = kernel_task(name, send)
+        sending = kernel_task(name, send, 0, operands, len(self.ranks))
         sending.involves_ranks = True
         return [sending, Task(name, receive, lambda: all(inboxes), involves_ranks=True)]
 
@@ -140,6 +146,11 @@ def _buffer(address: int, count: int, dtype: int, offset: int = 0) -> Callable[[
     return tensor
 
 
+def _whole(address: int, count: int, dtype: int) -> list[tuple[int, Operand]]:
+    """All the ranks' parts together, for the clock."""
+    return [(address, Operand((count,), _DTYPES[dtype].itemsize))]
+
+
 def _slices(
     address: int, counts: int, offsets: int, dtype: int, group: Communicator
 ) -> list[Callable[[], Tensor]]:
@@ -192,7 +203,7 @@ def HcclAllReduce(
         group.to_all(_buffer(source, count, dtype)),
         _store_reduced(_buffer(to, count, dtype), how),
     )
-    start(stream, group.exchange("HcclAllReduce", parts, group.ranks, finish))
+    start(stream, group.exchange("HcclAllReduce", parts, group.ranks, finish, _whole(to, count, dtype)))
 
 
 @handles()
@@ -200,10 +211,8 @@ def HcclAllGather(
     source: int, to: int, count: int, dtype: int32, group: Communicator, stream: Stream
 ) -> None:
     finish = _store([_buffer(to, count, dtype, rank * count) for rank in group.ranks])
-    start(
-        stream,
-        group.exchange("HcclAllGather", group.to_all(_buffer(source, count, dtype)), group.ranks, finish),
-    )
+    parts, whole = group.to_all(_buffer(source, count, dtype)), _whole(to, count * len(group.ranks), dtype)
+    start(stream, group.exchange("HcclAllGather", parts, group.ranks, finish, whole))
 
 
 @handles()
@@ -221,7 +230,8 @@ def HcclAllGatherV(
         group.to_all(_buffer(source, count, dtype)),
         _store(_slices(to, counts, offsets, dtype, group)),
     )
-    start(stream, group.exchange("HcclAllGatherV", parts, group.ranks, finish))
+    whole = _whole(to, sum(array(counts, len(group.ranks))), dtype)
+    start(stream, group.exchange("HcclAllGatherV", parts, group.ranks, finish, whole))
 
 
 @handles()
@@ -230,7 +240,8 @@ def HcclReduceScatter(
 ) -> None:
     parts = _one_each([_buffer(source, count, dtype, rank * count) for rank in group.ranks])
     finish = _store_reduced(_buffer(to, count, dtype), how)
-    start(stream, group.exchange("HcclReduceScatter", parts, group.ranks, finish))
+    whole = _whole(source, count * len(group.ranks), dtype)
+    start(stream, group.exchange("HcclReduceScatter", parts, group.ranks, finish, whole))
 
 
 @handles()
@@ -240,7 +251,8 @@ def HcclReduceScatterV(
 ) -> None:  # fmt: skip
     parts = _one_each(_slices(source, counts, offsets, dtype, group))
     finish = _store_reduced(_buffer(to, count, dtype), how)
-    start(stream, group.exchange("HcclReduceScatterV", parts, group.ranks, finish))
+    whole = _whole(source, sum(array(counts, len(group.ranks))), dtype)
+    start(stream, group.exchange("HcclReduceScatterV", parts, group.ranks, finish, whole))
 
 
 @handles()
@@ -250,7 +262,8 @@ def HcclAlltoAll(
 ) -> None:  # fmt: skip
     parts = _one_each([_buffer(source, count, dtype, rank * count) for rank in group.ranks])
     finish = _store([_buffer(to, to_count, to_dtype, rank * to_count) for rank in group.ranks])
-    start(stream, group.exchange("HcclAlltoAll", parts, group.ranks, finish))
+    whole = _whole(source, count * len(group.ranks), dtype)
+    start(stream, group.exchange("HcclAlltoAll", parts, group.ranks, finish, whole))
 
 
 @handles()
@@ -260,7 +273,8 @@ def HcclAlltoAllV(
 ) -> None:  # fmt: skip
     parts = _one_each(_slices(source, counts, offsets, dtype, group))
     finish = _store(_slices(to, to_counts, to_offsets, to_dtype, group))
-    start(stream, group.exchange("HcclAlltoAllV", parts, group.ranks, finish))
+    whole = _whole(source, sum(array(counts, len(group.ranks))), dtype)
+    start(stream, group.exchange("HcclAlltoAllV", parts, group.ranks, finish, whole))
 
 
 @handles()

@@ -1,5 +1,8 @@
 """Puts every stand-in in place."""
 
+import sys
+from types import ModuleType
+
 from tools.null_npu.device import abi, events, fla_npu, hccl, kernels, launch, memory, settings, triton_ascend
 from tools.null_npu.device.packages import PartialPackage, add_package
 
@@ -10,6 +13,10 @@ def install() -> None:
     abi.connect(launch.receive)
     triton_ascend.install()
     fla_npu.install()
+    if settings.chip() == "A3":
+        # vllm-ascend's builds for the A2 and the A3 differ in their compiled kernels, and in this one word.
+        sys.modules["vllm_ascend._build_info"] = build = ModuleType("vllm_ascend._build_info")
+        vars(build)["__device_type__"] = "A3"
     add_package("acl")
     add_package("acl.rt", PartialPackage).memcpy = _memcpy
 

@@ -49,11 +49,9 @@ def tasks_of(name: str, arguments: Arguments, compute: Callable[[], Any] | None)
     tensors = [(parameter, tensor) for parameter, value in arguments for tensor in descriptors_in(value)]
     if tensors and not any(tensor.nbytes for _, tensor in tensors):
         return []
-    largest = max(
-        (tensor.nbytes for parameter, tensor in tensors if "table" not in parameter.words), default=0
-    )
-    moved = sum(min(t.nbytes, largest) * (2 if "inout" in parameter.words else 1) for parameter, t in tensors)
-    main = kernel_task(name, compute, moved)
+    operands = [tensor.operand("table" in parameter.words) for parameter, tensor in tensors]
+    updated = [tensor.operand() for p, tensor in tensors if p.words & {"inout", "table"} == {"inout"}]
+    main = kernel_task(name, compute, operands=operands + updated)
     if name == "aclnnInplaceCopy":
         return _tasks_of_copy(main, *(tensor for _, tensor in tensors))
     copied = [(parameter.words, tensor) for parameter, tensor in tensors if _is_copied(parameter, tensor)]
@@ -69,7 +67,7 @@ def _is_copied(parameter: Parameter, tensor: Descriptor) -> bool:
 
 
 def _hidden_copy(tensor: Descriptor) -> Task:
-    return kernel_task(HIDDEN_COPY, None, 2 * tensor.nbytes)
+    return kernel_task(HIDDEN_COPY, None, operands=[tensor.operand()] * 2)
 
 
 def _tasks_of_copy(main: Task, to: Descriptor, source: Descriptor) -> list[Task]:
@@ -112,7 +110,8 @@ def _tasks_of_fused_collective(name: str, kernel: Kernel, args: list[Any]) -> li
         with contextlib.suppress(StopIteration):
             running.pop().send(received)
 
-    return group.exchange(name, until_the_exchange, group.ranks, after_it)
+    operands = [tensor.operand() for value in args for tensor in descriptors_in(value)]
+    return group.exchange(name, until_the_exchange, group.ranks, after_it, operands)
 
 
 def _plan_unknown(name: str, words: Any) -> tuple[_Plan, int]:

@@ -6,8 +6,6 @@
 
 enum { NO_DRIVER = 507899 };
 
-/* How many kernels the device has been given. `ascend-compile bench` reads it. */
-int64_t null_npu_launches;
 char null_npu_error[4096];
 const char *aclGetRecentErrMsg(void) { return null_npu_error; }
 

@@ -1,6 +1,9 @@
 """The device's settings. Each is read when it is needed, so a forked process can still change it."""
 
 import os
+from pathlib import Path
+
+from ascend_compile.timing.chips import CHIPS, chip_of
 
 
 def computes() -> bool:
@@ -22,6 +25,14 @@ def slowdown(kernel: str) -> float:
     """How many times longer the clock says that a kernel takes: `NULL_NPU_SLOW=aclnnSwiGlu=50,...`."""
     entries = (entry.rpartition("=") for entry in os.environ.get("NULL_NPU_SLOW", "").split(","))
     return next((float(factor) for name, _, factor in entries if name == kernel), 1)
+
+
+def chip() -> str:
+    return chip_of(os.environ.get("NULL_NPU_SOC", CHIPS["A2"].soc))
+
+
+def trace_path() -> Path | None:
+    return Path(path) if (path := os.environ.get("NULL_NPU_TRACE")) else None
 
 
 def max_graphs() -> float:

@@ -4,16 +4,15 @@ import collections
 import ctypes
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ascend_compile.timing.work import Operand
 from tools.null_npu.device import settings
-from tools.null_npu.device.abi import DeviceError, handles, library, new, on_the_cpu, put
+from tools.null_npu.device.abi import DeviceError, handles, new, on_the_cpu, put
+from tools.null_npu.device.clock import Call
 
 STREAM_IS_CAPTURED = 107027
-# Round figures for an A2, from the vendor's measured kernel times. They make the clock an estimate.
-LAUNCH_MICROSECONDS = 3.0
-BYTES_PER_MICROSECOND = 1e6
 _SECONDS_TO_WAIT_FOR_A_RANK = 600
 
 
@@ -26,6 +25,7 @@ class Task:
     waits_for: "Callable[[], Stream | None] | None" = None
     """The stream that will make it ready, where that is known."""
     involves_ranks: bool = False
+    is_captured: bool = False
 
 
 @dataclass(eq=False)
@@ -48,21 +48,28 @@ class _Device:
         self.cpu_clock = 0.0
         self.fault: DeviceError | None = None
         self.lock = threading.RLock()
-        self.launches = ctypes.c_int64.in_dll(library, "null_npu_launches")
 
 
 device = _Device()
 news_from_ranks = threading.Condition()
 
 
-def kernel_task(name: str, compute: Callable[[], int | None] | None, nbytes: int = 0) -> Task:
-    """One launch. `compute` may return the bytes that it really moved."""
+def kernel_task(
+    name: str,
+    compute: Callable[[], int | None] | None,
+    nbytes: int = 0,
+    operands: Sequence[tuple[int, Operand]] = (),
+    ranks: int = 1,
+) -> Task:
+    """One launch, with its tensors. `compute` may return the bytes that it really moved."""
+    call = Call(name, operands, ranks, nbytes)
 
     def run(stream: Stream) -> None:
-        moved = (compute and compute()) or nbytes
-        stream.clock += (LAUNCH_MICROSECONDS + moved / BYTES_PER_MICROSECOND) * settings.slowdown(name)
+        stream.clock += call.microseconds(compute() if compute else None)
+        call.trace(task.is_captured)
 
-    return Task(name, run, launches=1)
+    task = Task(name, run, launches=1)
+    return task
 
 
 def start(stream: Stream | None, tasks: Iterable[Task]) -> None:
@@ -76,10 +83,10 @@ def start(stream: Stream | None, tasks: Iterable[Task]) -> None:
 def submit(stream: Stream | None, task: Task) -> None:
     stream = stream or device.default_stream
     if stream.diverted is not None:
+        task.is_captured = True
         stream.diverted.append(task)
         return
     with device.lock:
-        device.launches.value += task.launches
         stream.clock = stream.clock if stream.queue else max(stream.clock, device.cpu_clock)
         enqueue(stream, [task])
         stream.is_urgent |= task.involves_ranks

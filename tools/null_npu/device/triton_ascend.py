@@ -9,6 +9,7 @@ import triton.backends
 import triton.language.extra
 
 from tools.null_npu.device import placeholders, settings
+from tools.null_npu.device.descriptors import Descriptor
 from tools.null_npu.device.packages import PartialPackage, add_package, current_stream
 from tools.null_npu.device.streams import kernel_task, start
 
@@ -47,13 +48,15 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: 
     if warmup:
         return
     name = kernel.fn.__name__
+    tensors = [Descriptor.of(x).operand() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
     if settings.computes():
         from tools.null_npu.device import interpreter  # only now, since it changes triton.language for good
 
-        task = kernel_task(f"triton:{name}", interpreter.freeze_launch(kernel, grid, args, kwargs))
+        task = kernel_task(
+            f"triton:{name}", interpreter.freeze_launch(kernel, grid, args, kwargs), 0, tensors
+        )
     else:
-        nbytes = sum(value.nbytes for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), nbytes)
+        task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), 0, tensors)
     start(current_stream(), [task])
 
 

@@ -1,0 +1,118 @@
+"""Estimate a decode step on an NPU, for vllm-ascend alone and with us, from a model's config alone."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ascend_compile.cli import counting
+from ascend_compile.cli.remote import add_model_argument
+from ascend_compile.cli.step_tables import print_kinds, print_steps
+from ascend_compile.cli.terminal import progress
+from ascend_compile.files import InputError
+from ascend_compile.timing.chips import CHIPS
+from ascend_compile.timing.step import Comparison
+
+FORMAT = 1
+_MOST_REQUESTS, _LONGEST_CONTEXT, _MOST_BATCHES = 4096, 1 << 24, 16
+_MEMORY_GIB = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("--target", type=str.upper, choices=CHIPS, default="A2", help="A2 is the 910B")
+    parser.add_argument(
+        "--batches",
+        type=_batches,
+        default=[1, 8, 32, 64],
+        metavar="N,N",
+        help="the requests in a step, on each data-parallel rank (default: 1,8,32,64)",
+    )
+    parser.add_argument(
+        "--context",
+        type=lambda text: _whole_number(text, _LONGEST_CONTEXT),
+        default=counting.CONTEXT,
+        metavar="N",
+        help=f"the tokens that each request has so far (default: {counting.CONTEXT})",
+    )
+    parser.add_argument("--all-layers", action="store_true", help="run every layer, and not one of each kind")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not counting.has_stand_in_npu():
+        raise InputError(
+            "estimate counts what vllm-ascend launches on the null NPU, and this environment has none. "
+            f"In a checkout of ascend-compile, this sets one up and runs: {counting.on_the_null_npu()}"
+        )
+    question = {"requests": args.batches, "context": args.context, "runs_all_layers": args.all_layers}
+    with (
+        progress("Counting the launches of vllm-ascend alone, and ours"),
+        counting.count(args.model, args.engine_flags, chip=args.target, **question) as counted,
+    ):
+        assumed = counted.ours.call("assumed_kernels")
+    result = {
+        "format": FORMAT,
+        "model": args.model,
+        "flags": args.engine_flags,
+        "chip": args.target,
+        "context": args.context,
+        "versions": {name: importlib.metadata.version(name) for name in ("ascend-compile", "vllm-ascend")},
+        **counted.facts,
+        "assumed_kernels": assumed,
+        "batches": [dataclasses.asdict(step) for step in counted.steps],
+    }
+    if args.json:
+        print(json.dumps(result, indent=1))
+    else:
+        _print(result, counted.steps, args.batches)
+    return 0
+
+
+def _print(result: dict[str, Any], steps: Sequence[Comparison], asked: Sequence[int]) -> None:
+    ranks = f"each of {result['ranks']} NPUs" if result["ranks"] > 1 else "one NPU"
+    print(
+        f"{result['model']} on {ranks} ({result['chip']}), at -O{result['level']} with "
+        f"{result['cudagraph_mode']} and {result['context']:,} tokens of context.\n"
+        f"Stock is vllm-ascend {result['versions']['vllm-ascend']} alone. "
+        "Launches are counted on the null NPU. Times are estimates: nothing was measured.\n"
+    )
+    print_steps(steps)
+    shown = min(steps, key=lambda step: abs(step.requests - 8))
+    print(f"\nWhere the estimated time goes, at a batch of {shown.requests}:\n")
+    print_kinds(shown)
+    print("", *_notes(result, steps, asked), sep="\n")
+
+
+def _notes(result: dict[str, Any], steps: Sequence[Comparison], asked: Sequence[int]) -> list[str]:
+    notes = [f"{each['name']}={each['requested']}: {each['reason']}." for each in result["ignored"]]
+    if result["layers_run"] < result["layers"]:
+        notes.append(f"{result['layers_run']} of the {result['layers']} layers ran, with one of each kind.")
+    if max(asked) > steps[-1].requests:
+        notes.append(f"No batch is larger than {steps[-1].requests}, which is --max-num-seqs.")
+    if result["tokens_per_request"] > 1:
+        notes.append(
+            f"A step includes the drafter, and checks {result['tokens_per_request']} tokens a request."
+        )
+    if result["weights_gib"] > _MEMORY_GIB:
+        notes.append(f"A rank's weights take {result['weights_gib']} GiB, more than an NPU's {_MEMORY_GIB}.")
+    if any(side.is_cpu_bound for step in steps for side in (step.baseline, step.ours)):
+        notes.append("* The CPU's launches outside graphs set this step's pace, and not the NPU's kernels.")
+    notes.append("Ours assumes that every kernel passes the start-up self-check on your NPU.")
+    if result["assumed_kernels"]:
+        notes.append(f"These have no use on record on an NPU: {', '.join(result['assumed_kernels'])}.")
+    return [*notes, "The times leave out vLLM's own Python. docs/estimate.md has the method and its error."]
+
+
+def _batches(text: str) -> list[int]:
+    batches = sorted({_whole_number(part.strip(), _MOST_REQUESTS) for part in text.split(",")})
+    if len(batches) > _MOST_BATCHES:
+        raise argparse.ArgumentTypeError(f"{len(batches)} batch sizes are more than {_MOST_BATCHES}")
+    return batches
+
+
+def _whole_number(text: str, most: int) -> int:
+    if not (text.isdecimal() and len(text) < 20 and 0 < int(text) <= most):
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from 1 to {most:,}")
+    return int(text)

@@ -1,0 +1,178 @@
+"""An engine with no weights on the null NPU, whose decode steps `estimate` and `dump` count and price."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ascend_compile.platform import compat, selection
+from ascend_compile.platform.commands import layer_kinds, lone_rank
+from ascend_compile.platform.commands.engine import OfflineEngine
+from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+from ascend_compile.platform.commands.launch_trace import decode_launches
+from ascend_compile.platform.patching import applied, patch
+from ascend_compile.report import Launches, Setting
+from ascend_compile.timing.chips import CHIPS
+from ascend_compile.timing.step import Comparison, Step, estimate_step
+
+# The null NPU backs no page that nothing writes, so this costs no memory.
+_KV_CACHE_BYTES = 32 << 30
+_CAPTURES_LESS = "only the sizes of the counted steps were captured"
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """Which decode steps to count, and how."""
+
+    chip: str
+    requests: Sequence[int]
+    context: int
+    scratch: Path
+    runs_all_layers: bool = False
+    dump_dir: Path | None = None
+
+
+@patch("ascend_compile.backend.checker:Checker.check", "The null NPU has no results to compare or to time.")
+def _passing_every_self_check(original: Any) -> Any:
+    return lambda *args: None
+
+
+@patch("ascend_compile.platform.session:_dump_dir", "A server dumps each rank to a subfolder.")
+def _dumping_to(folder: Path, original: Any) -> Any:
+    return lambda config: folder
+
+
+class CountedEngine(OfflineEngine):
+    """The first rank of a deployment, with one layer of each kind unless the question wants all."""
+
+    def __init__(self, model: str, flags: Sequence[str], question: Mapping[str, Any]) -> None:
+        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a server must never load a part of its model
+        args = parse_engine_flags(
+            model, flags, optimization_level=3, skip_tokenizer_init=True, language_model_only=True
+        )
+        self._question, self._layer_counts, self._stack = (
+            Question(**question),
+            list[int](),
+            contextlib.ExitStack(),
+        )
+        self._ignored = _play_the_first_rank(args, self._question.scratch)
+        if selection.choice() == "off":
+            args.compilation_config.inductor_compile_config.pop("ascend_compile", None)
+        else:
+            selection.require_our_platform()
+            our_options(args)["dump_dir"] = None
+            if folder := self._question.dump_dir:
+                self._stack.enter_context(applied([_dumping_to], folder))
+            self._stack.enter_context(applied([_passing_every_self_check]))
+        super().__init__(args)
+
+    def adjust_config(self) -> None:
+        config = self.config
+        most = config.scheduler_config.max_num_seqs
+        self._requests_to_count = sorted({min(n, most) for n in self._question.requests})
+        config.cache_config.kv_cache_memory_bytes = _KV_CACHE_BYTES
+        config.cache_config.num_gpu_blocks_override = None
+        _capture_only_what_is_counted(config, self._requests_to_count)
+        self._stack.enter_context(lone_rank.alone(config))
+        if not self._question.runs_all_layers and (kinds := layer_kinds.kinds_of_layers(config)):
+            self._layer_counts = layer_kinds.layer_counts(kinds)
+            kept = len(self._layer_counts)
+            self._stack.enter_context(applied([layer_kinds.first_layers], len(kinds), kept))
+
+    def executor_class(self) -> Any:
+        from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+        return UniProcExecutor
+
+    def steps(self) -> dict[int, Step]:
+        """By the number of requests."""
+        question, counts = self._question, self._layer_counts
+        built = self.in_workers(_built_layers)
+        if built != len(counts):  # this model builds its layers in a way of its own, and so has them all
+            counts = self._layer_counts = []
+        return {
+            n: estimate_step(decode_launches(self, n, question.context, counts), CHIPS[question.chip])
+            for n in self._requests_to_count
+        }
+
+    def describe(self) -> dict[str, Any]:
+        config = self.config
+        depth = config.model_config.get_total_num_hidden_layers()
+        return {
+            "layers": depth,
+            "layers_run": len(self._layer_counts) or depth,
+            "ranks": config.parallel_config.world_size_across_dp,
+            "tokens_per_request": compat.query_length(config),
+            "cudagraph_mode": config.compilation_config.cudagraph_mode.name,
+            "level": int(config.optimization_level),
+            "weights_gib": round(self.in_workers(_bytes_of_weights, self._layer_counts) / 2**30, 1),
+            "ignored": [dataclasses.asdict(setting) for setting in self._ignored],
+        }
+
+    def assumed_kernels(self) -> list[str]:
+        """Those that a server uses only once they pass the self-check on its NPU."""
+        return list(self.in_workers(_unconfirmed_kernels))
+
+    def write_dump(self, steps: Sequence[Comparison]) -> None:
+        sizes = Setting("capture sizes", None, self._requests_to_count, _CAPTURES_LESS)
+        self.in_workers(_write_dump, steps, [*self._ignored, sizes])
+
+    def close(self) -> None:
+        """The process ends next, and no other holds anything of this engine's."""
+
+
+def _play_the_first_rank(args: Any, scratch: Path) -> list[Setting]:
+    """Changes what one process with no weights cannot honour, and returns the changes that bear on a step."""
+    stages = args.pipeline_parallel_size
+    vars(args).update(load_format="dummy", pipeline_parallel_size=1, kv_transfer_config=None)
+    args.additional_config = {**(args.additional_config or {}), "enable_cpu_binding": False}
+    if importlib.util.find_spec("vllm_ascend.observability"):
+        # vllm-ascend would write over the file in the working folder, which a running server may be reading.
+        args.additional_config["runtime_config_path"] = str(scratch / "runtime_config.json")
+    args.compilation_config.debug_dump_path = None
+    why = "the stages run one after the other, so one rank counts them all, without the transfers"
+    return [Setting("pipeline_parallel_size", stages, 1, why)] if stages > 1 else []
+
+
+def _capture_only_what_is_counted(config: Any, requests: Sequence[int]) -> None:
+    """Keeps the sizes that these batches are padded to, and the largest, which sizes the MoE buffers."""
+
+    def needed(sizes: Sequence[int], batches: Sequence[int]) -> list[int]:
+        padded = (min((size for size in sizes if size >= batch), default=0) for batch in batches)
+        return sorted({*padded, max(sizes, default=0)} - {0})
+
+    compilation, length = config.compilation_config, compat.query_length(config)
+    mixed, decode = compat.capture_sizes(compilation)
+    mixed = needed(mixed, [n * length for n in requests])
+    compat.set_capture_sizes(compilation, mixed, needed(decode, requests), length)
+
+
+def _built_layers(worker: Any) -> int:
+    layers = layer_kinds.decoder_layers(worker.get_model(), worker.vllm_config)
+    return sum(any(True for _ in layer.parameters()) for layer in layers)
+
+
+def _bytes_of_weights(worker: Any, counts: Sequence[int]) -> int:
+    def size(module: Any) -> int:
+        return sum(weight.nbytes for weight in module.parameters())
+
+    layers = layer_kinds.decoder_layers(worker.get_model(), worker.vllm_config)
+    return size(worker.get_model()) + sum(
+        size(layer) * (n - 1) for layer, n in zip(layers, counts, strict=False)
+    )
+
+
+def _unconfirmed_kernels(worker: Any) -> list[str]:
+    session = worker.ascend_compile.session
+    confirmed = {kernel.name for kernel in session.integration.device.kernels if kernel.confirmed}
+    return sorted({check.kernel for check, _ in session.compiler.verdicts()} - confirmed)
+
+
+def _write_dump(worker: Any, steps: Sequence[Comparison], ignored: Sequence[Setting]) -> None:
+    session = worker.ascend_compile.session
+    session.report.steps = list(steps)
+    session.report.launches = Launches(steps[0].baseline.launches, steps[0].ours.launches)
+    session.write_report(ignored=ignored)

@@ -1,0 +1,73 @@
+"""Lets one process play the first rank of any deployment, on the null NPU, whose collectives move nothing."""
+
+import contextlib
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed
+
+from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.vllm_types import VllmConfig
+
+_NOBODY_ANSWERS = "It would wait for the other ranks, which do not exist."
+
+
+@patch("torch.distributed:init_process_group", _NOBODY_ANSWERS)
+def _meeting_nobody(original: Callable[..., Any]) -> Callable[..., Any]:
+    def init_process_group(**how: Any) -> None:
+        original(**{**how, "init_method": None, "store": torch.distributed.HashStore()})
+
+    return init_process_group
+
+
+@patch("torch.distributed:new_group", _NOBODY_ANSWERS)
+def _with_fake_cpu_groups(original: Callable[..., Any]) -> Callable[..., Any]:
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the backend)
+
+    def new_group(*args: Any, backend: str | None = None, **how: Any) -> Any:
+        return original(*args, backend="fake" if backend == "gloo" else backend, **how)
+
+    return new_group
+
+
+_PATCHES = [
+    _meeting_nobody,
+    _with_fake_cpu_groups,
+    patch("vllm.distributed.parallel_state:_node_count", _NOBODY_ANSWERS)(lambda _: lambda group: 1),
+    *(
+        patch(target, _NOBODY_ANSWERS)(lambda _: lambda *args, **kwargs: None)
+        for target in (
+            "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.create_from_process_group",
+            "vllm.config:ParallelConfig.stateless_init_dp_group",
+        )
+    ),
+]
+
+
+@contextlib.contextmanager
+def alone(config: VllmConfig) -> Iterator[None]:
+    """Within this, every other rank seems to have this one's batch."""
+    with contextlib.ExitStack() as stack:
+        if config.parallel_config.world_size_across_dp > 1:
+            stack.enter_context(applied(_PATCHES))
+        if config.parallel_config.data_parallel_size > 1:
+            from vllm.v1.worker.dp_utils import skip_dp_coordination
+
+            stack.enter_context(skip_dp_coordination())
+        yield
+
+
+def first_worker(config: VllmConfig) -> Any:
+    """The worker of rank 0, with its device and its process groups but no model."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    store = Path(tempfile.gettempdir(), f"ascend_compile_{uuid.uuid4().hex}")
+    how = {"local_rank": 0, "rank": 0, "is_driver_worker": True, "shared_worker_lock": threading.Lock()}
+    wrapper = WorkerWrapperBase(rpc_rank=0)
+    wrapper.init_worker([{"vllm_config": config, "distributed_init_method": store.as_uri(), **how}])
+    wrapper.init_device()
+    return wrapper.worker

@@ -1,0 +1,168 @@
+"""`estimate`, and what `dump`, `diff` and `bench` take from it, on the stand-in NPUs."""
+
+import contextlib
+import json
+import shlex
+import sys
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ascend_compile.report import Report
+from tests.commands import ROOT, ascend_compile, run
+from tests.workloads import slow
+from tools.estimate_fleet import DEPLOYMENTS, write_full_size
+from tools.forked import private_vllm_cache, run_forked
+from tools.null_npu.checkpoints import write_checkpoint
+from tools.null_npu.engine import SERVER_FLAGS, run_engine
+from tools.null_npu.models import FLEET, fleet_folder, write_model
+
+DENSE_THEN_EXPERTS = {"num_hidden_layers": 7, "first_k_dense_replace": 2}
+HYBRID = {"num_hidden_layers": 10, "layer_types": ["linear_attention", "full_attention"] * 5}
+
+
+def _count(model, flags, question):
+    from ascend_compile.platform.commands.estimate import CountedEngine
+
+    engine = CountedEngine(str(model), flags, question)
+    return engine.steps()[8], engine.describe()
+
+
+def count(folder, model, *flags, choice="auto", **question):
+    question = {"chip": "A2", "requests": [8], "context": 256, "scratch": folder, **question}
+    env = {"ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": private_vllm_cache(folder / "cache")}
+    return run_forked(_count, model, ["--max-num-seqs=8", *flags], question, env=env).result
+
+
+def as_flags(engine_args):
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={json.dumps(value).strip(chr(34))}")
+        for name, value in engine_args.items()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "flags"),
+    [
+        ("deepseek-v3", DENSE_THEN_EXPERTS, ["-dp=2", "-tp=2", "-ep", "-cc.cudagraph_mode=FULL_DECODE_ONLY"]),
+        pytest.param("qwen3-next", HYBRID, [], marks=slow),
+        pytest.param("gemma3", {"num_hidden_layers": 19}, ["-cc.cudagraph_mode=PIECEWISE"], marks=slow),
+    ],
+)
+def test_one_layer_of_each_kind_gives_what_all_layers_do(tmp_path, name, config, flags):
+    model = write_model(name, tmp_path / "model", **config)
+    (short, facts), (whole, _) = (count(tmp_path, model, *flags, runs_all_layers=x) for x in (False, True))
+    assert facts["layers_run"] < facts["layers"] == config["num_hidden_layers"]
+    assert Counter({k: part.launches for k, part in short.kernels.items()}) == Counter(
+        {k: part.launches for k, part in whole.kernels.items()}
+    )
+    assert short.step_us == pytest.approx(whole.step_us, rel=1e-3)
+
+
+@slow
+def test_one_process_counts_what_the_first_of_two_real_ranks_captures(tmp_path):
+    model = write_model("qwen3-moe", tmp_path / "model")
+    step, _ = count(tmp_path, model, "-tp=2", "-ep", choice="off")
+    real = run_engine(
+        tmp_path / "real",
+        model,
+        {"ASCEND_COMPILE": "off"},
+        tensor_parallel_size=2,
+        enable_expert_parallel=True,
+    )
+    assert step.replayed == len(real.log.largest_full_graph()) < step.launches
+
+
+@slow
+def test_the_largest_model_takes_under_six_gigabytes_and_leaves_no_file(tmp_path):
+    model, flags = write_full_size("deepseek-v3.2", tmp_path / "model"), DEPLOYMENTS["deepseek-v3.2"].flags
+    (cwd := tmp_path / "cwd").mkdir()
+    with (tmp_path / "out").open("w") as out:
+        command = psutil.Popen(
+            ["ascend-compile", "estimate", model, *shlex.split(flags), "--json"], stdout=out, cwd=cwd
+        )
+    peak = 0
+    while command.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(each.memory_info().rss for each in (command, *command.children(True))))
+        with contextlib.suppress(psutil.TimeoutExpired):
+            command.wait(0.2)
+    print(f"peak {peak / 1e9:.2f} GB")
+    result = json.loads((tmp_path / "out").read_text())
+    assert peak < 6e9 and not list(cwd.iterdir())
+    assert [batch["tokens"] for batch in result["batches"]] == [2, 16, 64, 128]
+    for batch in result["batches"]:
+        theirs, ours = batch["baseline"], batch["ours"]
+        assert ours["launches"] <= theirs["launches"] and ours["kinds"]["experts"]["launches"] >= 58
+        assert ours["range_us"][0] < ours["step_us"] < ours["range_us"][1]
+
+
+@slow
+@pytest.mark.parametrize("name", FLEET)
+def test_every_config_of_the_fleet_gets_a_dump_that_counts_against_stock(tmp_path, name):
+    done = ascend_compile(
+        "dump", fleet_folder(name), *as_flags(FLEET[name]), "--target=A2", "--out", tmp_path
+    )
+    assert done.status == 0 and "times are estimates" in done.out, done.err
+    report = Report.read(tmp_path / "report.json")
+    (step,) = report.steps
+    gains = report.count("fused", lambda remark: [] if remark.is_kept else [remark.rule])
+    assert step.ours.launches <= step.baseline.launches and not report.caveat
+    assert not gains or step.ours.launches < step.baseline.launches
+    assert ascend_compile("diff", "stock", tmp_path).status == 0
+
+
+@slow
+def test_a_dump_of_stock_is_what_a_dump_of_ours_compares_itself_with(tmp_path):
+    model = write_model("qwen3", tmp_path / "model")
+    for choice in "off", "auto":
+        assert ascend_compile("dump", model, "--out", tmp_path / choice, ASCEND_COMPILE=choice).status == 0
+    named, implied = (
+        ascend_compile("diff", a, tmp_path / "auto", "--json") for a in (tmp_path / "off", "stock")
+    )
+    assert named.json == implied.json and named.json["launches"][0] > named.json["launches"][1]
+    assert ascend_compile("diff", tmp_path / "auto", tmp_path / "off").status == 1
+
+
+@slow
+@pytest.mark.parametrize("name", ["llama", "qwen3-head-64", "qwen3-moe"])
+def test_the_hosts_preview_fuses_and_misses_what_vllm_ascends_graph_does(tmp_path, name):
+    def remarks(choice):
+        flags = "--target=A2", "-O2", "-cc.inductor_compile_config.ascend_compile.capture_fusion=false"
+        flags += "--skip-tokenizer-init", "--json", "--out", tmp_path / choice
+        command = ["dump", write_model(name, tmp_path / "model"), *flags]
+        report = (ascend_compile if choice == "auto" else on_the_host)(*command).json
+        return Counter((r["rule"], r["status"], r["is_kept"], r["reason"]) for r in report["remarks"])
+
+    assert remarks("host") == remarks("auto")
+
+
+def on_the_host(*arguments):
+    return run(Path(sys.prefix).with_name("host") / "bin/ascend-compile", *arguments, PYTHONPATH=str(ROOT))
+
+
+def bench(folder, model, *flags, **env):
+    return ascend_compile("bench", model, *SERVER_FLAGS[1:], "--starts=1", *flags, cwd=folder, **env)
+
+
+@slow
+def test_bench_on_the_simulated_npu_checks_logits_and_prints_the_estimate_beside_the_clock(tmp_path):
+    model = write_checkpoint("qwen3", tmp_path / "model", num_hidden_layers=2)
+    done = bench(tmp_path, model, "--only=O3", NULL_NPU_COMPUTE="1")
+    assert done.status == 0 and "the simulated NPU" in done.out and "The estimate" in done.out, done.err
+    result = json.loads(next(tmp_path.glob("bench_*.json")).read_text())
+    (clock,), (_, low, high) = result["measures"]["decode_1"]["O3"], result["estimates"]["decode_1"]["O3"]
+    assert low < clock < high and result["errors"]["O3"] < result["tolerance"]
+
+
+@slow
+def test_bench_fails_when_an_engine_dies_at_two_requests(tmp_path):
+    flags = (
+        "--load-format=dummy",
+        "--only=O0",
+        "--worker-extension-cls=tests.planted.dies_under_load.Extension",
+    )
+    done = bench(tmp_path, write_model("qwen3", tmp_path / "model"), *flags)
+    assert done.status == 1 and "O0 started, but did not serve" in done.err and "a planted fault" in done.err
