@@ -30,6 +30,7 @@ class Options:
     max_graphs: int | None = None
     max_graph_bytes: int | None = None
     enable: frozenset[str] = frozenset()
+    capture_fusion: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], rules: Collection[str]) -> "Options":

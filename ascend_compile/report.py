@@ -69,6 +69,19 @@ class CapturedGraph:
 
 
 @dataclass(frozen=True)
+class Leftover:
+    """A launch that stays inside an op which Dynamo cannot see into, such as attention or the experts."""
+
+    inside: str
+    """That op, such as `vllm::mla_forward`."""
+    op: str
+    source: str | None
+    reason: str
+    count: int
+    """How often one step makes it."""
+
+
+@dataclass(frozen=True)
 class Timing:
     """What the self-check measured on the device, in microseconds of a replayed graph."""
 
@@ -131,6 +144,9 @@ class Report:
     is_stock: bool = False
     caveat: str | None = None
     """What a preview cannot know."""
+    segments: int = 0
+    """The distinct stretches of a rehearsed forward that were compiled at capture."""
+    opaque: list[Leftover] = field(default_factory=list)
 
     @classmethod
     def of_stock(cls, model: str | None, device: str, steps: Mapping[tuple[int, int], Step]) -> "Report":
@@ -166,12 +182,14 @@ class Report:
 
         sizes = Counter(graph.mode for graph in self.graphs)
         captured = " and ".join(f"{count} {mode}" for mode, count in sizes.items()) or "0"
+        left = sum(each.count for each in self.opaque)
+        inside = f"{left} launches stay inside opaque ops; " if left else ""
         why = f" ({self.cache.reason})" if self.cache.reason else ""
         kept = self.count("fused", lambda remark: [remark.rule] * remark.is_kept).total()
         return (
             f"ascend_compile on {self.device}: {tally('fused')}; "
             + (f"kept {kept} of stock's own fused kernels; " if kept else "")
-            + f"{tally('missed')}; captured {captured} sizes; cache {self.cache.status}{why}"
+            + f"{tally('missed')}; {inside}captured {captured} sizes; cache {self.cache.status}{why}"
             + self._note_on_stocks_passes()
         )
 

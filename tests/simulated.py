@@ -180,15 +180,15 @@ def images_and_text(folder):
     )
 
 
-def serve_and_judge(folder, write, choice="auto", env=None, prepare=None, options=None):
+def serve_and_judge(folder, write, choice="auto", env=None, prepare=None, options=None, **engine_args):
     """`prepare` runs in the engine's process, before it starts."""
     env = {**SIMULATED, "ASCEND_COMPILE": choice, **(env or {})}
-    return run_forked(_serve_and_judge, folder / choice, write, prepare, options, env=env).result
+    return run_forked(_serve_and_judge, folder / choice, write, prepare, options, engine_args, env=env).result
 
 
-def _serve_and_judge(folder, write, prepare, options):
+def _serve_and_judge(folder, write, prepare, options, engine_args):
     case = write(folder / "model")
     if prepare:
         prepare()
-    served = case.serve(start(folder, case.model, options=options, **case.engine_args))
+    served = case.serve(start(folder, case.model, options=options, **case.engine_args | engine_args))
     return served, case.judge(case.model, served.answers)

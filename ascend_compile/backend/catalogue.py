@@ -37,9 +37,12 @@ class Catalogue:
 
     @property
     def levels(self) -> dict[str, int]:
-        """Each name that `disable` takes, and the level that turns it on. Three are whole-graph passes."""
+        """Each name that `disable` takes, and the level that turns it on. Some are whole-graph passes."""
         return {
             "noops": 1,
+            "forward_copies": 1,
+            "dead_fills": 1,
+            "repeated_work": 1,
             **{rule.name: rule.level for rule in self.rules},
             "fold_weights": 1,
             "plan_memory": 3,

@@ -17,6 +17,7 @@ from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
 from ascend_compile.backend.kernel_checks import KernelCheck
 from ascend_compile.backend.pipeline import PassCrash, Pipeline
+from ascend_compile.backend.segment_job import SegmentJob
 from ascend_compile.cache import Cache, digest, source_digest
 from ascend_compile.devices.base import Device
 from ascend_compile.devices.self_check import Agree, alone
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 class Program:
     """A compilation, ready to run."""
 
-    def __init__(self, job: Job, compilation: Compilation, derived: DerivedWeights) -> None:
+    def __init__(self, job: Any, compilation: Compilation, derived: DerivedWeights) -> None:
         self.job, self._derived = job, derived
         self.use(compilation)
 
@@ -70,7 +71,7 @@ class Compiler:
         """`rules` overrides the level's. `agree` turns this rank's self-check failure into any rank's."""
         self.options, self.device, self.report, self.cache = options, device, report, cache
         self.dump, self.derived = dump, DerivedWeights(device.weight_versions, device.keep)
-        self._rules = enabled_rules(options) if rules is None else rules
+        self.rules = enabled_rules(options) if rules is None else rules
         self._factors, self._checker = factors or {}, Checker(device, report, cache, agree)
         self._programs: dict[str, Program] = {}
         self._uncached: str | None = None
@@ -96,7 +97,9 @@ class Compiler:
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
         if key not in self._programs:
-            program = Program(job, self._checked(job, key, extra_pass), self.derived)
+            program = Program(
+                job, self._checked(lambda: self._load_or_build(job, key, extra_pass)), self.derived
+            )
             self._programs[key or f"piece {piece}"] = program
         else:
             program = self._programs[key]
@@ -107,22 +110,36 @@ class Compiler:
         self.report.compile_cpu_seconds += time.process_time() - start
         return program
 
+    def compile_segment(self, job: SegmentJob) -> Program:
+        """Compiles a segment of a rehearsed forward. Nothing is stored. Raises PassCrash."""
+
+        def build() -> Compilation:
+            with job.traced(self.report) as traced:
+                return self._pipeline(keeps_history=bool(self.dump)).optimise(traced)
+
+        start = time.process_time()
+        program = Program(job, self._checked(build), self.derived)
+        self.report.compile_cpu_seconds += time.process_time() - start
+        return program
+
     def recompile(self, gate: Gate) -> list[Job]:
         """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
-        pipeline = Pipeline(
-            self.device, self._rules, self.options.self_check, self.report, self._checker.rejected, gate=gate
-        )
+        pipeline = self._pipeline(gate=gate)
         programs = [program for program in self._programs.values() if not program.compilation.unchanged]
         for program in programs:
             with program.job.traced(self.report) as traced:
                 program.use(pipeline.optimise(traced))
         return [program.job for program in programs]
 
-    def _checked(self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None) -> Compilation:
+    def _pipeline(self, **how: Any) -> Pipeline:
+        rejected = self._checker.rejected
+        return Pipeline(self.device, self.rules, self.options.self_check, self.report, rejected, **how)
+
+    def _checked(self, build: Callable[[], Compilation]) -> Compilation:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
         while True:
             rejected = len(self._checker.rejected)
-            compilation = self._load_or_build(job, key, extra_pass)
+            compilation = build()
             self._self_check(compilation)
             if len(self._checker.rejected) == rejected:
                 return compilation
@@ -139,15 +156,7 @@ class Compiler:
         if extra_pass:
             key, self._uncached = None, "a custom pass is set, and its code may change"
         factors = self._cache_factors() if self.cache else {}
-        pipeline = Pipeline(
-            self.device,
-            self._rules,
-            self.options.self_check,
-            self.report,
-            self._checker.rejected,
-            extra_pass,
-            bool(self.dump),
-        )
+        pipeline = self._pipeline(extra_pass=extra_pass, keeps_history=bool(self.dump))
         try:
             admit(job.dynamo)  # the modes that it reads are not part of the key
             with self.report.timed("the cache"):
@@ -157,7 +166,7 @@ class Compiler:
             with job.traced(self.report) as traced:
                 compilation = pipeline.optimise(traced)
         except PassCrash as crash:
-            context = {"device": self.device.name, "rules": sorted(self._rules), **self._factors}
+            context = {"device": self.device.name, "rules": sorted(self.rules), **self._factors}
             raise save_crash(crash, job, self.options, context) from crash.__cause__
         except Untraceable as obstacle:
             logger.warning("A graph runs unchanged, because %s", obstacle)
@@ -176,7 +185,7 @@ class Compiler:
             **{name: value for name, value in options.items() if not name.endswith("_dir")},
             **self._software(),
             **{f"the self-check verdict of {kernel}": "failed" for kernel in self._checker.rejected},
-            "the set of rules": sorted(self._rules),
+            "the set of rules": sorted(self.rules),
         }
 
     def _software(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from ascend_compile.ops import Args, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
+from ascend_compile.passes.buffers import drop_dead_fills, forward_copies
 from ascend_compile.passes.fold_weights import fold_weights
 from ascend_compile.passes.lower import lower
 from ascend_compile.passes.noops import remove_noops
@@ -33,6 +34,7 @@ from ascend_compile.passes.rule import Context, Gate, Rule, open_gate
 from ascend_compile.report import Report
 
 _ACTIVITIES = {"lifted": "lifting", "fused": "fusing", "lowered": "lowering"}
+_CLEAN_UPS = {"noops": remove_noops, "forward_copies": forward_copies, "dead_fills": drop_dead_fills}
 
 
 class PassCrash(Exception):
@@ -75,9 +77,10 @@ class Pipeline:
         written = aliasing.written_owners(graph)
         remarks = []
 
-        if self._runs("noops"):
-            with step("noops", "lifted"):
-                remove_noops(graph, info.exact_results)
+        for name, clean_up in _CLEAN_UPS.items():
+            if self._runs(name):
+                with step(name, "lifted"):
+                    clean_up(graph, info.exact_results)
         for name, spellings in self._rules("lift"):
             with step(name, "lifted"):
                 remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]

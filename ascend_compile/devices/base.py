@@ -38,6 +38,14 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def current_stream(self) -> Any:
+        """Names the stream that launches go to now."""
+        return None
+
+    def forbid(self, storage: int, message: str) -> None:
+        """Has every use of a storage's memory raise `message`."""
+        torch._C._set_storage_data_ptr_access_error_msg(storage, message)
+
     def stopwatch(self, call: Callable[[], Any], calls: int) -> Callable[[], float]:
         """Captures so many calls. The result replays them, and gives the device's microseconds for one."""
         raise NotImplementedError(f"{self.name} does not time its kernels")

@@ -15,10 +15,12 @@ from ascend_compile.ops import Op
 from ascend_compile.ops.effects import written_arguments
 
 # The libraries and single ops whose schemas we trust. Others are known to return an input without saying so.
-_HONEST_LIBRARIES = ("aten", "npu", "_C_ascend", "vllm_ir", "ascend_compile_host")
+OUR_LIBRARIES = ("ascend_compile_host",)
+_HONEST_LIBRARIES = ("aten", "npu", "_C_ascend", "vllm_ir", *OUR_LIBRARIES)
 _HONEST_OPS = (
     "vllm::unquantized_gemm",
     "vllm::quantize",
+    "vllm::muls_add",
     "vllm::npu_rotary_embedding",
     "vllm::qkv_rmsnorm_rope",
     "vllm::qkv_rmsnorm_rope_simt",
@@ -92,6 +94,7 @@ class Memory:
         for node, shared in sources.items():
             # A caller may pass one tensor as any two inputs.
             own = frozenset(["inputs" if node.op == "placeholder" else node])
+            own = frozenset(["read-only inputs"]) if facts(node).is_read_only else own
             self._buffers[node] = self.buffers(shared) or own
             for buffer in self.buffers(written(node)):
                 self._writers[buffer].append(node)

@@ -29,8 +29,12 @@ class Facts:
     """The model's line that the node comes from, as `file.py:12`."""
     layer: str | None = None
     """The item of a module list that the node is in, such as `layers.3`."""
+    inside: str | None = None
+    """In a rehearsed capture, the opaque op that the node was found in, such as `vllm::mla_forward`."""
     is_view: bool = False
     """Whether its result shared memory with an input when traced, and so launches nothing."""
+    is_read_only: bool = False
+    """Whether it is an input that is known to share no memory with anything that the graph writes."""
     is_data: bool = False
     """Whether it stands for a tensor's `.data`."""
     rewritten: Rewritten | None = None
@@ -51,4 +55,10 @@ def note(node: Node, **changes: Any) -> None:
 
 def note_origin(node: Node, replaced: Node, **changes: Any) -> None:
     """A node inherits the place in the model of the node that it replaces."""
-    note(node, source=facts(replaced).source, layer=facts(replaced).layer, **changes)
+    note(
+        node,
+        source=facts(replaced).source,
+        layer=facts(replaced).layer,
+        inside=facts(replaced).inside,
+        **changes,
+    )

@@ -76,10 +76,14 @@ def describe(node: Node) -> str:
     return f"{name} at {source}" if source else name
 
 
+def is_model_code(path: str) -> bool:
+    return not _PLUMBING.search(path)
+
+
 def source_frame(stack_trace: str | None) -> tuple[str, int] | None:
     """The path and line of the innermost frame of model code in a Dynamo stack trace."""
     frames = _FRAME.findall(stack_trace or "")
-    in_model = [frame for frame in frames if not _PLUMBING.search(frame[0])] or frames
+    in_model = [frame for frame in frames if is_model_code(frame[0])] or frames
     return (in_model[-1][0], int(in_model[-1][1])) if in_model else None
 
 

@@ -27,10 +27,8 @@ _DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined
 
 
 @contextlib.contextmanager
-def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
-    """Copies of Dynamo's fake inputs that we may use freely, in a scope where sizes add no guards."""
-    envs = [value.fake_mode.shape_env for value in examples if isinstance(value, FakeTensor)]
-    shape_env = next(filter(None, envs), None) or ShapeEnv()
+def fake_scope(shape_env: ShapeEnv) -> Iterator[FakeTensorMode]:
+    """A scope where sizes add no guards, and the mode that makes its fake tensors."""
     with (
         torch._guards.tracing(None),
         torch.inference_mode(False),
@@ -40,8 +38,17 @@ def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Raw SymInt value")  # on purpose, until `sizes.bind`
-        with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True) as mode:
-            mode.allow_scalar_outputs = True  # Dynamo passes a float that changes as a tensor
+        mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+        mode.allow_scalar_outputs = True  # Dynamo passes a float that changes as a tensor
+        yield mode
+
+
+@contextlib.contextmanager
+def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
+    """Copies of Dynamo's fake inputs that we may use freely, in a `fake_scope`."""
+    envs = [value.fake_mode.shape_env for value in examples if isinstance(value, FakeTensor)]
+    with fake_scope(next(filter(None, envs), None) or ShapeEnv()) as mode:
+        with mode:
             copies = [
                 torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
                 if isinstance(value, Tensor)

@@ -14,10 +14,19 @@ class StaleGraphError(RuntimeError):
     """A replay would read memory that is no longer its input."""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or repr(error)
+
+
+def is_plumbing(path: str) -> bool:
+    """Whether a file is ours, torch's or Python's, and so says nothing about the model."""
+    return any(part in path for part in _NOT_THE_MODEL)
+
+
 def model_line(error: BaseException | None = None) -> str:
     """The innermost line of model code on the stack, or in `error`'s traceback."""
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     for frame in reversed(frames):
-        if not any(part in frame.filename for part in _NOT_THE_MODEL):
+        if not is_plumbing(frame.filename):
             return f"{Path(frame.filename).name}:{frame.lineno}"
     return "an unknown line"

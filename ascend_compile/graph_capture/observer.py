@@ -1,5 +1,6 @@
 """Sees each op as it is captured: refuses what no graph can hold, and counts and logs the rest."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ _VIEWS = (
     "chunk",
     "split",
     "split_with_sizes",
+    "detach",
 )
 # They are most of a graph's ops, and can never copy.
 _PLAIN_VIEWS = {
@@ -82,8 +84,7 @@ class CaptureObserver(TorchDispatchMode):
         A weak reference keeps each id unique.
         """
         self._made: set[int] = set()
-        key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device_type))
-        self._device_key = torch._C.DispatchKeySet(key)
+        self._device_key = device_key(device_type)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -96,7 +97,7 @@ class CaptureObserver(TorchDispatchMode):
             return self.run_whole(op, args, kwargs)
         if op.namespace in _EXPANDED:
             return self.expand(op, args, kwargs)
-        if op is torch.ops.aten.copy_.default and _is_same_view(*args[:2]):
+        if is_copy_onto_itself(op, args):
             return args[0]  # such as the two that end vllm-ascend's attention, where no pass can see them
         if self.capturing and (reason := self._refusal(op, args, kwargs)):
             raise CaptureError(f"{op} at {model_line()} {reason}, which a captured graph cannot do")
@@ -121,8 +122,12 @@ class CaptureObserver(TorchDispatchMode):
         return 1
 
     def expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
-        with self:
+        with self.inside(op), self:
             return op.redispatch(self._device_key, *args, **kwargs)
+
+    def inside(self, op: OpOverload) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds an op's Python body."""
+        return contextlib.nullcontext()
 
     def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> Any:
         """Runs an op that we cannot look into, such as a model's own Triton kernel, as one launch."""
@@ -205,7 +210,17 @@ def unobserved(call: Callable[[], Any]) -> Any:
         return call()
 
 
-def _is_same_view(a: Tensor, b: Any) -> bool:
+def device_key(device_type: str) -> Any:
+    """What `redispatch` takes to run an op's own body on this device."""
+    return torch._C.DispatchKeySet(
+        torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device_type))
+    )
+
+
+def is_copy_onto_itself(op: OpOverload, args: CallArgs) -> bool:
+    if op is not torch.ops.aten.copy_.default:
+        return False
+    a, b = args[:2]
     alike = isinstance(b, Tensor) and (a.device, a.is_conj(), a.is_neg()) == (
         b.device,
         b.is_conj(),

@@ -17,6 +17,8 @@ _HIDDEN_WRITES = {
 }
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
+_FILLS = {form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")}
+
 
 def arguments_by_name(op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> dict[str, Any]:
     """Every argument of a call, with the defaults that tracing leaves out."""
@@ -50,6 +52,11 @@ def _always_written(op: OpOverload) -> tuple[tuple[int, str], ...]:
 
 def only_allocates(op: OpOverload) -> bool:
     return op.namespace == "aten" and op._opname in _ALLOCATIONS
+
+
+def only_fills(op: OpOverload) -> bool:
+    """Whether the op makes a tensor that holds one number everywhere."""
+    return op.namespace == "aten" and op._opname in _FILLS
 
 
 def draws_random_numbers(op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> bool:

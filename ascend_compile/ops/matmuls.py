@@ -28,6 +28,12 @@ def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Resu
     return (F.linear(x, weight, bias),)
 
 
+@op({"x": Layout((8, 4, 128)), "weight": Layout((4, 128, 256))}, adjust=_keep_sums_small)
+def batch_matmul(x: Tensor, weight: Tensor) -> Results:
+    """Multiplies each head of each token by that head's matrix. The result is in one block, by token."""
+    return (torch.bmm(x.transpose(0, 1), weight).transpose(0, 1).contiguous(),)
+
+
 @op(adjust=_keep_sums_small)
 def matmul_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Results:
     return (torch.ops.vllm.all_reduce(F.linear(x, weight, bias), group),)

@@ -1,14 +1,14 @@
-"""Fusions of a matmul with the collective next to it, or with the packing of its weight."""
+"""Fusions of a matmul with the collective or the transposes next to it, or with the packing of its weight."""
 
 from typing import Any
 
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
+from ascend_compile.fx.nodes import arguments, first_input, is_aten, is_launch, op_name, results, val
 from ascend_compile.fx.sizes import evaluate
 from ascend_compile.ops.kernel import require
-from ascend_compile.passes.matching import is_row_view, skip_views
+from ascend_compile.passes.matching import is_reshape, is_row_view, skip_views
 from ascend_compile.passes.rule import OPT_IN, Context, Rewrite, fuse, producer, rewrite
 
 
@@ -66,12 +66,30 @@ def all_gather_matmul(linear: Node, context: Context) -> Rewrite | None:
     )
 
 
+@fuse("batch_matmul", "aten::contiguous", "aten::reshape", level=2)
+def batch_matmul(copy: Node, context: Context) -> Rewrite | None:
+    """`bmm(x.transpose(0, 1), w).transpose(0, 1).contiguous()` -> `batch_matmul(x, w)`"""
+    if not is_launch(copy) or not context.target.offers(ops.batch_matmul):
+        return None
+    product = _swapped(skip_views(first_input(copy), is_reshape))
+    if not product or not is_aten(product, "bmm") or not (x := _swapped(first_input(product))):
+        return None
+    return rewrite(ops.batch_matmul, [copy], x=x, weight=product.args[1])
+
+
 @fuse("pack_weights", ops.linear, level=3)
 def pack_weights(linear: Node, context: Context) -> Rewrite | None:
     """`linear(x, w)` -> `packed_linear(x, w)`, for which a device may keep `w` in a layout of its own"""
     if not context.target.offers(ops.packed_linear):
         return None
     return rewrite(ops.packed_linear, results(linear), **arguments(linear))
+
+
+def _swapped(node: Any) -> Node | None:
+    """The tensor of which `node` is a transpose of the first two of three dimensions."""
+    if is_aten(node, "transpose") and val(node).ndim == 3 and {dim % 3 for dim in node.args[1:]} == {0, 1}:
+        return first_input(node)
+    return None
 
 
 def _without_zero_rows(node: Any) -> Node | None:

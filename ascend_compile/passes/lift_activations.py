@@ -1,4 +1,4 @@
-"""Spellings of SwiGLU and GeGLU."""
+"""Spellings of SwiGLU, GeGLU and a scaled sum."""
 
 import math
 from typing import Any
@@ -42,6 +42,15 @@ def geglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
         if tanh_gate := _tanh_gelu_input(activated):
             return rewrite(ops.geglu, [node], **_gate_and_up(tanh_gate, activated, up), approximate="tanh")
     return None
+
+
+@lift("scale_add", "vllm::muls_add")
+def scale_add_op(node: Node, context: Context) -> Rewrite | None:
+    """`muls_add(x, y, scale)` -> `scale_add(x, y, scale)`"""
+    named = arguments(node)
+    x, y = val(named["x"]), val(named["y"])
+    require(x.dtype == y.dtype and same_shape(x.shape, y.shape), "the two terms differ in dtype or shape")
+    return rewrite(ops.scale_add, [node], x=named["x"], y=named["y"], scale=float(named["scale"]))
 
 
 def _gate_and_up(gate: Node, activated: Node, up: Node) -> dict[str, Node]:

@@ -14,7 +14,7 @@ from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts, note
 from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
-from ascend_compile.passes.matching import is_cast, is_identity, is_reshape, is_upcast, only_user
+from ascend_compile.passes.matching import is_cast, is_identity, is_reshape, is_upcast, only_user, skip_views
 
 aten = torch.ops.aten
 _FUNCTIONAL = {
@@ -46,6 +46,8 @@ def remove_noops(graph: Graph, exact_results: bool = False) -> None:
         elif _copies_only_to_be_contiguous(node, memory):
             node.target, node.kwargs = aten.contiguous.default, {}
             note(node, is_view=True)
+        elif is_aten(node, "contiguous") and _reshapes_a_kernels_block(node):
+            note(node, is_view=True)
         elif is_aten(node, "view") and _is_plain_view(node) and _is_plain_view(inner := first_input(node)):
             node.update_arg(0, first_input(inner))
             erase_unused([inner])
@@ -55,13 +57,19 @@ def _is_plain_view(node: Node) -> bool:
     return node.target is aten.view.default
 
 
-def _is_returned(node: Node) -> bool:
+def _reshapes_a_kernels_block(node: Node) -> bool:
+    """A kernel may give in one block what the model had as a strided view, which then needs no copy."""
+    source = skip_views(first_input(node), is_reshape)
+    return facts(source).fusion is not None and val(source).is_contiguous()
+
+
+def _is_output(node: Node) -> bool:
     return any(user.op == "output" for user in node.users)
 
 
 def _same_tensor(node: Node, memory: Memory) -> Node | None:
     """The input, if the node is only another name for it."""
-    if not facts(node).is_view or not is_identity(node) or _is_returned(node):
+    if not facts(node).is_view or not is_identity(node) or _is_output(node):
         return None
     if is_aten(node, "detach") and memory.is_returned(node):
         return None  # a view of a parameter would require gradients

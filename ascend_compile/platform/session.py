@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch.distributed
 import vllm
 from vllm import envs
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_dp_group, get_pcp_group, get_tp_group
 
+from ascend_compile.backend.capture_fusion import CaptureFuser
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.cache import Cache
@@ -56,6 +57,14 @@ class Integration(Protocol):
 
     def observe_kernel_libraries(self) -> None:
         """Has captures see the launches that bypass torch. It is called once the model's code is loaded."""
+
+    def rehearsing(self) -> AbstractContextManager[Any]:
+        """Has a forward outside any capture take the branches that it takes inside one."""
+
+    def fencing(self) -> AbstractContextManager[Any]:
+        """Has a followed forward see each stream switch, event and task group."""
+
+    def why_not_rehearse(self) -> str | None: ...
 
     def adopt(self, wrapper: "GraphOwner") -> None:
         """Let whoever clears PIECEWISE graphs know of these."""
@@ -107,6 +116,7 @@ class Session:
             first_of_any_rank,
             self.dump,
         )
+        self.fuser = CaptureFuser(self.compiler, first_of_any_replica)
         self.wrappers: list[GraphOwner] = []
         self.managers: dict[Any, Model] = {}
         """vLLM's graph managers, which hold the FULL graphs."""
@@ -147,7 +157,7 @@ class Session:
         ours = sum(seconds for what, seconds in report.seconds.items() if what not in (_THEIRS, "capture"))
         report.seconds[_THEIRS] = max(self.vllm_config.compilation_config.compilation_time - ours, 0)
         report.settings = describe_settings(
-            self.vllm_config, self.integration.device, self.rules, report.pieces > 0
+            self.vllm_config, self.integration.device, self.rules, report.pieces > 0, report.segments > 0
         )
         report.graphs = [
             CapturedGraph(
@@ -194,7 +204,17 @@ def session_of(vllm_config: VllmConfig) -> Session:
 
 def first_of_any_rank(finding: str | None) -> str | None:
     """Gives every tensor-parallel rank the first finding of any, so that all make the same choice."""
-    group = get_tp_group()
+    return _first_in(get_tp_group(), finding)
+
+
+def first_of_any_replica(finding: str | None) -> str | None:
+    """The same for all the ranks that run a forward together."""
+    for group in get_tp_group(), get_pcp_group(), get_dp_group():
+        finding = _first_in(group, finding)
+    return finding
+
+
+def _first_in(group: Any, finding: str | None) -> str | None:
     if group.world_size == 1:
         return finding
     findings: list[str | None] = [None] * group.world_size

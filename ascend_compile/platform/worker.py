@@ -83,7 +83,10 @@ def _attach_to_the_model(graphs: guard.GraphGuard) -> None:
     session.integration.observe_kernel_libraries()
     if not graphs.has_managers:
         apply([full_v1.checked_call])
-        user_settings(config).reasons["check"] = "this model runner allows it only for PIECEWISE pieces"
+        reasons = user_settings(config).reasons
+        reasons["check"] = "this model runner allows it only for PIECEWISE pieces"
+        if session.options.level == 3 and session.options.capture_fusion:
+            reasons["capture_fusion"] = "this model runner has no forward that we could rehearse"
         return
     if config.model_config.pooler_config:
         apply([metrics.keep_step_statistics], runner, to=runner)

@@ -104,6 +104,11 @@ def _glu(x: Tensor, activation: Function, activate_left: bool) -> Tensor:
     return activation(left) * right if activate_left else left * activation(right)
 
 
+@reference("npu::npu_transpose_batchmatmul", basis="docs")
+def transpose_batchmatmul(input: Tensor, weight: Tensor, perm_x1: list[int], perm_y: list[int]) -> Any:
+    return (input.permute(perm_x1).float() @ weight.float()).to(input.dtype).permute(perm_y).contiguous()
+
+
 @reference("npu::npu_rms_norm", basis="docs")
 def rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> Any:
     return _rms(input, gamma, epsilon).to(input.dtype), _rstd(input, epsilon)

@@ -92,6 +92,14 @@ class AscendDevice(Device):
 
         return AclGraphPool(self.torch_device)
 
+    def current_stream(self) -> Any:
+        return torch.accelerator.current_stream(self.torch_device).stream_id
+
+    def forbid(self, storage: int, message: str) -> None:
+        import torch_npu
+
+        torch_npu._C._set_storage_data_ptr_access_error_msg(storage, message)
+
     def synchronize(self) -> None:
         torch.get_device_module(self.torch_device).synchronize(self.torch_device)
 

@@ -97,11 +97,9 @@ class _Recorder(CaptureObserver):
     def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> Any:
         raise CaptureError(f"{op} at {model_line()} runs code that a host graph cannot see")
 
-    def expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
-        if op.namespace == "ascend_compile_host":  # these read no values, and looking slows them threefold
-            return super().expand(op, args, kwargs)
-        with _NoReadsBack():
-            return super().expand(op, args, kwargs)
+    def inside(self, op: OpOverload) -> contextlib.AbstractContextManager[Any]:
+        # Our own kernels read no values, and looking slows them threefold.
+        return super().inside(op) if op.namespace == "ascend_compile_host" else _NoReadsBack()
 
     def run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, written: list[Tensor]) -> Any:
         if op is native.launch:  # it has no result to learn from

@@ -13,7 +13,8 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.devices.ascend.launches import AclObserver
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import DeviceGraph
-from ascend_compile.platform.ascend import collectives, kernel_libraries
+from ascend_compile.platform.ascend import collectives, fences, kernel_libraries
+from ascend_compile.platform.patching import applied
 from ascend_compile.platform.vllm_types import VllmConfig
 
 
@@ -32,7 +33,7 @@ class AscendIntegration:
 
     replaces = (
         "vllm-ascend's compiler (npugraph_ex) and its fusion passes. Our rules make the same fusions, but "
-        "not npugraph_ex's rewrites of cat into out= writes and of batch matmul + transpose"
+        "not npugraph_ex's rewrite of cat into out= writes"
     )
 
     def __init__(
@@ -83,6 +84,22 @@ class AscendIntegration:
 
     def observe_kernel_libraries(self) -> None:
         kernel_libraries.observe()
+
+    def rehearsing(self) -> contextlib.AbstractContextManager[None]:
+        return applied([fences.as_if_capturing])
+
+    def fencing(self) -> contextlib.AbstractContextManager[None]:
+        return applied(fences.PATCHES)
+
+    def why_not_rehearse(self) -> str | None:
+        from vllm_ascend.ascend_config import get_ascend_config
+
+        config = get_ascend_config()
+        if config.ascend_compilation_config.enable_static_kernel:
+            return "static kernels are built from the unfused warm-up, and would not match fused graphs"
+        if config.sparse_kv_offload_config.enabled:
+            return "the KV offload's capture path cannot run outside a capture"
+        return None
 
     def adopt(self, wrapper: Any) -> None:
         from vllm_ascend.compilation.acl_graph import _acl_graph_wrappers

@@ -53,10 +53,11 @@ def choose_rules(request: UserSettings) -> set[str]:
 
 
 def describe_settings(
-    vllm_config: VllmConfig, device: Device, rules: Collection[str], compiled: bool
+    vllm_config: VllmConfig, device: Device, rules: Collection[str], by_dynamo: bool, at_capture: bool = False
 ) -> list[Setting]:
-    request = user_settings(vllm_config)
-    config = _config_settings(vllm_config, request, compiled)
+    """The last two say whether each front end compiled anything."""
+    request, compiled = user_settings(vllm_config), by_dynamo or at_capture
+    config = _config_settings(vllm_config, request, by_dynamo)
     options = _option_settings(vllm_config, request, device, compiled)
     # Both have a cache_dir. Ours counts if it was given, and vLLM's otherwise.
     both = [*config, *(setting for setting in options if setting.name != "cache_dir" or setting.requested)]
@@ -168,14 +169,18 @@ def _option_settings(
         idle["executor"] = "aclgraph", "torchair runs only on Ascend"
     if request.options.check and "check" in request.reasons:
         idle["check"] = "in part", request.reasons["check"]
+    if "capture_fusion" in request.reasons:
+        idle["capture_fusion"] = False, request.reasons["capture_fusion"]
     if not captures:
-        nothing = {"check": False, "max_graphs": None, "max_graph_bytes": None}
+        nothing = {"check": False, "capture_fusion": False, "max_graphs": None, "max_graph_bytes": None}
         idle |= {name: (value, "there are no graphs") for name, value in nothing.items()}
     settings = []
     for name, value in request.options.as_json().items():
         requested = value if name in request.given_options else None
         if name == "level" and requested is None:
             requested = int(vllm_config.optimization_level)
+        if name == "capture_fusion" and name in request.reasons:
+            requested = value  # so that the log says why the default did not hold
         effective, reason = idle.get(name, (value, None))
         if vllm_config.model_config.enforce_eager and reason:
             reason = "--enforce-eager means -O0"

@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture, BreakableCUDAGraphWrapper
 from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
 
+from ascend_compile.graph_capture.follower import Crossing, Follower, fence
 from ascend_compile.graph_capture.graph import DeviceGraph
+from ascend_compile.graph_capture.observer import unobserved
 from ascend_compile.platform.graphs.inputs import named_arguments
 from ascend_compile.platform.graphs.piecewise import PiecewiseGraphs
 from ascend_compile.platform.patching import applied, patch
@@ -31,9 +34,10 @@ class Breaks(BreakableCUDAGraphCapture):
         self._capturing = False
 
     def add_eager(self, fn: Callable[[], Any]) -> Any:
-        self._end_segment()
-        result = self._interrupt(fn)
-        self._begin_segment()
+        with fence("a graph break", Crossing.BREAK):
+            self._end_segment()
+            result = self._interrupt(fn)
+            self._begin_segment()
         return result
 
 
@@ -48,7 +52,11 @@ def breaking(session: Session, interrupt: Callable[[Callable[[], Any]], Any]) ->
     "vLLM's function calls a CUDA extension, and only a graph's own pool can lend its memory.",
 )
 def weak_ref(session: Session, original: Any) -> Callable[[Any], Any]:
-    return lambda value: tree_map_only(Tensor, session.integration.pool.weak_ref, value)
+    def lend(value: Any) -> Any:
+        with fence("a graph break", Crossing.BREAK, value):
+            return tree_map_only(Tensor, session.integration.pool.weak_ref, value)
+
+    return lend
 
 
 class BreakableGraphs(PiecewiseGraphs):
@@ -59,6 +67,20 @@ class BreakableGraphs(PiecewiseGraphs):
         self._name, self._is_last, self._key_fn = "breakable graph", True, theirs.key_fn
         self._compares = False  # the step's checker does, since it can restore the caches
         BreakableCUDAGraphWrapper._all_instances.add(self)
+        self.followers: list[Follower] = []
+        """The first call of the model that is captured or rehearsed takes what is here, and runs under it."""
+        self.is_rehearsing = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_rehearsing:
+            return super().__call__(*args, **kwargs)
+        get_forward_context().capturing = True
+        with breaking(self._session, unobserved):
+            return self._forward(args, kwargs)
+
+    def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self.followers.pop().following() if self.followers else contextlib.nullcontext():
+            return self.runnable(*args, **kwargs)
 
     def _key(self, context: ForwardContext, args: Any, kwargs: dict[str, Any]) -> Any:
         return context.batch_descriptor, self._key_fn and self._key_fn(*args, **kwargs)

@@ -8,12 +8,12 @@ from typing import Any
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
 from ascend_compile.graph_capture.errors import StaleGraphError
-from ascend_compile.platform.graphs import step_check
+from ascend_compile.platform.graphs import fusion, step_check
 from ascend_compile.platform.graphs.breakable import our_breakable_graphs
 from ascend_compile.platform.graphs.kv_connector import layer_hooks
 from ascend_compile.platform.patching import applied, apply, patch
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager
+from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, ModelRunner
 
 Method = Callable[..., Any]
 MovedBuffers = Callable[[], list[str]]
@@ -25,9 +25,15 @@ MovedBuffers = Callable[[], list[str]]
     "Only here is every graph manager seen, and after vllm-ascend has rebound `torch.cuda.graph`.",
 )
 def adopt_manager(
-    session: Session, checker: step_check.StepChecker | None, moved: MovedBuffers, original: Method
+    session: Session,
+    checker: step_check.StepChecker | None,
+    moved: MovedBuffers,
+    runner: ModelRunner | None,
+    original: Method,
 ) -> Method:
-    def capture(manager: GraphManager, *args: Any, **kwargs: Any) -> Any:
+    """Without a `runner`, the graphs are only being measured, and are not fused."""
+
+    def capture(manager: GraphManager, create_forward_fn: Method, *args: Any, **kwargs: Any) -> Any:
         is_target = isinstance(manager, ModelCudaGraphManager)
         session.capturing_for = "target" if is_target else "drafter"
         if manager not in session.managers:
@@ -37,8 +43,14 @@ def adopt_manager(
             apply([checked_replay], session, moved, is_target, to=manager)
             if manager.breakable_cg_runner:
                 apply([our_breakable_graphs], to=manager)
+
+        def capture_with(create: Method) -> None:
+            original(manager, create, *args, **kwargs)
+
         with applied([observed_capture], session):
-            return original(manager, *args, **kwargs)
+            if runner and fusion.fuses_at_capture(session, runner):
+                return fusion.FusedCapture(session, runner, manager, create_forward_fn).run(capture_with)
+            return capture_with(create_forward_fn)
 
     return capture
 

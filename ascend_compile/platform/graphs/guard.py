@@ -158,6 +158,7 @@ def capture_model(guard: GraphGuard, original: Method) -> Method:
                 guard.session,
                 guard.checker,
                 guard.moved_buffers,
+                None if kwargs.get("profile_only") else guard.runner,
             ),
             guard.checker.capturing() if guard.checker else contextlib.nullcontext(),
             contextlib.nullcontext() if kwargs.get("profile_only") else guard.noting_graph_inputs(),

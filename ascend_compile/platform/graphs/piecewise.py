@@ -117,7 +117,7 @@ class PiecewiseGraphs:
             pool.capture(self._session.options.check) as graph,
             self._recording(graph),
         ):
-            output = self.runnable(*args, **kwargs)
+            output = self._forward(args, kwargs)
             get_offloader().join_after_forward()
         borrowed = tree_map_only(Tensor, pool.weak_ref, output)
         names, values = self._inputs(args, kwargs)
@@ -148,6 +148,9 @@ class PiecewiseGraphs:
 
     def _key(self, context: ForwardContext, args: Any, kwargs: dict[str, Any]) -> Any:
         return context.batch_descriptor
+
+    def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.runnable(*args, **kwargs)
 
     def _recording(self, graph: DeviceGraph) -> contextlib.AbstractContextManager[None]:
         return self._session.integration.piece_scope()

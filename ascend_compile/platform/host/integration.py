@@ -11,6 +11,7 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.devices.base import Device
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.graph_capture.errors import CaptureError, model_line
+from ascend_compile.graph_capture.follower import Crossing, fence
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import active_observer, unobserved
 from ascend_compile.platform.patching import patch
@@ -47,6 +48,15 @@ class HostIntegration:
 
     def observe_kernel_libraries(self) -> None:
         """The host's worker has already patched Triton's interpreter."""
+
+    def rehearsing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def fencing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def why_not_rehearse(self) -> str | None:
+        return None
 
     def adopt(self, wrapper: Any) -> None:
         """Does nothing: vLLM's own list of wrappers is the only one here."""
@@ -86,10 +96,11 @@ def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]
         # Some grid functions write to their argument, which in the interpreter holds the kernel's own.
         sizes = (lambda meta: grid(dict(meta))) if callable(grid) else grid
         launch = functools.partial(original, kernel, grid=sizes, warmup=warmup)
-        if (observer := active_observer()) and not warmup:
-            observer.launch(kernel.__name__, launch, args, kwargs)
-        else:
-            launch(*args, **kwargs)
+        with fence(kernel.__name__, Crossing.KERNEL, (args, kwargs)):
+            if (observer := active_observer()) and not warmup:
+                observer.launch(kernel.__name__, launch, args, kwargs)
+            else:
+                launch(*args, **kwargs)
 
     return run
 

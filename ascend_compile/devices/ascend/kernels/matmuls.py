@@ -1,5 +1,6 @@
-"""Matmuls that are fused with a collective."""
+"""Matmuls that are fused with a collective, or with transposes."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.devices.ascend.limits import *
+from ascend_compile.fx.sizes import static
 from ascend_compile.ops import Results
 
 npu = torch.ops.npu
@@ -35,6 +37,19 @@ class Group:
 
 def as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+
+
+@within(multiple_of("the matmul's inner size", width("x"), 128))
+@within(multiple_of("the result's width", width("weight"), 128))
+@within(
+    at_most(
+        "the heads times the inner size", lambda args, site: static(math.prod(args["x"].shape[1:])), 65535
+    )
+)
+@vendor_kernel(ops.batch_matmul, "npu::npu_transpose_batchmatmul", (A2, A3), FLOATS, batch_invariant=False)
+def batch_matmul(x: Tensor, weight: Tensor) -> Results:
+    """Source: docs; npugraph_ex's batch_matmul_transpose.py for the limits."""
+    return (npu.npu_transpose_batchmatmul(x, weight, perm_x1=(1, 0, 2), perm_y=(1, 0, 2)),)
 
 
 @within(NO_BIAS, at_least("the smallest batch of this compile range", fewest_rows, PREFILL_TOKENS + 1))

@@ -1,0 +1,230 @@
+"""Fuses a forward at capture: rehearses it at each size, plans its segments, and tries the plans."""
+
+import dataclasses
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from ascend_compile.backend import leftovers
+from ascend_compile.backend.compiler import Compiler, Program
+from ascend_compile.backend.pipeline import PassCrash
+from ascend_compile.backend.segment_job import SegmentJob, source_of
+from ascend_compile.backend.trust import treatment_on
+from ascend_compile.devices.self_check import Agree, alone
+from ascend_compile.fx.nodes import is_model_code
+from ascend_compile.graph_capture.comparison import Comparison
+from ascend_compile.graph_capture.errors import first_line, is_plumbing
+from ascend_compile.graph_capture.follower import Follower
+from ascend_compile.graph_capture.guided import Guided, Lockstep, StandIns, Witness
+from ascend_compile.graph_capture.record import Record, generalise, specialised
+from ascend_compile.graph_capture.rehearsal import Rehearsal
+from ascend_compile.graph_capture.script import Part, Script, Segment, write_script
+from ascend_compile.report import Remark
+
+logger = logging.getLogger(__name__)
+
+_BATCHES = 8
+"""A near tie between experts can fall the other way after a rounding. A fault shows in every batch."""
+
+
+class Forward(Protocol):
+    """One capture size's forward, run outside any capture but along the path that a capture takes."""
+
+    tokens: int
+
+    def warm_up(self) -> None:
+        """Runs it plainly, so that whatever it makes on first use exists."""
+
+    def run(self, follower: Follower, seed: int | None = None) -> None:
+        """With a `seed`, on made-up tokens that write the KV cache, and leaving no trace in it."""
+
+    def visible(self, tensor: Tensor) -> Tensor:
+        """The part of a tensor that such a run can change."""
+
+
+@dataclass
+class _Family:
+    """The plans that several sizes share."""
+
+    record: Record
+    script: Script
+    programs: list[Program]
+    stand_ins: StandIns
+
+
+class CaptureFuser:
+    """The capture front end for one model. `agree` spans the ranks that run a forward together."""
+
+    def __init__(self, compiler: Compiler, agree: Agree = alone) -> None:
+        self._compiler, self._agree = compiler, agree
+        self._device, self._report = compiler.device.torch_device, compiler.report
+        self._treatment = treatment_on(compiler.device)
+        self._programs: dict[tuple[Segment, tuple[int, int]], Program] = {}
+        self._reported: set[Hashable] = set()
+
+    def plan(
+        self, what: str, forwards: Mapping[Any, Forward], model: nn.Module
+    ) -> dict[Any, Callable[[], Guided]]:
+        """Gives a maker of guides for each forward that may be captured fused. `what` names the graphs."""
+        places = (place for module in model.modules() for place in (vars(module), module._buffers))
+        attributes = {id(x): x for place in places for x in place.values() if isinstance(x, Tensor)}
+        with self._report.timed("rehearsals"):
+            records = {key: self._rehearse(what, forward, attributes) for key, forward in forwards.items()}
+        alike = defaultdict(list)
+        for record in filter(None, records.values()):
+            alike[record.outline()].append(record)
+        # The larger groups come first, because a size that stands alone can borrow most of their plans.
+        groups = [group for same in alike.values() for group in generalise(same)]
+        groups.sort(key=lambda group: -len(group[1]))
+        if self._ranks_differ([[member.tokens for member in members] for _, members in groups]):
+            self.refuse(what, None, "the ranks' rehearsals differ, so they could not be checked together")
+            return {}
+        keys, sizes = {id(each): key for key, each in records.items()}, [f.tokens for f in forwards.values()]
+        guides: dict[Any, Callable[[], Guided]] = {}
+        for record, members in groups:
+            family, failure = self._compile(record, (min(sizes), max(sizes)))
+            if not (failure := self._agree(failure)) and family:
+                with self._report.timed("the self-check"):
+                    failure = self._try(family, members[0], forwards[keys[id(members[0])]])
+            if failure or not family:
+                self.refuse(what, record.tokens, str(failure))
+                continue
+            self._describe(what, family, is_typical=not guides)
+            for member in members:
+                self._fold(family, member)
+                guides[keys[id(member)]] = functools.partial(self._guided, family, member)
+        return guides
+
+    def refuse(self, what: str, tokens: tuple[int, int] | None, why: str) -> None:
+        """Says that some graphs are captured unfused, and takes back what was said of their fusions."""
+        sizes = f" for {' to '.join(map(str, dict.fromkeys(tokens)))} tokens" if tokens else ""
+        reason = f"{what}{sizes} are captured without capture-time fusion, because {why}"
+        logger.warning("%s", reason[0].upper() + reason[1:])
+        self._report.remarks.append(Remark("capture_fusion", "missed", reason, None, tokens=tokens))
+
+    def _rehearse(self, what: str, forward: Forward, attributes: Collection[int]) -> Record | None:
+        forward.warm_up()
+        rehearsal = Rehearsal(self._device.type, self._treatment, _is_source, forward.tokens, attributes)
+        if failure := self._agree(_failure_of(lambda: forward.run(rehearsal))):
+            self.refuse(what, rehearsal.record.tokens, f"the rehearsal failed: {failure}")
+            return None
+        return rehearsal.record
+
+    def _ranks_differ(self, mine: Any) -> bool:
+        return bool(self._agree(None if self._agree(repr(mine)) == repr(mine) else "differ"))
+
+    def _compile(self, record: Record, sizes: tuple[int, int]) -> tuple[_Family | None, str | None]:
+        compiler = self._compiler
+        moves_buffers = "forward_copies" in compiler.rules or "dead_fills" in compiler.rules
+        with self._report.timed("reading the rehearsal"):
+            script = write_script(record, moves_buffers, shares_work="repeated_work" in compiler.rules)
+        try:
+            programs = [self._program(part, record.tokens, sizes) for part in script.parts]
+        except PassCrash as crash:
+            logger.exception("The pass %s crashed", crash.name)
+            return None, f"the pass {crash.name} crashed with {crash.__cause__!r}"
+        stand_ins = StandIns(self._device, {value.dtype for value in record.values}, compiler.device.forbid)
+        return _Family(record, script, programs, stand_ins), None
+
+    def _program(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> Program:
+        """A segment whose sizes follow the batch is compiled for all `sizes`, and any other for its one."""
+        least, most = tokens
+        key = part.segment, tokens if least == most else sizes
+        if key not in self._programs:
+            for (segment, (first, last)), program in self._programs.items():
+                if first <= least == most <= last and specialised(segment, most) == part.segment:
+                    self._programs[key] = program
+                    return program
+            job = SegmentJob.of(part.segment, part.origins, self._device, key[1])
+            self._programs[key] = self._compiler.compile_segment(job)
+            self._report.segments += 1
+        return self._programs[key]
+
+    def _fold(self, family: _Family, record: Record) -> None:
+        """Derives from this size's weights now. Inside the capture that work would only be recorded."""
+        for part, program in zip(family.script.parts, family.programs, strict=True):
+            program.folded([None, *map(record.weights.get, part.inputs)])
+
+    def _guided(self, family: _Family, record: Record, witness: Witness | None = None) -> Guided:
+        return Guided(
+            *(self._device.type, self._treatment, record, family.script, witness),
+            plans=family.programs,
+            stand_ins=family.stand_ins,
+            stream=self._compiler.device.current_stream,
+        )
+
+    def _try(self, family: _Family, record: Record, forward: Forward) -> str | None:
+        """Runs the plans once before they are captured, and under the self-check compares them."""
+        self._fold(family, record)
+        if not self._compiler.options.self_check:
+            return self._run(forward, self._guided(family, record))
+        errors: dict[int, float] | None = None
+        for seed in range(_BATCHES):
+            comparison = Comparison(family.script, forward.visible)
+            unfused = Lockstep(
+                self._device.type, self._treatment, record, family.script, comparison.note_unfused
+            )
+            for follower in unfused, self._guided(family, record, comparison.check_fused):
+                if failure := self._run(forward, follower, seed):
+                    return failure
+            errors = {part: e for part, e in comparison.errors.items() if errors is None or part in errors}
+            if not (failure := self._agree(_difference(family.script, errors))):
+                break
+        return failure
+
+    def _run(self, forward: Forward, follower: Lockstep, seed: int | None = None) -> str | None:
+        failure = _failure_of(lambda: forward.run(follower, seed))
+        return self._agree(follower.departure or (failure and f"a trial run failed: {failure}"))
+
+    def _describe(self, what: str, family: _Family, is_typical: bool) -> None:
+        report, dump, tokens = self._report, self._compiler.dump, family.record.tokens
+        if (what, tokens) in self._reported:  # the graphs are being captured again
+            return
+        self._reported.add((what, tokens))
+        for part, program in zip(family.script.parts, family.programs, strict=True):
+            compilation, piece = program.compilation, len(dump.pieces) if dump else None
+            # What the Dynamo front end compiled has no source here, and that front end has spoken of it.
+            remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and r.includes)]
+            remarks += leftovers.misses(compilation.module.graph)
+            report.remarks += [dataclasses.replace(r, piece=piece, tokens=tokens) for r in remarks]
+            if dump and compilation.history and part.segment.steps:
+                with report.timed("this dump"):
+                    dump.add(len(dump.pieces), compilation.history, tokens)
+        report.remarks += [
+            Remark("repeated_work", "fused", None, source_of(origin), tokens=tokens)
+            for origin in family.script.repeats
+        ]
+        if is_typical:
+            graphs = [program.compilation.module.graph for program in family.programs]
+            report.opaque += leftovers.leftovers(graphs, family.record.fences)
+
+
+def _difference(script: Script, errors: Mapping[int, float]) -> str | None:
+    if not errors:
+        return None
+    part, error = min(errors.items())
+    sources = [*filter(None, map(source_of, script.parts[part].origins))] or ["compiled code"]
+    return (
+        f"the fused forward failed its self-check: from {sources[0]} to {sources[-1]}, its error is "
+        f"{error:.3g} times the tolerance"
+    )
+
+
+def _failure_of(action: Callable[[], None]) -> str | None:
+    try:
+        action()
+    except Exception as error:
+        logger.debug("A run of the forward failed", exc_info=True)
+        return first_line(error)
+    return None
+
+
+@functools.cache
+def _is_source(path: str, is_inside_an_op: bool) -> bool:
+    """Inside an opaque op the op's own line says most. Outside, it is the model's."""
+    return not is_plumbing(path) and (is_inside_an_op or is_model_code(path))

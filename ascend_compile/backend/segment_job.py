@@ -1,0 +1,124 @@
+"""The capture front end: one segment of a rehearsed forward, and how it becomes an ATen graph."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.fx.facts import note
+from ascend_compile.fx.nodes import first_input, is_aten, val
+from ascend_compile.fx.trace import fake_scope
+from ascend_compile.graph_capture.record import Origin, Ref, Scaled, Value, specialised
+from ascend_compile.graph_capture.script import Segment
+from ascend_compile.report import Report
+
+
+@dataclass(frozen=True)
+class SegmentJob(GraphInfo):
+    """One segment to compile. Its graph takes the number of tokens, and then the segment's inputs."""
+
+    segment: Segment
+    origins: Sequence[Origin]
+    device: torch.device
+
+    @classmethod
+    def of(
+        cls, segment: Segment, origins: Sequence[Origin], device: torch.device, tokens: tuple[int, int]
+    ) -> "SegmentJob":
+        return cls(
+            *(segment, origins, device),
+            weights=[1 + position for position in segment.weights],
+            attributes=[1 + position for position in segment.attributes],
+            tokens=tokens,
+            exact_results=segment.exact,
+        )
+
+    @contextlib.contextmanager
+    def traced(self, report: Report) -> Iterator[TracedGraph]:
+        """The graph's fake values are good only inside the `with` block."""
+        assert self.tokens
+        env, hint = ShapeEnv(), max(self.tokens[1], 2)
+        symbol = env.create_symbol(hint, ConstantSource("tokens"), DimDynamic.DYNAMIC)
+        tokens = env.create_symintnode(symbol, hint=hint)
+        with fake_scope(env) as mode:
+
+            @functools.cache
+            def fake(value: Value) -> torch.Tensor:
+                dtype, shape, stride = specialised(value, tokens)
+                with mode:
+                    return torch.empty_strided(shape, stride, dtype=dtype, device=self.device)
+
+            with report.timed("reading the rehearsal"):
+                graph = self._graph(tokens, fake)
+                with mode:
+                    _make_results_as_they_are_copied(graph)
+            names = [node.name for node in graph.find_nodes(op="placeholder")]
+            frames = {origin.frame for origin in self.origins if origin.frame}
+            yield TracedGraph(GraphModule({}, graph), self, names, frames)
+
+    def _graph(self, tokens: Any, fake: Callable[[Value], torch.Tensor]) -> Graph:
+        graph, segment, nodes = Graph(), self.segment, dict[int, Node]()
+        graph.placeholder("tokens").meta["val"] = tokens
+        for i in range(segment.inputs):
+            nodes[i] = graph.placeholder(f"{'weight' if i in segment.weights else 'input'}_{i}")
+            nodes[i].meta["val"] = fake(segment.values[i])
+            note(nodes[i], is_read_only=i in segment.weights)
+
+        def filled(template: Any, tensor: Callable[[int], Any]) -> Any:
+            if isinstance(template, Ref):
+                return tensor(template.value)
+            if isinstance(template, Scaled):
+                return specialised(template, tokens)
+            return [filled(item, tensor) for item in template] if isinstance(template, tuple) else template
+
+        def bind(node: Node, result: Any, origin: Origin, is_view: bool) -> None:
+            node.meta["val"] = filled(result, lambda i: fake(segment.values[i]))
+            note(node, source=source_of(origin), inside=origin.inside, is_view=is_view)
+            if isinstance(result, Ref):
+                nodes[result.value] = node
+            for i, item in enumerate(() if isinstance(result, Ref) else result or ()):
+                if item is not None:
+                    bind(graph.call_function(operator.getitem, (node, i)), item, origin, True)
+
+        for i, (step, origin) in enumerate(zip(segment.steps, self.origins, strict=True)):
+            args, kwargs = filled((step.args, step.kwargs), nodes.__getitem__)
+            bind(
+                graph.call_function(step.op, tuple(args), dict(kwargs)),
+                step.result,
+                origin,
+                i in segment.views,
+            )
+        graph.output([nodes[i] for i in segment.outputs])
+        return graph
+
+
+def source_of(origin: Origin) -> str | None:
+    return origin.frame and f"{PurePath(origin.frame[0]).name}:{origin.frame[1]}"
+
+
+def _make_results_as_they_are_copied(graph: Graph) -> None:
+    """Asks for a sum in the order that its only reader, a transpose and a copy, would put it in.
+
+    An NPU's plain ops give contiguous results, so a model must then copy. A fused kernel keeps its input's
+    order, and would get a second copy to match the record. The copy stays as `contiguous`, which decides at
+    run time.
+    """
+    for copy in graph.nodes:
+        is_clone = is_aten(copy, "clone") and copy.kwargs.get("memory_format") == torch.contiguous_format
+        if not (is_clone or is_aten(copy, "contiguous")) or not is_aten(
+            turn := first_input(copy), "transpose"
+        ):
+            continue
+        if is_aten(result := first_input(turn), "add") and len(result.users) == len(turn.users) == 1:
+            turn.meta["val"], result.meta["val"] = val(copy), val(copy).transpose(*turn.args[1:])
+            copy.target, copy.kwargs = torch.ops.aten.contiguous.default, {}
+            note(copy, is_view=True)

@@ -1,0 +1,52 @@
+"""Compares a fused forward with the unfused one, at the end of every segment."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ascend_compile.graph_capture.guided import unwritten
+from ascend_compile.graph_capture.inputs import unexpanded
+from ascend_compile.graph_capture.script import Script
+
+# Of a row's length. A segment is a dozen kernels, each of which may round differently.
+_NARROW_TOLERANCE, _WIDE_TOLERANCE = 0.05, 0.002
+
+
+class Comparison:
+    """After each segment, the fused run goes on from the unfused run's values, so rounding never adds up."""
+
+    def __init__(self, script: Script, visible: Callable[[Tensor], Tensor]) -> None:
+        """`visible` cuts a KV cache down to the block that the batch uses."""
+        self._script, self._visible = script, visible
+        self._wanted: dict[int, list[Tensor]] = {}
+        self.errors: dict[int, float] = {}
+        """Each part that differs, and by how many times the tolerance."""
+
+    def note_unfused(self, part: int, results: list[Tensor]) -> None:
+        self._wanted[part] = [tensor.to("cpu", copy=True) for tensor in self._seen(results)]
+
+    def check_fused(self, part: int, results: list[Tensor]) -> None:
+        dtypes = {value.dtype for value in self._script.parts[part].segment.values} - {torch.bool}
+        tolerance = _NARROW_TOLERANCE if any(dtype.itemsize < 4 for dtype in dtypes) else _WIDE_TOLERANCE
+        pairs = list(zip(self._seen(results), self._wanted.pop(part), strict=True))
+        if (error := max((_error(got.cpu(), want) for got, want in pairs), default=0) / tolerance) > 1:
+            self.errors[part] = error
+        for got, want in pairs:
+            got.copy_(want)
+
+    def _seen(self, results: list[Tensor]) -> list[Tensor]:
+        return [unexpanded(self._visible(tensor)) for tensor in results if tensor.numel()]
+
+
+def _error(got: Tensor, want: Tensor) -> float:
+    """The worst row's distance, as a share of its length or else of the mean row's."""
+    is_number = want.is_floating_point() or want.dtype == torch.int8
+    blank = unwritten(want.dtype)
+    got, want = (x.double().reshape(-1, x.shape[-1] if x.ndim else 1) for x in (got, want))
+    counts = want.isfinite() & ((want != blank) | (blank == 0))
+    distances = (got - want).where(counts, 0).norm(dim=-1).nan_to_num(torch.inf)
+    if not distances.any():
+        return 0
+    lengths = want.where(counts, 0).norm(dim=-1)
+    return float((distances / lengths.clamp(min=lengths.mean())).max()) if is_number else torch.inf

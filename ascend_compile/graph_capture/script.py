@@ -1,0 +1,233 @@
+"""Cuts a record at its fences into segments that the rules can take, so that equal layers give equal ones.
+
+Two things cross a fence, though never a stream switch, an event or a graph break. A buffer is made in the
+segment that first uses it, and work that every layer repeats on the same inputs is done once.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.nn import Parameter
+
+from ascend_compile.graph_capture.record import Origin, Record, Ref, Step, Value, refs_in, specialised
+from ascend_compile.ops.effects import only_allocates, only_fills, written_arguments
+
+
+class Segment(NamedTuple):
+    """Steps over values of their own numbering, of which the first `inputs` come from outside."""
+
+    steps: tuple[Step, ...]
+    values: tuple[Value, ...]
+    views: frozenset[int]
+    """The steps whose results lie in memory that they were given."""
+    inputs: int
+    outputs: tuple[int, ...]
+    weights: tuple[int, ...]
+    attributes: tuple[int, ...]
+    """These two are the parameters and the modules' other tensors among the inputs, where no step writes."""
+    exact: bool
+    """Whether the outputs must keep their strides."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One segment in its place in the record. The numbers are the record's."""
+
+    segment: Segment
+    inputs: list[int]
+    outputs: list[int]
+    origins: list[Origin]
+    results: list[int]
+    """What it computes or writes to, which is what the self-check compares."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """How to launch a record's steps: one part for each segment."""
+
+    parts: list[Part]
+    launched_in: list[int]
+    """For each step, the part that stands for it."""
+    real: Collection[int]
+    """The steps that only view a tensor which is already real, and so simply run."""
+    shared: Collection[int]
+    """The values that later parts take in place of their own."""
+    repeats: list[Origin]
+    """The launches that this saves."""
+
+
+def write_script(record: Record, moves_buffers: bool, shares_work: bool) -> Script:
+    return _Writer(record, moves_buffers, shares_work).script()
+
+
+class _Writer:
+    """Works out where each value is made, used and written."""
+
+    def __init__(self, record: Record, moves_buffers: bool, shares_work: bool) -> None:
+        self._record, steps = record, record.steps
+        self._reads = [list(refs_in((step.args, step.kwargs))) for step in steps]
+        self._writes = [
+            list(refs_in(tuple(written_arguments(step.op, step.args, dict(step.kwargs))))) for step in steps
+        ]
+        self._makes = [
+            [value for value in refs_in(step.result) if value not in reads]
+            for step, reads in zip(steps, self._reads, strict=True)
+        ]
+        self._written = {record.buffers[value] for values in self._writes for value in values}
+        self._maker = {value: i for i, made in enumerate(self._makes) for value in made}
+        self._escaped = record.escaped | record.lent | record.kept
+        self._segments = [step.segment for step in steps]
+        if moves_buffers:
+            self._move_buffers()
+        self._repeats = self._find_repeats() if shares_work else {}
+        self._same = {
+            value: original
+            for i, first in self._repeats.items()
+            for value, original in zip(self._makes[i], self._makes[first], strict=True)
+        }
+        self._used_in: dict[int, set[int]] = defaultdict(set)
+        for i, reads in enumerate(self._reads):
+            for value in self._makes[self._repeats[i]] if i in self._repeats else reads:
+                for name in value, self._same.get(value, value):
+                    self._used_in[name].add(self._segments[i])
+
+    def script(self) -> Script:
+        members: list[list[int]] = [[] for _ in self._record.eras]
+        for i, segment in enumerate(self._segments):
+            members[segment].append(i)
+        real = {
+            i
+            for i, reads in enumerate(self._reads)
+            if self._is_view(i) and not self._writes[i] and not any(self._is_pending(v, i) for v in reads)
+        }
+        parts = [self._part(number, steps, real) for number, steps in enumerate(members)]
+        repeats = [self._record.origins[i] for i in self._repeats]
+        return Script(parts, self._segments, real, set(self._same.values()), repeats)
+
+    def _is_view(self, step: int) -> bool:
+        buffers = self._record.buffers
+        results = {buffers[value] for value in refs_in(self._record.steps[step].result)}
+        return bool(results) and results <= {buffers[value] for value in self._reads[step]}
+
+    def _is_pending(self, value: int, step: int) -> bool:
+        """Whether a value's memory is still to be made when Python reaches this step."""
+        maker = self._maker.get(self._record.buffers[value])
+        return maker is not None and self._segments[maker] >= self._segments[step]
+
+    def _move_buffers(self) -> None:
+        record, first_use = self._record, dict[int, int]()
+        for step, reads in zip(record.steps, self._reads, strict=True):
+            for value in reads:
+                first_use.setdefault(value, step.segment)
+        for i, step in enumerate(record.steps):
+            if not self._reads[i] and (only_allocates(step.op) or only_fills(step.op)):
+                value = step.result.value
+                later = first_use.get(value, step.segment)
+                if value not in self._escaped and record.eras[later] == record.eras[step.segment]:
+                    self._segments[i] = later
+
+    def _find_repeats(self) -> dict[int, int]:
+        """Each launch that repeats an earlier one, on inputs that nothing changes, and that one."""
+        record = self._record
+        changing = record.exposed | self._written
+        kept = {record.buffers[value] for value in record.kept}
+        constant = {v: v for v, buffer in enumerate(record.buffers) if buffer not in self._maker}
+        seen, repeats = dict[Any, int](), {}
+        for i, step in enumerate(record.steps):
+            reads, made = self._reads[i], self._makes[i]
+            touched = {record.buffers[value] for value in (*reads, *made)}
+            if not reads or touched & changing or only_allocates(step.op) or not constant.keys() >= {*reads}:
+                continue
+            is_launch = not self._is_view(i)
+            if is_launch and (not kept.isdisjoint(made) or any(record.buffers[v] != v for v in made)):
+                continue
+            call = renumbered((step.args, step.kwargs), constant.__getitem__)
+            first = seen.setdefault((step.op, call, len(made), record.eras[step.segment]), i)
+            constant.update(zip(made, self._makes[first], strict=True))
+            if first != i and is_launch:
+                repeats[i] = first
+        return repeats
+
+    def _part(self, number: int, members: Sequence[int], real: Collection[int]) -> Part:
+        record = self._record
+        made = [value for i in members if i not in real for value in self._makes[i]]
+        outputs = [v for v in made if v in self._escaped or not self._used_in[v] <= {number}]
+        wanted, steps = {self._same.get(value, value) for value in outputs}, []
+        for i in reversed(members):
+            is_idle = i in record.idle or i in self._repeats
+            is_unused = self._is_view(i) and not self._writes[i] and wanted.isdisjoint(self._makes[i])
+            if not is_idle and not is_unused:
+                wanted.update(self._same.get(value, value) for value in self._reads[i])
+                steps.append(i)
+        steps.reverse()
+        own = [value for i in steps for value in self._makes[i]]
+        inputs = sorted(wanted - set(own), key=self._first_read_in(steps))
+        local = {value: i for i, value in enumerate([*inputs, *own])}
+
+        def position(value: int) -> int:
+            return local[self._same.get(value, value)]
+
+        constants = (v for v in inputs if v in record.weights and record.buffers[v] not in self._written)
+        held = {local[value]: record.weights[value] for value in constants}
+        segment = Segment(
+            tuple(renumbered(record.steps[i]._replace(segment=0), position) for i in steps),
+            tuple(record.values[value] for value in local),
+            frozenset(at for at, i in enumerate(steps) if self._is_view(i)),
+            len(inputs),
+            tuple(map(position, outputs)),
+            tuple(at for at, tensor in held.items() if isinstance(tensor, Parameter)),
+            tuple(at for at, tensor in held.items() if not isinstance(tensor, Parameter)),
+            self._needs_exact_strides(number, outputs),
+        )
+        return Part(
+            segment, inputs, outputs, [record.origins[i] for i in steps], self._results(steps, outputs)
+        )
+
+    def _first_read_in(self, steps: Sequence[int]) -> Callable[[int], int]:
+        """Orders inputs by their use, which is the same in every layer."""
+        order = dict.fromkeys(self._same.get(value, value) for i in steps for value in self._reads[i])
+        places = {value: i for i, value in enumerate(order)}
+        return lambda value: places.get(value, len(places))
+
+    def _needs_exact_strides(self, number: int, outputs: Sequence[int]) -> bool:
+        """Only a graph break takes any strides, and only if no other output could show a copy from a view."""
+        record = self._record
+        buffers = [record.buffers[value] for value in outputs]
+        return record.lent.isdisjoint(outputs) or any(
+            value in record.escaped
+            or value in record.kept
+            or buffers.count(record.buffers[value]) > 1
+            or not self._used_in[value] <= {number}
+            for value in outputs
+            if not _is_contiguous(record.values[value])
+        )
+
+    def _results(self, steps: Sequence[int], outputs: Sequence[int]) -> list[int]:
+        buffers = self._record.buffers
+        written = [value for i in steps for value in self._writes[i]]
+        made = {value for i in steps for value in self._makes[i] if buffers[value] == value}
+        blank = {v for v in made if only_allocates(self._record.steps[self._maker[v]].op)}
+        blank -= {buffers[value] for value in written}
+        outside = [value for value in written if buffers[value] not in made]
+        return [*(value for value in outputs if buffers[value] not in blank), *dict.fromkeys(outside)]
+
+
+def _is_contiguous(value: Value) -> bool:
+    """For a size that follows the batch, two batches that are not 1 are enough to tell."""
+    for tokens in 2, 3:
+        expected = 1
+        for size, step in zip(*(reversed(specialised(part, tokens)) for part in value[1:]), strict=True):
+            if size != 1 and step != expected:
+                return False
+            expected *= size
+    return True
+
+
+def renumbered(template: Any, number: Callable[[int], int]) -> Any:
+    if isinstance(template, Ref):
+        return Ref(number(template.value))
+    if isinstance(template, tuple):
+        return tuple.__new__(type(template), (renumbered(item, number) for item in template))
+    return template

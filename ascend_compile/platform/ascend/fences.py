@@ -1,0 +1,55 @@
+"""What a rehearsal needs of Ascend: the capture's branches, and a view of the calls that order launches."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ascend_compile.graph_capture.follower import Crossing, fence
+from ascend_compile.platform.patching import patch
+
+Method = Callable[..., Any]
+
+
+@patch(
+    "torch:npu.is_current_stream_capturing",
+    "vllm-ascend asks this to choose the code that a capture runs, and a rehearsal must run the same.",
+)
+def as_if_capturing(original: Method) -> Method:
+    return lambda: True
+
+
+@patch(
+    "vllm_ascend.compilation.updatable_graph:UpdatableGraph.register_task",
+    "A task group must hold attention alone, and keeps its arguments' addresses.",
+)
+def fenced_task(original: Method) -> Method:
+    def register_task(graph: Any, operation: Method, kwargs: dict[str, Any], provider: Any) -> None:
+        with fence("a task group", Crossing.OP, kwargs):
+            original(graph, operation, kwargs, provider)
+
+    return register_task
+
+
+def _fenced(original: Method) -> Method:
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with fence(original.__name__, Crossing.STREAM):
+            return original(*args, **kwargs)
+
+    return call
+
+
+_ORDERING = (
+    "_C._npu_setStream",
+    "npu.Event.record",
+    "npu.Event.wait",
+    "npu.ExternalEvent.record",
+    "npu.ExternalEvent.wait",
+    "npu.ExternalEvent.reset",
+    "npu.graph_task_group_begin",
+    "npu.graph_task_group_end",
+)
+PATCHES = (
+    fenced_task,
+    *(patch(f"torch_npu:{name}", "No launch may move across this call.")(_fenced) for name in _ORDERING),
+)
