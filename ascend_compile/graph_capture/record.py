@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,8 @@ class Ref(NamedTuple):
 class Scaled:
     """A number that follows the batch: `per_token * tokens + fixed`."""
 
-    per_token: int
+    per_token: Fraction
+    """It is not whole for a count of requests that have several tokens each."""
     fixed: int
 
 
@@ -104,7 +106,7 @@ def refs_in(template: Any) -> Iterator[int]:
 def specialised(template: Any, tokens: Any) -> Any:
     """The same for a batch of `tokens`, which may be symbolic."""
     if isinstance(template, Scaled):
-        return template.per_token * tokens + template.fixed
+        return template.per_token.numerator * tokens // template.per_token.denominator + template.fixed
     if isinstance(template, tuple):
         return tuple.__new__(type(template), (specialised(item, tokens) for item in template))
     return template
@@ -141,8 +143,8 @@ def generalise(records: Sequence[Record]) -> list[tuple[Record, Sequence[Record]
 
 
 def _scaled(tokens: Sequence[int], numbers: Sequence[int]) -> Scaled:
-    per_token = (numbers[-1] - numbers[0]) // max(tokens[-1] - tokens[0], 1)
-    fixed = numbers[0] - per_token * tokens[0]
-    if per_token <= 0 or fixed < 0 or [per_token * n + fixed for n in tokens] != list(numbers):
+    per_token = Fraction(numbers[-1] - numbers[0], max(tokens[-1] - tokens[0], 1))
+    scaled = Scaled(per_token, int(numbers[0] - per_token * tokens[0]))
+    if per_token <= 0 or scaled.fixed < 0 or [per_token * n + scaled.fixed for n in tokens] != list(numbers):
         raise _Unlike
-    return Scaled(per_token, fixed)
+    return scaled

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Parameter
 
 from ascend_compile.graph_capture.record import Origin, Record, Ref, Step, Value, refs_in, specialised
@@ -201,7 +202,7 @@ class _Writer:
             or buffers.count(record.buffers[value]) > 1
             or not self._used_in[value] <= {number}
             for value in outputs
-            if not _is_contiguous(record.values[value])
+            if not _is_contiguous(specialised(record.values[value], record.tokens[1]))
         )
 
     def _results(self, steps: Sequence[int], outputs: Sequence[int]) -> list[int]:
@@ -215,14 +216,8 @@ class _Writer:
 
 
 def _is_contiguous(value: Value) -> bool:
-    """For a size that follows the batch, two batches that are not 1 are enough to tell."""
-    for tokens in 2, 3:
-        expected = 1
-        for size, step in zip(*(reversed(specialised(part, tokens)) for part in value[1:]), strict=True):
-            if size != 1 and step != expected:
-                return False
-            expected *= size
-    return True
+    dtype, shape, stride = value
+    return torch.empty_strided(shape, stride, dtype=dtype, device="meta").is_contiguous()
 
 
 def renumbered(template: Any, number: Callable[[int], int]) -> Any:
