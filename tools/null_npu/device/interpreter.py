@@ -6,6 +6,7 @@ neither triton-ascend's slices nor its blocks of any size.
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,40 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from tools.null_npu.device.memory import require_reachable
 
 _builder = stock.interpreter_builder
+_MOST_REMEMBERED = 32 << 20
+
+
+@dataclass
+class _Accesses:
+    """What one launch loaded and stored. A stopwatch makes the same launch dozens of times in a row."""
+
+    key: Any
+    loads: list[tuple[Any, Any]] = field(default_factory=list)
+    stores: list[tuple[Any, Any]] = field(default_factory=list)
+    """Addresses, and the values at them."""
+    bytes_moved: int = 0
+    is_whole: bool = True
+
+    def note(self, accesses: list[tuple[Any, Any]], addresses: Any, values: Any) -> None:
+        self.bytes_moved += values.nbytes
+        self.is_whole &= self.bytes_moved <= _MOST_REMEMBERED
+        if self.is_whole:
+            accesses.append((addresses, values))
+
+    def repeat(self) -> bool:
+        """A launch that would load the same values stores the same. If this one would, this does that."""
+        for addresses, values in self.loads if self.is_whole else ():
+            _require_reachable(addresses)
+            now = stock._interpreter.load(addresses, np.ones(len(values), bool), values, values.dtype)
+            if now.tobytes() != values.tobytes():
+                return False
+        for addresses, values in self.stores if self.is_whole else ():
+            _require_reachable(addresses)
+            stock._interpreter.store(addresses, values, np.ones(len(values), bool))
+        return self.is_whole
+
+
+_builder.accesses = _Accesses(None)
 
 
 def freeze_launch(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], int]:
@@ -33,14 +68,18 @@ def freeze_launch(kernel: Any, grid: Any, args: Sequence[Any], kwargs: dict[str,
         for parameter, value in zip(kernel.params, bound.arguments.values(), strict=True)
     }
 
+    key = function, *sizes, *map(_as_key, frozen.values())
+
     def run() -> int:
-        _builder.bytes_moved = 0
-        _builder.set_grid_dim(*sizes)
-        with np.errstate(all="ignore"):
-            for program in np.ndindex(*sizes):
-                _builder.set_grid_idx(*program)
-                function(**frozen)
-        return int(_builder.bytes_moved)
+        if _builder.accesses.key != key or not _builder.accesses.repeat():
+            _builder.accesses = _Accesses(None)
+            _builder.set_grid_dim(*sizes)
+            with np.errstate(all="ignore"):
+                for program in np.ndindex(*sizes):
+                    _builder.set_grid_idx(*program)
+                    function(**frozen)
+            _builder.accesses.key = key
+        return int(_builder.accesses.bytes_moved)
 
     return run
 
@@ -80,6 +119,12 @@ def _freeze(value: Any) -> Any:
     if isinstance(value, float):
         return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
     return stock._implicit_cvt(value)
+
+
+def _as_key(value: Any) -> Any:
+    if isinstance(value, tl.tensor):
+        return str(value.dtype), value.handle.data.tobytes()
+    return tuple(map(_as_key, value)) if isinstance(value, tuple | tl.tuple) else repr(value)
 
 
 @functools.cache
@@ -131,19 +176,38 @@ def _teach_bf16() -> None:
 def _watch_memory() -> None:
     """A stray access then fails with the kernel's name, and does not crash the process."""
 
-    def watched(access: Any, mask_at: int) -> Any:
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def watched_load(self: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
+        chosen = mask.data.astype(bool)
+        _require_reachable(addresses := pointers.data[chosen])
+        values = load(self, pointers, mask, *rest)
+        self.accesses.note(self.accesses.loads, addresses, values.data[chosen])
+        return values
+
+    def watched_store(self: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        chosen = mask.data.astype(bool)
+        _require_reachable(addresses := pointers.data[chosen])
+        self.accesses.note(self.accesses.stores, addresses, values.data.reshape(chosen.shape)[chosen])
+        return store(self, pointers, values, mask, *rest)
+
+    def unrepeatable(atomic: Any) -> Any:
         def call(self: Any, *args: Any) -> Any:
-            addresses = args[0].data[args[mask_at].data.astype(bool)]
-            if addresses.size:
-                require_reachable(int(addresses.min()))
-                require_reachable(int(addresses.max()))
-                self.bytes_moved += addresses.size * args[0].get_element_ty().primitive_bitwidth // 8
-            return access(self, *args)
+            self.accesses.is_whole = False
+            return atomic(self, *args)
 
         return call
 
-    InterpreterBuilder.create_masked_load = watched(InterpreterBuilder.create_masked_load, 1)
-    InterpreterBuilder.create_masked_store = watched(InterpreterBuilder.create_masked_store, 2)
+    InterpreterBuilder.create_masked_load = watched_load
+    InterpreterBuilder.create_masked_store = watched_store
+    InterpreterBuilder.create_atomic_cas = unrepeatable(InterpreterBuilder.create_atomic_cas)
+    InterpreterBuilder.create_atomic_rmw = unrepeatable(InterpreterBuilder.create_atomic_rmw)
+
+
+def _require_reachable(addresses: Any) -> None:
+    if addresses.size:
+        require_reachable(int(addresses.min()))
+        require_reachable(int(addresses.max()))
 
 
 def _teach_any_block_size() -> None:
