@@ -45,6 +45,7 @@ class Catalogue:
             "repeated_work": 1,
             **{rule.name: rule.level for rule in self.rules},
             "fold_weights": 1,
+            "generate": 3,
             "plan_memory": 3,
         }
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
+from ascend_compile.backend.generated_checks import as_kernel
 from ascend_compile.backend.kernel_checks import Case, KernelCheck
 from ascend_compile.cache import Cache, digest
 from ascend_compile.devices.base import Device
@@ -20,6 +21,7 @@ from ascend_compile.report import Report, Timing
 logger = logging.getLogger(__name__)
 
 _CLEARLY_SLOWER = 1.2
+_SMALL_BATCH = 64
 _CALLS_IN_A_SMALL_GRAPH = 8
 """A small kernel takes less time than the start of a replay, so it is timed several times over."""
 
@@ -30,15 +32,19 @@ class Checker:
     def __init__(self, device: Device, report: Report, cache: Cache | None, agree: Agree) -> None:
         self._device, self._report, self._cache, self._agree = device, report, cache, agree
         self._passed: set[str] = set()
+        self._generated: dict[str, int] = {}
+        """The largest batch at which each generated kernel has passed."""
         self.rejected: dict[str, str] = {}
         """The kernels that may not be used, and why."""
 
     def check(self, check: KernelCheck, factors: Mapping[str, Any]) -> None:
         """Tries one kernel, unless it has a verdict. `factors` is whatever else can change that verdict."""
-        key = digest([check.to_json(), factors])
-        if key in self._passed or check.kernel in self.rejected:
+        if check.kernel in self.rejected or self._has_covered(check):
             return
-        kernel = next(kernel for kernel in self._device.kernels if kernel.name == check.kernel)
+        if (key := digest([check.to_json(), factors])) in self._passed:
+            return
+        listed = (kernel for kernel in self._device.kernels if kernel.name == check.kernel)
+        kernel = as_kernel(check) if check.generated else next(listed)
         # Dynamo may have left its tracing context active, in which ops would not really run.
         with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
             failure = self._failure(
@@ -49,6 +55,16 @@ class Checker:
             self.rejected[check.kernel] = failure
         else:
             self._passed.add(key)
+            if check.generated:
+                self._generated[check.kernel] = _most_tokens(check)
+
+    def _has_covered(self, check: KernelCheck) -> bool:
+        """A generated kernel's name fixes its shapes, so only a larger batch can change its verdict.
+
+        Under batch invariance not even that may, or some batches would have the kernel and others not.
+        """
+        most = self._generated.get(check.kernel)
+        return most is not None and (self._device.batch_invariant or most >= _most_tokens(check))
 
     def _failure(self, trial: Trial, check: KernelCheck, key: str) -> str | None:
         first, *others = check.cases
@@ -66,11 +82,19 @@ class Checker:
                         return failure
                 except StepFailed as cause:  # the model cannot run such a batch either
                     logger.info("%s is not checked at %s tokens: %s", check.kernel, case.tokens, cause)
-            timings = [timing for case in check.cases if (timing := _time(trial, check, case))]
+            try:
+                timings = [timing for case in check.cases if (timing := _time(trial, check, case))]
+            except StepFailed as cause:
+                return f"{check.kernel} could not be timed in its self-check: {cause}"
             if self._cache:
                 self._cache.store_timings(key, timings)
         self._report.timings += timings
-        return self._agree(next(filter(None, map(_slowness, timings)), None))
+        allowed = 1 if check.generated else _CLEARLY_SLOWER
+        return self._agree(next(filter(None, (_slowness(timing, allowed) for timing in timings)), None))
+
+
+def _most_tokens(check: KernelCheck) -> int:
+    return max(case.tokens or 0 for case in check.cases)
 
 
 def _compare(trial: Trial, case: Case, loud: bool = False) -> str | None:
@@ -87,9 +111,12 @@ def _time(trial: Trial, check: KernelCheck, case: Case) -> Timing | None:
     contenders = [
         functools.partial(_step_of, graph, check.weights) for graph in (case.replacement, case.original)
     ]
+    is_small = case is check.cases[0] or (case.tokens or 0) <= _SMALL_BATCH
     try:
-        times = trial.time(case.layouts, contenders, _CALLS_IN_A_SMALL_GRAPH if case is check.cases[0] else 1)
+        times = trial.time(case.layouts, contenders, _CALLS_IN_A_SMALL_GRAPH if is_small else 1)
     except StepFailed as cause:
+        if check.generated:
+            raise
         logger.warning("%s is used without having been timed%s: %s", check.kernel, _at(case.tokens), cause)
         return None
     return Timing(check.rule, check.kernel, case.tokens, *times)
@@ -113,8 +140,8 @@ def _step_of(encoded: list[Any], weights: Collection[str], args: Args) -> Callab
     return lambda: interpreter.run(initial_env=dict(known))
 
 
-def _slowness(timing: Timing) -> str | None:
-    if timing.kernel_us <= _CLEARLY_SLOWER * timing.original_us:
+def _slowness(timing: Timing, allowed: float) -> str | None:
+    if timing.kernel_us <= allowed * timing.original_us:
         return None
     return (
         f"{timing.kernel} was slower in its self-check: {timing.kernel_us:.1f} us against "

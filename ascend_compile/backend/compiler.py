@@ -213,4 +213,6 @@ def _runnable(recipe: list[Any]) -> Callable[[torch.Tensor], torch.Tensor]:
 
 def enabled_rules(options: Options) -> set[str]:
     by_level = {name for name, level in catalogue().levels.items() if level <= options.level}
+    if options.executor == "torchair":  # which has no converter for a generated kernel
+        by_level.discard("generate")
     return (by_level | options.enable) - options.disable if options.level else set()

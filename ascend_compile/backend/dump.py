@@ -9,6 +9,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from ascend_compile.devices.ascend.generated.source import module_of
+from ascend_compile.ops.rows.program import parse
 from ascend_compile.report import Report
 from ascend_compile.viewer.advice import advised
 from ascend_compile.viewer.folder import Folder
@@ -35,6 +37,8 @@ class Dump:
         if not any(piece.history is history for piece in self.pieces):
             for i, stage in enumerate(STAGES):
                 self._folder.write_python(f"piece_{number}_{i}_{stage}.py", as_python(history, stage))
+            if source := _kernels_in(history):
+                self._folder.write_python(f"piece_{number}_{len(STAGES)}_kernels.py", source)
         self.pieces.append(Piece(number, history, tokens))
         if tokens == self.pieces[0].tokens:  # a step runs the pieces of one range
             self.report.launches.before += history.snapshots[0].launches
@@ -73,3 +77,9 @@ class Dump:
             self._folder.write_python(name, depyf.decompile(code))
         except depyf.decompiler.DecompilationError as error:
             logger.warning("The dump has no %s, because depyf cannot decompile it: %s", name, error)
+
+
+def _kernels_in(history: History) -> str | None:
+    fusions = (line.fusion for line in history.snapshots[-1].lines if line.fusion)
+    kernels = [(parse(made["program"]), made["tile"]) for made in fusions if "program" in made]
+    return module_of(kernels) if kernels else None

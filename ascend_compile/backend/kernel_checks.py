@@ -10,11 +10,12 @@ from torch.fx import GraphModule
 from ascend_compile.fx import codec, sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.ops import Args, Layout
+from ascend_compile.passes.generate.rewrite import Generated
 from ascend_compile.passes.lower import Lowered
 
 # A kernel's tiling changes with the batch: one row, two, rows that divide evenly among nothing, and the most.
-_FEW_TOKENS, _ODD_TOKENS = (1, 2), 13
-_MOST_TIMED_TOKENS = 512
+_FEW_TOKENS, ODD_TOKENS = (1, 2), 13
+MOST_TIMED_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class KernelCheck:
     repeats: dict[str, str]
     weights: list[str]
     """The arguments whose own arithmetic is folded, and so takes no time in a step."""
+    generated: dict[str, Any] | None = None
+    """For a generated kernel, which no device lists: what `generated_checks.as_kernel` needs."""
 
     def to_json(self) -> dict[str, Any]:
         cases = [{**vars(case), "layouts": _each(codec.encode_value, case.layouts)} for case in self.cases]
@@ -67,7 +70,7 @@ def kernel_checks(
                 if tokens
                 else {None: True}
             )
-            cases = [_case(use, count, timed and is_timed) for count, timed in counts.items()]
+            cases = [case_of(use, count, timed and is_timed) for count, timed in counts.items()]
             checks[key] = KernelCheck(use.rule, use.kernel.name, cases, use.repeats, sorted(use.weights))
     return list(checks.values())
 
@@ -75,7 +78,7 @@ def kernel_checks(
 def _token_counts(tokens: tuple[int, int], ranks: int) -> dict[Any, bool]:
     """Each batch size to try, and whether to time it too. A collective's rows must divide among its ranks."""
     least, most = tokens
-    timed = _ODD_TOKENS * ranks, _MOST_TIMED_TOKENS
+    timed = ODD_TOKENS * ranks, MOST_TIMED_TOKENS
     counts: dict[int, bool] = {}
     for wanted in *timed, *(few * ranks for few in _FEW_TOKENS), most:
         count = min(max(wanted, least), most)
@@ -83,7 +86,7 @@ def _token_counts(tokens: tuple[int, int], ranks: int) -> dict[Any, bool]:
     return counts
 
 
-def _case(use: Lowered, tokens: int | None, is_timed: bool) -> Case:
+def case_of(use: Lowered | Generated, tokens: int | None, is_timed: bool) -> Case:
     def encode(fragment: Fragment) -> list[Any]:
         return codec.encode(GraphModule({}, fragment.specialised(tokens)))
 
@@ -92,7 +95,7 @@ def _case(use: Lowered, tokens: int | None, is_timed: bool) -> Case:
     )
 
 
-def _layouts(use: Lowered, tokens: int | None) -> Args:
+def _layouts(use: Lowered | Generated, tokens: int | None) -> Args:
     def layout(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value

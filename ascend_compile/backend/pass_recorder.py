@@ -20,6 +20,8 @@ from ascend_compile.fx.liveness import allocated_bytes
 from ascend_compile.fx.nodes import is_launch, placeholders, val
 from ascend_compile.fx.trace import trace_function
 from ascend_compile.ops import Op
+from ascend_compile.ops.rows.call import ROWS
+from ascend_compile.ops.rows.program import parse
 from ascend_compile.viewer.history import History, Line, Snapshot
 
 
@@ -74,6 +76,8 @@ class PassRecorder:
 
     def _line(self, node: Node) -> Line:
         args, kwargs = map_arg((node.args, node.kwargs), lambda source: _Code(self._name(source)))
+        if node.target is ROWS:  # the dump has the kernel's source, under this name
+            args = (*args[:2], _Code(parse(str(args[2])).name), *args[3:])
         arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         return Line(
             self._name(node),

@@ -14,6 +14,7 @@ from torch.types import py_sym_types
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compilation import Compilation
+from ascend_compile.backend.generated_checks import generated_checks
 from ascend_compile.backend.kernel_checks import kernel_checks
 from ascend_compile.backend.pass_recorder import PassRecorder
 from ascend_compile.backend.traced import GraphInfo, TracedGraph
@@ -27,6 +28,7 @@ from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
 from ascend_compile.passes.buffers import drop_dead_fills, forward_copies
 from ascend_compile.passes.fold_weights import fold_weights
+from ascend_compile.passes.generate.rewrite import Generated, Terms, generate
 from ascend_compile.passes.lower import lower
 from ascend_compile.passes.noops import remove_noops
 from ascend_compile.passes.plan_memory import plan_memory
@@ -97,6 +99,17 @@ class Pipeline:
                 remove_noops(graph, info.exact_results)
         with step("fold_weights", "lowered"):
             folds = fold_weights(graph, weights)
+        generated: list[Generated] = []
+        if self.device.generator and "generate" in self.rules:
+            with step("generate", "lowered"):
+                terms = Terms(
+                    self.device.generator, self._refusal, info.captured, self.device.batch_invariant
+                )
+                fixed = {nodes[i] for i in (*info.weights, *info.attributes)} | {
+                    *placeholders(graph)[len(nodes) :]
+                }
+                generated, found = generate(graph, context, terms, fixed)
+                lowering_remarks += found
         before = peak_bytes(graph, most)
         if self._runs("plan_memory"):
             with step("plan_memory", "lowered"):
@@ -109,11 +122,13 @@ class Pipeline:
                 self.extra_pass(graph)
         graph.lint()
         module.recompile()
+        checks = kernel_checks(uses, info.tokens, self.device.has_stopwatch) if self.self_check else []
+        checks += generated_checks(generated, info.tokens)
         return Compilation(
             module,
             [(fold.source, codec.encode(GraphModule({}, fold.recipe))) for fold in folds],
             remarks + lowering_remarks,
-            kernel_checks(uses, info.tokens, self.device.has_stopwatch) if self.self_check else [],
+            checks,
             [i for i, node in enumerate(nodes) if node in written],
             uncapturable,
             peaks,
@@ -154,6 +169,11 @@ class Pipeline:
             kernel.confirmed or self.self_check, f"{kernel.name} is unconfirmed, and needs self_check=true"
         )
         return kernel
+
+    def _refusal(self, generated: str) -> str | None:
+        if not self.self_check:
+            return "a generated kernel needs self_check=true"
+        return self.rejected.get(generated)
 
     def _why_uncapturable(self, graph: Graph) -> str | None:
         for node in graph.nodes:

@@ -38,6 +38,7 @@ class SegmentJob(GraphInfo):
             *(segment, origins, device),
             weights=[1 + position for position in segment.weights],
             attributes=[1 + position for position in segment.attributes],
+            captured=True,
             tokens=tokens,
             exact_results=segment.exact,
         )

@@ -19,6 +19,8 @@ class GraphInfo:
     """The range of every symbolic size, where the caller knows it."""
     exact_results: bool = False
     """Whether the results must keep eager's strides. vLLM's pieces feed ops that take any."""
+    captured: bool = False
+    """Whether it only ever runs in a captured graph, where a launch costs the CPU nothing."""
     body_of: Callable[[Any], Callable[..., Any] | None] = lambda target: None
     """For an op that is several launches, gives the torch code that makes them."""
 

@@ -11,6 +11,7 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.devices.base import Device
 from ascend_compile.fx.aliasing import OUR_LIBRARIES
 from ascend_compile.graph_capture.follower import Treatment
+from ascend_compile.passes.generate.group import MEANINGS
 
 # Beyond those that a rule lifts or a kernel uses. Each writes only what its schema or `ops/effects.py` says,
 # returns fresh tensors otherwise, and waits for no other stream or rank.
@@ -44,6 +45,7 @@ _OPENED = ("vllm", "vllm_ir")
 def treatment_on(device: Device) -> Callable[[Any], Treatment]:
     roots = {root for rule in catalogue().rules if rule.kind == "lift" for root in rule.roots}
     trusted = {*roots, *(kernel.name for kernel in device.kernels), *_VENDOR_OPS, *_COLLECTIVES}
+    trusted |= MEANINGS.keys() if device.generator else set()
 
     @functools.cache
     def treatment(op: Any) -> Treatment:

@@ -11,6 +11,7 @@ from ascend_compile.graph_capture.derived import WeightVersions
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
+from ascend_compile.ops.rows.call import Generator
 
 
 class Device(ABC):
@@ -27,6 +28,8 @@ class Device(ABC):
     has_stopwatch = False
     chip = ""
     """An NPU's family, such as A2. Other devices have none."""
+    generator: Generator | None = None
+    """Writes kernels for what the others leave unfused."""
 
     @abstractmethod
     def factors(self) -> Mapping[str, Any]:

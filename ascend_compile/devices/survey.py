@@ -31,7 +31,7 @@ class Row:
 
 
 def survey(device: Device) -> Iterator[Row]:
-    for kernel in device.kernels:
+    for kernel in (*device.kernels, *(device.generator.samples() if device.generator else ())):
         try:
             yield _try_examples(device, kernel)
         except Declined as refusal:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from ascend_compile.devices.ascend.generated.generator import BUFFER_BYTES, TritonGenerator
 from ascend_compile.devices.ascend.kernels import activations, matmuls, norms, rotary
 from ascend_compile.devices.ascend.limits import A2, A3, A950, P310
 from ascend_compile.devices.base import Device
@@ -59,6 +60,8 @@ class AscendDevice(Device):
         self._ruled_out, self._weights = ruled_out or {}, weights
         self._extended = {kernel.op for kernel in extra_kernels if kernel.device == "ascend"}
         self.has_stopwatch = torch_device.type == "npu"
+        if chip in BUFFER_BYTES and torch_device.type == "npu" and not is_preview:
+            self.generator = TritonGenerator(chip, torch_device)
         self._groups = {
             name: matmuls.Group(*group, self._collective_mode()) for name, group in (groups or {}).items()
         }
@@ -80,6 +83,7 @@ class AscendDevice(Device):
         return {
             "device": self.name,
             "torch_npu": version("torch_npu"),
+            "Triton": self.generator and self.generator.version,
             "CANN or the chip": self._driver,
             "the fusions that are ruled out": sorted(map(str, self._ruled_out)),
             "VLLM_BATCH_INVARIANT": self.batch_invariant,

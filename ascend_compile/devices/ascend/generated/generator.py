@@ -1,0 +1,57 @@
+"""What one chip allows a generated kernel."""
+
+import functools
+import importlib.util
+
+import torch
+
+from ascend_compile.devices.ascend.generated import launch  # noqa: F401  (it registers the op)
+from ascend_compile.devices.ascend.generated.samples import samples
+from ascend_compile.devices.ascend.generated.source import source_of
+from ascend_compile.devices.ascend.launches import hidden_copies
+from ascend_compile.devices.ascend.limits import A2, A3, A950
+from ascend_compile.ops import Args
+from ascend_compile.ops.kernel import Declined, Kernel
+from ascend_compile.ops.rows.program import Program
+
+# From the target descriptions of the vendor's compiler.
+BUFFER_BYTES = {A2: 192 * 1024, A3: 192 * 1024, A950: 248 * 1024}
+_TILES = (8192, 6144, 4096, 3072, 2048, 1024, 512, 256)
+
+
+class TritonGenerator:
+    """The `Generator` of an Ascend chip."""
+
+    # On a 910B2, Triton's launcher in C takes twice as long as all of `torch.add` (triton-ascend's issue
+    # 1675). We allow as much again for the Python above it.
+    launcher_cost = 4
+
+    def __init__(self, chip: str, torch_device: torch.device) -> None:
+        self._chip, self._card = chip, torch_device
+
+    @functools.cached_property
+    def version(self) -> str | None:
+        if not importlib.util.find_spec("triton"):
+            return None
+        import triton.backends
+
+        return str(triton.__version__) if "ascend" in triton.backends.backends else None
+
+    @functools.cached_property
+    def cores(self) -> int:
+        from triton.runtime import driver
+
+        properties = driver.active.utils.get_device_properties(self._card.index or 0)
+        return int(properties["num_vectorcore"])
+
+    def tile(self, program: Program) -> int:
+        for tile in _TILES:
+            if source_of(program, tile).buffer_bytes <= BUFFER_BYTES[self._chip]:
+                return tile
+        raise Declined("no tile of it fits the unified buffer")
+
+    def samples(self) -> list[Kernel]:
+        return samples(self)
+
+    def copies(self, kernel: str, arguments: Args) -> int:
+        return hidden_copies(kernel, arguments)

@@ -1,0 +1,398 @@
+"""Writes a row program as Triton source: one program on each core, which strides over the tokens.
+
+A row that is wider than a tile is swept in a loop, once for each reduction over it and once for the stores.
+Every tile is exact, so there are no masks, and a row's arithmetic is the same in any batch.
+"""
+
+import functools
+import itertools
+import keyword
+import math
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ascend_compile.devices.ascend.generated.blocks import COLUMNS, HEADS, Block, Window, Write, writes_of
+from ascend_compile.devices.ascend.generated.buffer import Use, peak_bytes
+from ascend_compile.ops.rows.program import Operand, Program
+
+_COMPARES, _ADDS, _MULTIPLIES, _NEGATES, _ATOM = range(5)
+_OPERATORS = {
+    "add": ("+", _ADDS),
+    "sub": ("-", _ADDS),
+    "mul": ("*", _MULTIPLIES),
+    "div": ("/", _MULTIPLIES),
+    "lt": ("<", _COMPARES),
+    "le": ("<=", _COMPARES),
+    "gt": (">", _COMPARES),
+    "ge": (">=", _COMPARES),
+    "eq": ("==", _COMPARES),
+    "ne": ("!=", _COMPARES),
+}
+_TYPES = {
+    "float32": ("fp32", 4),
+    "float16": ("fp16", 2),
+    "bfloat16": ("bf16", 2),
+    "int64": ("i64", 8),
+    "int32": ("i32", 4),
+    "int8": ("i8", 1),
+    "bool": ("i1", 1),
+}
+"""Triton's name for each dtype, and its size."""
+_ROLES = {
+    "rows": "its row",
+    "shared": "the same for all",
+    "table": "the row that its index picks",
+    "result": "its result",
+    "cache": "its slot, unless that is negative",
+}
+_STRIDES = {"shared": (), "result": (), "cache": ("page_stride", "stride")}
+"""The run-time arguments that follow a pointer, where that is not one stride."""
+_RESERVED = ("tl", "triton", "range", "float", "token", "head", "start", *keyword.kwlist)
+_NAMES = {"add": "total", "mul": "product", "div": "quotient", "sub": "difference", "where": "chosen"}
+_LONGEST_TERM = 56
+_WIDEST_KEPT = 512
+"""A weight up to this wide is loaded once, ahead of the tokens. A wider one would crowd the buffer."""
+_ALIGNMENT = 32
+
+
+@dataclass(frozen=True)
+class Source:
+    """A kernel's function."""
+
+    text: str
+    buffer_bytes: int
+    """An estimate of the unified buffer that it needs."""
+
+
+@functools.lru_cache(maxsize=1024)
+def source_of(program: Program, tile: int) -> Source:
+    """No block has more than `tile` elements, unless one head does."""
+    return _Writer(program, tile).source()
+
+
+def module_of(kernels: Iterable[tuple[Program, int]]) -> str:
+    """A Python module with the kernel for each program and tile."""
+    functions = dict.fromkeys(source_of(*kernel).text for kernel in kernels)
+    return "\n\n".join(["import triton\nimport triton.language as tl\n", *functions])
+
+
+@dataclass
+class _Scope:
+    """The body of the kernel, of the loop over tokens, or of a sweep over one axis of a row."""
+
+    axis: int | None = None
+    extent: int = 1
+    """The whole count along that axis."""
+    tile: int = 1
+    position: str | int = 0
+    """The loop's variable, or where its only tile starts."""
+    lines: list[str] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    names: dict[Block, str] = field(default_factory=dict)
+    halves: dict[Block, list[str]] = field(default_factory=dict)
+    taken: set[str] = field(default_factory=set)
+
+    def sweeps(self, block: Block) -> bool:
+        return self.axis is not None and block.shape[self.axis] > 1
+
+    def counts(self, shape: tuple[int, int]) -> tuple[int, int]:
+        """A block's shape in one tile. Pairs of columns make blocks of half or twice the sweep's width."""
+        heads, columns = (
+            size * self.tile // self.extent if axis == self.axis and size > 1 else size
+            for axis, size in enumerate(shape)
+        )
+        return heads, columns
+
+
+@dataclass(frozen=True)
+class _Term:
+    """An expression, and how tightly it binds."""
+
+    text: str
+    binding: int = _ATOM
+
+    def within(self, binding: int) -> str:
+        return self.text if self.binding >= binding else f"({self.text})"
+
+
+class _Writer:
+    """Writes one kernel. Each value goes to the outermost scope in which it is the same."""
+
+    def __init__(self, program: Program, tile: int) -> None:
+        self._program, self._tile, self._writes = program, tile, writes_of(program)
+        self._pointers, seen = [], Counter[str]()
+        for operand in program.operands:
+            seen[operand.name] += 1
+            self._pointers.append(operand.name + (f"_{seen[operand.name]}" if seen[operand.name] > 1 else ""))
+        self._arguments = [
+            f"{name}_{suffix}"
+            for name, operand in zip(self._pointers, program.operands, strict=True)
+            for suffix in ("ptr", *_STRIDES.get(operand.kind, ("stride",)))
+        ] + ["tokens"]
+        self._outer, self._inner = {*_RESERVED, *self._arguments}, set[str]()
+        self._top, self._row = _Scope(), _Scope()
+        self._grids: dict[str, str] = {}
+        self._rows: dict[tuple[int, Block | None], str] = {}
+        self._readers: Counter[Block] = Counter()
+        self._by_token: set[Block] = set()
+        for write in self._writes:
+            for block in filter(None, (write.value, write.slot, write.slot)):
+                self._survey(block)
+
+    def source(self) -> Source:
+        sweeps: dict[tuple[int, int], list[Write]] = defaultdict(list)
+        for write in self._writes:
+            sweeps[_swept(write.window.counts)].append(write)
+        for (axis, extent), writes in sweeps.items():
+            widths = [write.window.counts[COLUMNS] for write in writes]
+            for scope in self._sweep(axis, extent, [write.value for write in writes], max(widths)):
+                for write in writes:
+                    self._store(write, scope)
+        signature = textwrap.wrap(", ".join(self._arguments) + ",", 100)
+        loop = "for token in range(tl.program_id(0), tokens, tl.num_programs(0)):"
+        lines = [
+            "# Nothing is specialised, so that the binary which was checked serves every batch.",
+            f"@triton.jit(do_not_specialize=range({len(self._arguments)}))",
+            f"def {self._program.name}(",
+            *_indented(signature),
+            "):",
+            *_indented(
+                ['"""For each token:', "", *map(_described, self._pointers, self._program.operands), '"""']
+            ),
+            *_indented([*self._top.lines, loop, *_indented(self._row.lines)]),
+        ]
+        kept = Use(None, 0, [use.name for use in self._top.uses if use.name])
+        return Source("\n".join(lines) + "\n", peak_bytes([*self._top.uses, *self._row.uses, kept]))
+
+    def _survey(self, block: Block) -> None:
+        self._readers[block] += 1
+        if self._readers[block] == 1:
+            for arg in block.args:
+                self._survey(arg)
+            is_of_token = block.op == "load" and self._program.operands[block.detail[0]].kind == "rows"
+            is_kept = math.prod(block.shape) <= _WIDEST_KEPT and block.op != "total"
+            if is_of_token or not is_kept or not self._by_token.isdisjoint(block.args):
+                self._by_token.add(block)
+
+    def _sweep(self, axis: int, extent: int, blocks: Sequence[Block], width: int) -> Iterator[_Scope]:
+        """The scopes that together cover an axis: the row's own, or a loop and then what that leaves."""
+        widest = max(width, *map(_widest, blocks))
+        most = max(self._tile // widest, 1) if axis == HEADS else self._tile * extent // widest
+        if extent <= most:
+            yield self._row
+            return
+        unit = 1 if axis == HEADS else _ALIGNMENT
+        most = max(most - most % unit, unit)
+        tile = next((n for n in range(most, most // 2, -unit) if extent % n == 0), most)
+        end, variable = extent - extent % tile, ("head", "start")[axis]
+        scopes = [_Scope(axis, extent, tile, variable if end > tile else 0)] if end else []
+        scopes += [_Scope(axis, extent, extent - end, end)] if end < extent else []
+        for scope in scopes:
+            yield scope
+            if isinstance(scope.position, str):
+                scope.lines = [f"for {variable} in range(0, {end}, {tile}):", *_indented(scope.lines)]
+            inner = {use.name for use in scope.uses}
+            outer = [name for use in scope.uses for name in use.reads if name not in inner]
+            self._row.lines += scope.lines
+            self._row.uses += [*scope.uses, Use(None, 0, outer)]
+
+    def _store(self, write: Write, scope: _Scope) -> None:
+        address = self._address(write.operand, write.window, write.slot, scope)
+        line = f"tl.store({address}, {self._term(write.value, scope).text})"
+        if write.slot:
+            guard = f"if {self._term(write.slot, scope).text} >= 0:"
+            is_guarded = [line for line in scope.lines if not line.startswith(" ")][-1:] == [guard]
+            scope.lines += [f"    {line}"] if is_guarded else [guard, f"    {line}"]
+        else:
+            scope.lines.append(line)
+        size = _bytes(scope.counts(write.window.counts), write.value.dtype)
+        scope.uses.append(Use(None, size, [self._key(write.value, scope)], is_transfer=True))
+
+    def _home(self, block: Block, scope: _Scope) -> _Scope:
+        if scope.sweeps(block):
+            return scope
+        return self._row if block in self._by_token else self._top
+
+    def _key(self, block: Block, scope: _Scope) -> tuple[Block, int]:
+        home = self._home(block, scope)
+        return block, home.tile if home is scope else 1
+
+    def _term(self, block: Block, scope: _Scope, is_part_of_a_name: bool = False) -> _Term:
+        if block.op == "constant":
+            text = repr(block.detail) if math.isfinite(block.detail) else f'float("{block.detail}")'
+            return _Term(text, _NEGATES)
+        home = self._home(block, scope)
+        if block in home.names:
+            return _Term(home.names[block])
+        term = self._expression(block, home)
+        reads = [self._key(arg, home) for arg in block.args]
+        size = _bytes(home.counts(block.shape), block.dtype)
+        home.uses.append(Use(self._key(block, home), size, reads, is_transfer=block.op == "load"))
+        label = self._label(block)
+        is_short = not label and len(term.text) <= _LONGEST_TERM
+        if term.text.isidentifier():
+            home.names[block] = term.text
+        elif self._readers[block] == 1 and home is scope and (is_short or is_part_of_a_name):
+            return term
+        else:
+            home.names[block] = self._name(label or _NAMES.get(block.op, "value"), within=home)
+            home.lines.append(f"{home.names[block]} = {term.text}")
+        return _Term(home.names[block])
+
+    def _label(self, block: Block) -> str:
+        if block.op == "load":
+            return block.label or self._program.operands[block.detail[0]].name
+        if block.op == "cast" and block.dtype == "float32":
+            return block.label or self._label(block.args[0])
+        return block.label or (self._label(block.args[0]) if block.op == "cast" else "")
+
+    def _expression(self, block: Block, scope: _Scope) -> _Term:
+        if block.op == "load":
+            operand, place = block.detail
+            return _Term(f"tl.load({self._address(operand, place, next(iter(block.args), None), scope)})")
+        if block.op == "arange":
+            return _Term(" + ".join(self._offsets(block.detail, scope)), _ADDS)
+        if block.op == "total":
+            return self._total(block)
+        if block.op in ("even", "odd"):
+            return _Term(self._split(block.args[0], scope)[block.op == "odd"])
+        args = [self._term(arg, scope, is_part_of_a_name=block.op == "cast") for arg in block.args]
+        if block.op in _OPERATORS:
+            sign, binding = _OPERATORS[block.op]
+            left = args[0].within(max(binding, _ADDS))
+            return _Term(f"{left} {sign} {args[1].within(binding + 1)}", binding)
+        texts = [arg.text for arg in args]
+        match block.op:
+            case "cast":
+                return _Term(f"{args[0].within(_ATOM)}.to(tl.{block.dtype.replace('bool', 'int1')})")
+            case "neg":
+                return _Term(f"-{args[0].within(_ATOM)}", _NEGATES)
+            case "sum" | "max":
+                return _Term(f"tl.{block.op}({texts[0]}, 1)[:, None]")
+            case "maximum" | "minimum" if block.dtype == "float32":  # torch's keep a NaN
+                texts.append("tl.PropagateNan.ALL")
+        return _Term(f"tl.{block.op}({', '.join(texts)})")
+
+    def _split(self, pairs: Block, scope: _Scope) -> list[str]:
+        if pairs not in scope.halves:
+            (heads, columns), whole = scope.counts(pairs.shape), self._term(pairs, scope).text
+            shape = (heads, columns // 2, 2) if pairs.shape[HEADS] > 1 else (columns // 2, 2)
+            label = self._label(pairs) or "value"
+            names = scope.halves[pairs] = [
+                self._name(f"{label}_{half}", within=scope) for half in ("even", "odd")
+            ]
+            scope.lines.append(f"{', '.join(names)} = tl.split(tl.reshape({whole}, {shape}))")
+        return scope.halves[pairs]
+
+    def _total(self, block: Block) -> _Term:
+        (source,), op, name = block.args, block.detail, ""
+        for scope in self._sweep(*_swept(source.shape), [source], 1):
+            text = self._term(source, scope).text
+            for axis in reversed(range(sum(_axes(source.shape)))):
+                text = f"tl.{op}({text}, {axis})"
+            scope.uses.append(Use(None, 0, [self._key(source, scope)]))
+            if scope is self._row:
+                return _Term(text)
+            if not name:
+                name = self._name("total" if op == "sum" else "largest")
+                self._row.lines.append(f"{name} = " + ("0.0" if op == "sum" else 'float("-inf")'))
+            scope.lines.append(f"{name} += {text}" if op == "sum" else f"{name} = tl.maximum({name}, {text})")
+        return _Term(name)
+
+    def _address(self, index: int, place: Window, row: Block | None, scope: _Scope) -> str:
+        return " + ".join([self._row_pointer(index, row), *self._offsets(place, scope)])
+
+    def _row_pointer(self, index: int, row: Block | None) -> str:
+        operand, name = self._program.operands[index], self._pointers[index]
+        if operand.kind == "shared":
+            return f"{name}_ptr"
+        if (index, row) not in self._rows:
+            at, page = self._term(row, self._row).within(_ATOM) if row else "token", operand.page_rows
+            start = {
+                "result": _times(at, operand.width),
+                "cache": f"{at} // {page} * {name}_page_stride + {at} % {page} * {name}_stride",
+            }.get(operand.kind, f"{at} * {name}_stride")
+            if not operand.dims:  # which is used once
+                return f"{name}_ptr + {start}"
+            self._rows[index, row] = self._name(f"{name}_row")
+            self._row.lines.append(f"{self._rows[index, row]} = {name}_ptr + {start}")
+        return self._rows[index, row]
+
+    def _offsets(self, place: Window, scope: _Scope) -> list[str]:
+        offset, moving = place.offset, []
+        if scope.axis is not None and (step := place.steps[scope.axis]):
+            times, over = place.counts[scope.axis] * step, scope.extent
+            if isinstance(scope.position, int):
+                offset += scope.position * times // over
+            elif times % over:
+                moving.append(f"{scope.position} // {over // times}")
+            else:
+                moving.append(_times(scope.position, times // over))
+        grid = [self._grid(scope.counts(place.shape), place.steps)] if any(place.steps) else []
+        return [*([str(offset)] if offset else []), *moving, *grid]
+
+    def _grid(self, counts: tuple[int, int], steps: tuple[int, int]) -> str:
+        """A block's offsets, which are the same for every token."""
+        heads, columns = (
+            _times(f"tl.arange(0, {counts[HEADS]})[:, None]", steps[HEADS]),
+            f"tl.arange(0, {counts[COLUMNS]})",
+        )
+        text = " + ".join(
+            [heads] * bool(steps[HEADS]) + [_times(columns, steps[COLUMNS])] * bool(steps[COLUMNS])
+        )
+        if text not in self._grids:
+            wanted = (
+                f"heads_{counts[HEADS]}x{counts[COLUMNS]}" if steps[HEADS] else f"columns_{counts[COLUMNS]}"
+            )
+            self._grids[text] = self._name(wanted)
+            self._top.lines.insert(len(self._grids) - 1, f"{self._grids[text]} = {text}")
+        return self._grids[text]
+
+    def _name(self, wanted: str, within: _Scope | None = None) -> str:
+        """Sweeps may share a name with each other, but with nothing outside them."""
+        is_local = within is not None and within.axis is not None
+        own, others = (within.taken, self._outer) if within and is_local else (self._outer, self._inner)
+        names = (wanted if number == 1 else f"{wanted}_{number}" for number in itertools.count(1))
+        own.add(name := next(name for name in names if name not in own and name not in others))
+        self._inner.add(name)
+        return name
+
+
+def _described(name: str, operand: Operand) -> str:
+    shape = ", ".join(str(size) for size, _ in operand.dims) or "1"
+    return f"{name}_ptr: {_TYPES[operand.dtype][0]}[{shape}], {_ROLES[operand.kind]}"
+
+
+def _axes(shape: tuple[int, int]) -> tuple[bool, bool]:
+    """Which axes a block has in the source: a block of heads always has columns."""
+    return shape[HEADS] > 1, shape != (1, 1)
+
+
+def _swept(shape: tuple[int, int]) -> tuple[int, int]:
+    return (HEADS, shape[HEADS]) if shape[HEADS] > 1 else (COLUMNS, shape[COLUMNS])
+
+
+def _widest(root: Block) -> int:
+    """The most columns of any block that is computed together with this one."""
+    seen, pending = {root}, [root]
+    while pending:
+        block = pending.pop()
+        fresh = [arg for arg in block.args if arg not in seen and block.op != "total"]
+        seen.update(fresh)
+        pending += fresh
+    return max(block.shape[COLUMNS] for block in seen)
+
+
+def _bytes(counts: tuple[int, int], dtype: str) -> int:
+    itemsize = _TYPES[dtype][1]
+    return counts[HEADS] * math.ceil(counts[COLUMNS] * itemsize / _ALIGNMENT) * _ALIGNMENT
+
+
+def _times(text: str, factor: int) -> str:
+    return text if factor == 1 else f"{text} * {factor}"
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}".rstrip() for line in lines]

@@ -1,0 +1,290 @@
+"""Decides which groups become kernels, and edits the graph."""
+
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from ascend_compile.fx.aliasing import Memory
+from ascend_compile.fx.facts import facts, note, note_origin
+from ascend_compile.fx.fragment import Fragment
+from ascend_compile.fx.nodes import arguments, erase_unused, op_name, placeholders, reachable, results, val
+from ascend_compile.fx.sizes import evaluate, static
+from ascend_compile.ops import Args
+from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.ops.rows.call import ROWS, Generator
+from ascend_compile.ops.rows.program import READ, Program, Store, coalesce, dtype_name
+from ascend_compile.passes.generate.group import MEANINGS, Group, is_view, meaning_of, tokens_at
+from ascend_compile.passes.generate.reader import Given, is_leading
+from ascend_compile.passes.rule import Context
+from ascend_compile.report import Remark
+
+RULE = "generate"
+_ONLY_WHEN_CAPTURED = "Nothing: with capture_fusion=true, vLLM's captured sizes still get this kernel."
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Terms:
+    """On what terms this graph may have generated kernels."""
+
+    generator: Generator
+    refusal: Callable[[str], str | None]
+    """Why the kernel of this name may not be used."""
+    captured: bool
+    batch_invariant: bool
+
+
+@dataclass(frozen=True)
+class Generated:
+    """One use of a generated kernel. Both fragments take `args`, and give the results and then the caches."""
+
+    program: Program
+    args: Args
+    operands: Sequence[str]
+    """The argument that each of the program's operands comes from, if any."""
+    original: Fragment
+    replacement: Fragment
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Some launches, and the kernel that could replace them."""
+
+    members: Sequence[Node]
+    program: Program
+    tile: int
+    given: Sequence[Given | None]
+    """For each operand. A result has none."""
+    outputs: dict[Node, int]
+    """The nodes that the results stand for, each with the dimension of its tokens."""
+
+    @property
+    def inputs(self) -> list[Node]:
+        """Every tensor that the launches take, even one that the kernel does not need."""
+        inside = self.nodes()
+        return [*dict.fromkeys(x for node in inside for x in node.all_input_nodes if x not in inside)]
+
+    def nodes(self) -> dict[Node, None]:
+        """The launches, and the views of their results that stand before the last."""
+        views = _with_views(self.members)
+        last = self.members[-1]
+        return dict.fromkeys(sorted(node for node in views if node <= last or node in self.outputs))
+
+
+def generate(
+    graph: Graph, context: Context, terms: Terms, fixed: Collection[Node]
+) -> tuple[list[Generated], list[Remark]]:
+    """`fixed` are the inputs that belong to the model, and so have no tokens."""
+    uses, remarks, chosen = [], list[Remark](), []
+    for plan in _plans(graph, context, terms.generator, fixed, remarks):
+        name, source = plan.program.name, _source(plan.members)
+        if not terms.captured and (reason := _launcher_costs_more(plan, terms.generator)):
+            remarks.append(Remark(RULE, "missed", reason, source, advice=_ONLY_WHEN_CAPTURED))
+            continue
+        if reason := _refusal(plan, terms):
+            remarks.append(context.miss(RULE, reason, source, plan.members))
+            continue
+        use = _use_of(plan, terms.generator)
+        if context.gate(RULE, f"{source} ({name})", use.original):
+            rules = [made["rule"] for node in plan.members if (made := facts(node).fusion)]
+            remarks.append(Remark(RULE, "fused", None, source, name, includes=[*dict.fromkeys(rules)]))
+            uses.append(use)
+            chosen.append(plan)
+    for plan in reversed(chosen):  # so that no plan's inputs have been replaced yet
+        _commit(plan, terms.generator)
+    return uses, remarks
+
+
+def _plans(
+    graph: Graph, context: Context, generator: Generator, fixed: Collection[Node], misses: list[Remark]
+) -> Iterator[_Plan]:
+    nodes, memory = list(graph.nodes), Memory(graph)
+    fixed = _with_views(fixed)
+    tensors = [val(node) for node in placeholders(graph) if isinstance(val(node), Tensor)]
+    is_symbolic = any(static(size) is None for tensor in tensors for size in tensor.shape)
+    known = context.tokens[0] if context.tokens and context.tokens[0] == context.tokens[1] else None
+    done: Node | None = None
+    for i, first in enumerate(nodes):
+        if (done and first <= done) or is_view(first) or not meaning_of(first):
+            continue
+        if (tokens := tokens_at(first, known, is_symbolic)) is None:
+            continue
+        group = Group(nodes[i:], tokens, fixed, memory)
+        for count in range(len(group.members), 0, -1):
+            members = group.members[:count]
+            if _launches(members, generator) < 2:
+                break
+            try:
+                plan = _plan(group, count, generator)
+            except Declined as obstacle:
+                if count == len(group.members):
+                    misses.append(Remark(RULE, "missed", str(obstacle), _source(members)))
+            else:
+                done = members[-1]
+                yield plan
+                break
+
+
+def _plan(group: Group, count: int, generator: Generator) -> _Plan:
+    reader, members = group.reader, group.members[:count]
+    cache_writes, topics = group.marks[count - 1]
+    outputs, stores = {}, []
+    for member in members:
+        values = reader.inside[member]
+        pairs = zip(results(member), values, strict=False) if isinstance(values, list) else [(member, values)]
+        for node, value in pairs:
+            if node and _escapes(node, members):
+                outputs[node] = axis = reader.axis_of(value, val(node))
+                require(_is_by_token(val(node), axis, value.shape[axis]), "a result is not laid out by token")
+                result = reader.builder.result(dtype_name(val(node).dtype), value.width)
+                stores.append(Store(result, value.index))
+    stores += reader.cache_writes[:cache_writes]
+    program, used = reader.builder.program([*dict.fromkeys(reader.topics[:topics])] or ["copy"], stores)
+    require(program.of_kind("rows"), "no input has a row for each token")
+    given = {index: each for each, index in reader.given.items()}
+    return _Plan(members, program, generator.tile(program), [given.get(i) for i in used], outputs)
+
+
+def _launcher_costs_more(plan: _Plan, generator: Generator) -> str | None:
+    meanings = filter(None, map(meaning_of, plan.members))
+    cost = sum(generator.launcher_cost if each.is_triton else each.launches for each in meanings)
+    if cost >= generator.launcher_cost:
+        return None
+    return f"outside a captured graph, Triton's launcher would take longer than {cost} plain launches"
+
+
+def _refusal(plan: _Plan, terms: Terms) -> str | None:
+    if not terms.generator.version:
+        return "a generated kernel needs triton-ascend, and it is not installed"
+    if terms.captured and terms.batch_invariant:
+        computing = (node for node in plan.members if not _only_moves(node))
+        if any(node.target is not ROWS or arguments(node)["tile"] != plan.tile for node in computing):
+            return "VLLM_BATCH_INVARIANT rules it out: a batch that is not captured would round differently"
+    return terms.refusal(plan.program.name)
+
+
+def _only_moves(node: Node) -> bool:
+    meaning = meaning_of(node)
+    return bool(meaning and node.target is not ROWS and meaning.topic in (None, "cache"))
+
+
+def _launches(members: Sequence[Node], generator: Generator) -> int:
+    count = 0
+    for node in members:
+        count += MEANINGS[op_name(node)].launches if op_name(node) in MEANINGS else 1
+        namespace, _, name = op_name(node).partition("::")
+        if namespace in ("npu", "_C_ascend"):
+            count += generator.copies(name, dict(map_arg(arguments(node), val)))
+    return count
+
+
+def _source(members: Sequence[Node]) -> str | None:
+    return next(filter(None, (facts(node).source for node in members)), None)
+
+
+def _views(user: Node, node: Node) -> bool:
+    return is_view(user) and user.args[0] is node
+
+
+def _with_views(nodes: Iterable[Node]) -> set[Node]:
+    return reachable(nodes, lambda node: (user for user in node.users if _views(user, node)))
+
+
+def _escapes(node: Node, members: Collection[Node]) -> bool:
+    outside = (user for user in node.users if user not in members)
+    return any(not _views(user, node) or _escapes(user, members) for user in outside)
+
+
+def _is_by_token(tensor: Tensor, axis: int, rows_a_token: int) -> bool:
+    order = [axis, *(dim for dim in range(tensor.ndim) if dim != axis)]
+    dims = coalesce((evaluate(tensor.shape[dim]), evaluate(tensor.stride(dim))) for dim in order)
+    return [stride for _, stride in dims] in ([], [1]) and (rows_a_token == 1 or is_leading(tensor, axis))
+
+
+def _use_of(plan: _Plan, generator: Generator) -> Generated:
+    inputs = plan.inputs
+    caches = [each.node for each in plan.given if each and each.kind == "cache"]
+
+    def fragment(fill: Callable[[Graph, dict[Node, Node]], Sequence[Node]]) -> Fragment:
+        graph, copies = Graph(), {}
+        for i, node in enumerate(inputs):
+            copies[node] = graph.placeholder(f"input_{i}")
+            copies[node].meta = dict(node.meta)
+        graph.output([*fill(graph, copies), *(copies[node] for node in caches)])
+        return Fragment(graph)
+
+    def original(graph: Graph, copies: dict[Node, Node]) -> list[Node]:
+        for node in plan.nodes():
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        return [copies[node] for node in plan.outputs]
+
+    return Generated(
+        plan.program,
+        {f"input_{i}": val(node) for i, node in enumerate(inputs)},
+        [f"input_{inputs.index(each.node)}" if each else "" for each in plan.given],
+        fragment(original),
+        fragment(lambda graph, copies: _call(graph, plan, generator, copies.__getitem__)[1]),
+    )
+
+
+def _call(
+    graph: Graph, plan: _Plan, generator: Generator, here: Callable[[Node], Node]
+) -> tuple[Node, list[Node]]:
+    """Adds the kernel's call between the views that it needs, and gives it and the node for each output."""
+
+    def add(target: Any, *args: Any, value: Any = None) -> Node:
+        node = graph.call_function(target, args)
+        node.meta["val"] = target(*map_arg(args, val)) if value is None else value
+        note_origin(node, plan.members[0], is_view=target is not ROWS)
+        return node
+
+    def argument(given: Given) -> Node:
+        node = here(given.node)
+        if given.plane is not None:
+            return add(aten.select.int, node, 0, given.plane)
+        return node if is_leading(val(node), given.axis) else add(aten.movedim.int, node, given.axis, 0)
+
+    inputs, caches = (
+        [argument(x) for x in plan.given if x and x.kind in kinds] for kinds in (READ, ["cache"])
+    )
+    values = [val(node) for node in plan.outputs]
+    call = add(ROWS, inputs, caches, plan.program.text, plan.tile, generator.cores, value=values)
+    outputs = []
+    for i, (node, axis) in enumerate(plan.outputs.items()):
+        tensor = val(node)
+        shape = [-1 if dim == axis else static(size) for dim, size in enumerate(tensor.shape)]
+        result = add(operator.getitem, call, i, value=tensor)
+        if not is_leading(tensor, axis):
+            by_token = add(
+                aten.view.default, result, [shape.pop(axis), *shape], value=tensor.movedim(axis, 0)
+            )
+            result = add(aten.movedim.int, by_token, 0, axis, value=tensor)
+        elif shape != [-1, plan.program.of_kind("result")[i].width]:
+            result = add(aten.view.default, result, shape, value=tensor)
+        outputs.append(result)
+    return call, outputs
+
+
+def _commit(plan: _Plan, generator: Generator) -> None:
+    nodes, graph = plan.nodes(), plan.members[0].graph
+    after = plan.members[-1].next
+    with graph.inserting_before(after):
+        call, outputs = _call(graph, plan, generator, lambda node: node)
+    last = after.prev
+    covers = [
+        name for node in plan.members for name in (facts(node).fusion or {"covers": [node.name]})["covers"]
+    ]
+    kernel = {"program": plan.program.text, "tile": plan.tile}
+    note(call, fusion={"rule": RULE, "id": call.name, "covers": covers, **kernel})
+    replaced = _with_views(plan.members)
+    for node, output in zip(plan.outputs, outputs, strict=True):
+        node.replace_all_uses_with(output)
+    erase_unused(replaced)
+    for view in reversed([node for node in nodes if not node._erased]):  # those that others still read
+        last.append(view)
