@@ -89,7 +89,10 @@ def _plan(traffic: Traffic, args: argparse.Namespace) -> dict[str, Any]:
         )
     wanted = {size: steps for size, steps in capturable.items() if size <= largest}
     if not wanted:
-        raise TrafficError(f"every batch in {args.traffic} has more than {largest} tokens; raise --max-size")
+        raise TrafficError(
+            f"no batch in {args.traffic} fits {args.max_size} tokens, in sizes that are multiples of "
+            f"{multiple}; raise --max-size"
+        )
     if max(wanted) < fullest_decode <= largest:
         wanted[int(fullest_decode)] = 1  # a busier day must not fall out of the graphs
     sizes = least_padding(wanted, args.budget, multiple)

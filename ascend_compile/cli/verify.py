@@ -2,6 +2,7 @@
 
 import argparse
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -246,9 +247,10 @@ def _read_prompts(path: Path) -> list[str]:
 
 
 def _positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a positive number")
 
 
 def _print(result: dict[str, Any]) -> None:

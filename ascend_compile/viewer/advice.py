@@ -10,6 +10,13 @@ _SHARDED = re.compile(
     r"(?:vector buffer|last dimension|width of q) is (\d+), and must be at most ([1-9]\d*)",
 )
 _BY_REASON = {
+    r"without capture-time fusion": (
+        "The graphs are still captured, with the compiler's other fusions. Send us this report."
+    ),
+    r"stays inside .*: no rule joins it": (
+        "No flag changes this. A rule of your own could fuse it: see docs/extending.md."
+    ),
+    r"stays inside (\S+):": r"No flag changes this: it needs a change to the code of \1.",
     r"needs self_check=true": "Set self_check=true: this kernel is used once it has passed on your device.",
     r"failed its self-check|has no self-check": (
         "Run `ascend-compile doctor`, and check that torch_npu matches your CANN."

@@ -134,24 +134,43 @@ function sourceOf(miss) {
   return [link({view: "graph", ...first, node: first.node.name}, false, miss.source), make("pre", {}, wrappable(data.sources[miss.source]?.[1] ?? ""))];
 }
 
+const rounded = (n, digits) => Number(n.toPrecision(digits)).toLocaleString("en");
+const estimate = (n, ends, unit, digits = 2) => figure(`${rounded(n, digits)} ${unit} (${ends.map(end => rounded(end, digits)).join(" to ")})`);
 const isPriced = data.misses.some(miss => miss.cost_us !== null);
-const price = miss => isPriced ? [figure(miss.cost_us === null ? "not known" : `about ${Number(miss.cost_us.toPrecision(2)).toLocaleString("en")} µs`)] : [];
+const price = ({cost_us}) => isPriced ? [cost_us === null ? figure("not known") : estimate(cost_us, data.price_range.map(times => times * cost_us), "µs")] : [];
+const [kept, fused] = [true, false].map(is => data.fusions.filter(each => each.is_kept === is));
+const fusionTable = (name, rows) => table(name, ["Rule", "Times", "Kernel"], rows.map(each => [code(each.rule), each.count, code(each.kernel ?? "")]));
+const leftovers = data.opaque.toSorted((a, b) => a.inside.localeCompare(b.inside) || b.count - a.count);
 const missesView = () => [
   make("h2", {}, data.misses.length ? `${total(data.misses)} missed, for ${count(data.misses.length, "reason")}, the costliest first` : "Missed"),
   data.misses.length ? table("miss", ["Rule", "Times", ...isPriced ? ["Estimated time lost in a decode step"] : [], "Launches lost", "Where", "Why", "What to do"],
     data.misses.map(miss => [code(miss.rule), miss.count, ...price(miss), figure(miss.cost ?? "not known"), sourceOf(miss), miss.reason, miss.advice]))
     : make("p", {}, "No rule nearly matched and then declined."),
   make("h2", {}, "Fused"),
-  data.fusions.length ? table("fusion", ["Rule", "Times", "Kernel"], data.fusions.map(each => [code(each.rule), each.count, code(each.kernel ?? "")]))
-    : make("p", {}, "Nothing was fused.")];
+  fused.length ? fusionTable("fused", fused) : make("p", {}, "Nothing was fused."),
+  ...kept.length ? [make("h2", {}, "Kept, since the model runs each as one kernel already"), fusionTable("kept", kept)] : [],
+  ...leftovers.length ? [make("h2", {}, `${count(total(leftovers), "launch stays", "launches stay")} inside opaque ops`),
+    make("p", {}, "torch.compile cannot see into these ops, such as attention and the experts. This is what they launch in one step, after fusion at capture."),
+    table("opaque", ["Inside", "Op", "Times", "Where", "Why it stays"],
+      leftovers.map(each => [code(each.inside), code(each.op), each.count, each.source ?? "", each.reason]))] : []];
+
+function stepsTable() {
+  const time = (us, ends) => estimate(us / 1000, ends.map(end => end / 1000), "ms", 3);
+  return data.steps.length ? [make("h2", {}, "A decode step, against vllm-ascend alone"),
+    make("p", {}, "Launches are counted on the null NPU. Times are estimates, with their ranges: nothing was measured."),
+    table("step", ["Batch", "Launches, stock", "Launches, ours", "Estimated time, stock", "Estimated time, ours", "Estimated saving"],
+      data.steps.map(({requests, baseline, ours, saved_us, saved_range_us}) => [requests, baseline.launches, ours.launches,
+        time(baseline.step_us, baseline.range_us), time(ours.step_us, ours.range_us), time(saved_us, saved_range_us)]))] : [];
+}
 
 function costsView() {
   const times = Object.entries(data.seconds).filter(([, s]) => s >= 0.005).sort((a, b) => b[1] - a[1]);
   const estimated = data.graphs.some(graph => graph.estimated);
-  return [
+  return [...stepsTable(),
     make("h2", {}, `Where compile time went: ${secondsInAll.toFixed(1)} s in all`),
     table("time", ["Step", "Seconds", ""], times.map(([what, s]) => [what, s.toFixed(2), make("meter", {value: s, max: times[0][1]})])),
-    make("p", {}, `Cache: ${data.cache.status}${data.cache.reason ? ` (${data.cache.reason})` : ""}. ${count(data.pieces, "piece")}, ${data.distinct_pieces} distinct.`),
+    make("p", {}, `Cache: ${data.cache.status}${data.cache.reason ? ` (${data.cache.reason})` : ""}. ${count(data.pieces, "piece")}, ${data.distinct_pieces} distinct.`,
+      data.segments ? ` ${count(data.segments, "more stretch was", "more stretches were")} compiled at capture.` : ""),
     make("h2", {}, estimated ? "Graphs that would be captured" : "Captured graphs"),
     make("p", {}, estimated ? "Estimated from the compiled pieces, without attention. A live server's dump has the measured figures."
       : `The graphs share a pool of ${bytes(data.memory.pool)}.`),
@@ -167,7 +186,7 @@ const settingsView = () => [table("setting", ["Setting", "Requested", "Effective
 
 const VIEWS = {
   graph: ["Graph", graphView], passes: ["Passes", passesView],
-  misses: [`Misses (${total(data.misses)}) and fusions (${total(data.fusions)})`, missesView],
+  misses: [`Misses (${total(data.misses)}) and fusions (${total(fused)})`, missesView],
   costs: ["Graphs and time", costsView], settings: ["Settings", settingsView],
 };
 
@@ -265,7 +284,8 @@ function search() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const everything = [
     ...data.misses.map((miss, i) => ["miss", `${miss.rule} at ${miss.source}: ${miss.reason}. ${miss.advice}`, {view: "misses", row: `miss.${i}`}]),
-    ...data.fusions.map((each, i) => ["fusion", `${each.rule} ${each.kernel ?? ""}`, {view: "misses", row: `fusion.${i}`}]),
+    ...Object.entries({fused, kept}).flatMap(([name, rows]) => rows.map((each, i) => [name, `${each.rule} ${each.kernel ?? ""}`, {view: "misses", row: `${name}.${i}`}])),
+    ...leftovers.map((each, i) => ["opaque", `${each.op} in ${each.inside} at ${each.source}: ${each.reason}`, {view: "misses", row: `opaque.${i}`}]),
     ...settings.map((each, i) => ["setting", [each.name, ...[each.effective, each.requested].map(value => value === null ? "" : code(value).textContent), each.reason].join(" "),
       {view: "settings", row: `setting.${i}`}]),
     ...data.layers.flatMap((shown, layer) => ["before", "after"].flatMap(side => listed({view: "graph", layer, side})
@@ -311,8 +331,13 @@ function onKey(event) {
 
 document.title = `${data.model ?? "torch.compile"} · ascend-compile`;
 byId("model").textContent = data.model ?? "torch.compile";
-byId("headline").textContent = [data.device, data.dtype, `${data.launches.before} launches before and ${data.launches.after} after`,
-  `${total(data.fusions)} fused`, `${total(data.misses)} missed`, `compiled in ${secondsInAll.toFixed(1)} s`].filter(Boolean).join(" · ");
+// What we traced is not what stock launches, so the headline compares with stock wherever that was counted.
+const [step] = data.steps;
+const launches = step ? `${step.baseline.launches} launches a step for stock, and ${step.ours.launches} for us`
+  : !data.caveat && `${data.launches.before} launches as traced, and ${data.launches.after} compiled`;
+byId("headline").textContent = [data.device, data.dtype, launches, `${total(fused)} fused`, `${total(data.misses)} missed`,
+  `compiled in ${secondsInAll.toFixed(1)} s`].filter(Boolean).join(" · ");
+byId("caveat").textContent = data.caveat ?? "";
 byId("theme").addEventListener("click", toggleTheme);
 byId("search").addEventListener("input", search);
 addEventListener("pointerdown", ({target, clientX: x, clientY: y, pointerType}) => {

@@ -14,6 +14,7 @@ from string import Template
 from typing import Any
 
 from ascend_compile.report import Report
+from ascend_compile.timing.chips import CURVES
 from ascend_compile.viewer.drawing import MOST_NODES, draw
 from ascend_compile.viewer.history import Line, Piece
 from ascend_compile.viewer.layers import Layer, fold_layers
@@ -30,6 +31,8 @@ def render(report: Report, pieces: Sequence[Piece], layers: list[dict[str, Any]]
         **{name: value for name, value in asdict(report).items() if name != "remarks"},
         "fusions": [asdict(fusion) for fusion in fusions(report)],
         "misses": [asdict(miss) for miss in misses(report)],
+        # Most of what a fusion removes is small elementwise kernels, so a price has their spread.
+        "price_range": [CURVES["elementwise"].low, CURVES["elementwise"].high],
         "layers": layers,
         "sources": {name: line for piece in pieces for name, line in piece.history.sources.items()},
         "dtype": _dtype(pieces),

@@ -15,6 +15,8 @@ class Fusion:
     rule: str
     kernel: str | None
     count: int
+    is_kept: bool
+    """The model ran that one kernel already."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Miss:
 
 
 def fusions(report: Report) -> list[Fusion]:
-    counts = report.count("fused", lambda remark: [(remark.rule, remark.kernel)])
-    return [Fusion(rule, kernel, count) for (rule, kernel), count in counts.most_common()]
+    counts = report.count("fused", lambda remark: [(remark.rule, remark.kernel, remark.is_kept)])
+    return [Fusion(rule, kernel, count, is_kept) for (rule, kernel, is_kept), count in counts.most_common()]
 
 
 def misses(report: Report) -> list[Miss]:

@@ -16,6 +16,7 @@ from tests.compiling import rms
         ("the dtype is torch.float16, and must be torch.bfloat16", "--dtype bfloat16"),
         ("table is torch.float32, and must be torch.bfloat16", "keeps its RoPE table in float32"),
         ("the result of mul is also read by add, which rule scale_add made", "disable=scale_add"),
+        ("aten.clone stays inside vllm::mla_forward: it needs one block", "code of vllm::mla_forward."),
         ("a reason from an extension", "No flag changes this"),
     ],
 )

@@ -7,7 +7,8 @@ import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 
-from ascend_compile.report import Remark, Report, Setting
+from ascend_compile.report import Leftover, Remark, Report, Setting
+from ascend_compile.timing.step import Step, compare
 from ascend_compile.viewer.folder import Folder
 from ascend_compile.viewer.history import History, Line, Piece, Snapshot
 from ascend_compile.viewer.page import draw_layers, render
@@ -250,12 +251,38 @@ def test_the_counts_agree_and_the_costliest_miss_leads_as_an_estimate(page, tmp_
     expect(page.locator("#tabs [aria-current]")).to_contain_text("Misses (8)")
     expect(page.locator("th").nth(2)).to_contain_text("Estimated")
     expect(page.locator("td:first-child")).to_have_text(["dear", "many"])
-    expect(page.locator("td:nth-child(3)")).to_contain_text(["90", "14"])
+    expect(page.locator("td:nth-child(3)")).to_have_text(
+        [re.compile(rf"{us} µs \(\d+ to \d+\)") for us in (90, 14)]
+    )
 
 
 def test_the_headline_has_the_dtype_and_the_compile_time(page, url):
     page.goto(url)
     expect(page.locator("#headline")).to_have_text(re.compile(r"float32 .* compiled in \d+\.\d s"))
+
+
+def test_gains_count_against_stock_and_what_stays_inside_opaque_ops_is_listed(page, tmp_path):
+    remarks = [Remark("rope", "fused", None, None), Remark("rms_norm", "fused", None, None, is_kept=True)]
+    steps = [compare(8, 8, Step(100, 100, 2000, [1000, 3000]), Step(70, 70, 1500, [800, 2500]))]
+    opaque = [Leftover("vllm::mla_forward", "aten.cat", "mla_v1.py:9", "no rule joins it", 3)]
+    open_made_up(
+        page, tmp_path, Report("A2", "m", [], remarks, steps=steps, opaque=opaque), place="view=costs"
+    )
+    expect(page.locator("#headline")).to_contain_text(
+        "100 launches a step for stock, and 70 for us · 1 fused"
+    )
+    expect(page.locator("main")).to_contain_text("1.5 ms (0.8 to 2.5)")
+    page.get_by_role("searchbox").fill("mla_forward")
+    page.keyboard.press("Enter")
+    expect(page.locator("tr.selected td")).to_have_text(
+        ["vllm::mla_forward", "aten.cat", "3", "mla_v1.py:9", "no rule joins it"]
+    )
+
+
+def test_a_preview_shows_its_caveat_and_no_total_of_launches(page, tmp_path):
+    open_made_up(page, tmp_path, Report("A2", "m", caveat="This is a preview"))
+    expect(page.locator("header")).to_contain_text("This is a preview")
+    expect(page.locator("header")).not_to_contain_text("launches")
 
 
 def test_a_piece_names_its_layers(page, tmp_path):
