@@ -33,6 +33,7 @@ _PROMPTS = (
     "Seventeen times three is",
 )
 _MOST_PROMPT_BYTES = 1 << 20
+_NO_CAPTURE_FUSION = "-cc.inductor_compile_config.ascend_compile.capture_fusion=false"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -173,6 +174,8 @@ class _Trial:
             "tokens": tokens,
             "what": what,
             "flag": flag,
+            # Those fusions are part of the graphs, so only a new start can tell one from the other.
+            "try_first": _NO_CAPTURE_FUSION if self._switch("fused_at_capture") else None,
             "script": self._save(script),
         }
 
@@ -277,5 +280,7 @@ def _print(result: dict[str, Any]) -> None:
         print(f"\nAt fault:     {fault['what']}\nTurn it off:  {fault['flag']}")
         if "_sizes=" in fault["flag"]:
             print(" " * 14 + sizes_flag.ADVICE)
+        if fault.get("try_first"):
+            print(f"Or try first: {fault['try_first']}, which keeps the graph")
         if fault["script"]:
             print(f"Reproduce it: python {shlex.quote(fault['script'])}")

@@ -74,6 +74,9 @@ class Switches:
             {str(case): case for case in found or [write_case(whole_graph(job)) for job in jobs]}.values()
         )
 
+    def fused_at_capture(self) -> bool:
+        return self._session.report.segments > 0
+
     def disabled(self) -> list[str]:
         return sorted(self._session.options.disable)
 
