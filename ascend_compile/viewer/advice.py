@@ -37,6 +37,7 @@ _BY_REASON = {
     r"table is torch\.(\w+), and must be torch\.(\w+)": (
         r"No flag changes this: the model keeps its RoPE table in \1, and \2 would round its angles."
     ),
+    r"needs triton-ascend": "Install triton-ascend, in the version that vllm-ascend asks for.",
     r"it is not installed": "Install vllm-ascend with its custom ops and triton-ascend.",
     r"it is for .*, and this chip is|has no kernel for": (
         "Nothing on this chip, which has no such kernel. An extension can add one: see docs/extending.md."
