@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,8 +20,9 @@ from ascend_compile.graph_capture.comparison import Comparison
 from ascend_compile.graph_capture.errors import first_line, is_plumbing
 from ascend_compile.graph_capture.follower import Follower
 from ascend_compile.graph_capture.guided import Guided, Lockstep, StandIns, Witness
-from ascend_compile.graph_capture.record import Record, generalise, specialised
+from ascend_compile.graph_capture.record import Record, specialised
 from ascend_compile.graph_capture.rehearsal import Rehearsal
+from ascend_compile.graph_capture.sampling import Family, families
 from ascend_compile.graph_capture.script import Part, Script, Segment, write_script
 from ascend_compile.report import Remark
 
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 _BATCHES = 8
 """A near tie between experts can fall the other way after a rounding. A fault shows in every batch."""
+MakeGuide = Callable[[], Guided]
+"""Makes the follower for one size's capture."""
 
 
 class Forward(Protocol):
@@ -48,7 +50,7 @@ class Forward(Protocol):
 
 
 @dataclass
-class _Family:
+class _Plans:
     """The plans that several sizes share."""
 
     record: Record
@@ -68,40 +70,44 @@ class CaptureFuser:
         self._reported: set[Hashable] = set()
 
     def plan(
-        self, what: str, forwards: Mapping[Any, Forward], model: nn.Module
-    ) -> dict[Any, Callable[[], Guided]]:
-        """Gives a maker of guides for each forward that may be captured fused. `what` names the graphs."""
+        self, what: str, forwards: Sequence[Forward], model: nn.Module, thorough: bool = False
+    ) -> dict[Forward, MakeGuide]:
+        """Plans forwards that differ in size alone, and gives those that may be captured fused.
+
+        `what` names their graphs. Only if `thorough` is every size rehearsed.
+        """
         places = (place for module in model.modules() for place in (vars(module), module._buffers))
         attributes = {id(x): x for place in places for x in place.values() if isinstance(x, Tensor)}
+        forwards = sorted(forwards, key=lambda forward: -forward.tokens)
+        tokens = [forward.tokens for forward in forwards]
         with self._report.timed("rehearsals"):
-            records = {key: self._rehearse(what, forward, attributes) for key, forward in forwards.items()}
-        alike = defaultdict(list)
-        for record in filter(None, records.values()):
-            alike[record.outline()].append(record)
-        # The larger groups come first, because a size that stands alone can borrow most of their plans.
-        groups = [group for same in alike.values() for group in generalise(same)]
-        groups.sort(key=lambda group: -len(group[1]))
-        if self._ranks_differ([[member.tokens for member in members] for _, members in groups]):
-            self.refuse(what, None, "the ranks' rehearsals differ, so they could not be checked together")
-            return {}
-        keys, sizes = {id(each): key for key, each in records.items()}, [f.tokens for f in forwards.values()]
-        guides: dict[Any, Callable[[], Guided]] = {}
-        for record, members in groups:
-            family, failure = self._compile(record, (min(sizes), max(sizes)))
-            if not (failure := self._agree(failure)) and family:
+            found = families(
+                tokens,
+                lambda i: self._rehearse(what, forwards[i], attributes),
+                lambda chosen: self._ranks_agree(what, chosen),
+                thorough,
+            )
+        # The larger families come first, because a size that stands alone can borrow most of their plans.
+        found.sort(key=lambda family: -len(family.rehearsed))
+        guides: dict[Forward, MakeGuide] = {}
+        for family in found if self._ranks_agree(what, [[*each.rehearsed] for each in found]) else ():
+            plans, failure = self._compile(family.record, (tokens[-1], tokens[0]))
+            if not (failure := self._agree(failure)) and plans:
+                smallest = max(family.rehearsed)
                 with self._report.timed("the self-check"):
-                    failure = self._try(family, members[0], forwards[keys[id(members[0])]])
-            if failure or not family:
-                self.refuse(what, record.tokens, str(failure))
+                    failure = self._try(plans, family.rehearsed[smallest], forwards[smallest])
+            if failure or not plans:
+                self.refuse(what, family.record.tokens, str(failure))
                 continue
-            self._describe(what, family, is_typical=not guides)
-            for member in members:
-                self._fold(family, member)
-                guides[keys[id(member)]] = functools.partial(self._guided, family, member)
+            self._describe(what, plans, is_typical=not guides and not thorough)
+            for i in *family.rehearsed, *family.between:
+                guides[forwards[i]] = functools.partial(self._guide_capture, plans, family, i, tokens[i])
+            for record in family.rehearsed.values():
+                self._fold(plans, record)
         return guides
 
     def refuse(self, what: str, tokens: tuple[int, int] | None, why: str) -> None:
-        """Says that some graphs are captured unfused, and takes back what was said of their fusions."""
+        """Says that some graphs are captured unfused."""
         sizes = f" for {' to '.join(map(str, dict.fromkeys(tokens)))} tokens" if tokens else ""
         reason = f"{what}{sizes} are captured without capture-time fusion, because {why}"
         logger.warning("%s", reason[0].upper() + reason[1:])
@@ -115,10 +121,14 @@ class CaptureFuser:
             return None
         return rehearsal.record
 
-    def _ranks_differ(self, mine: Any) -> bool:
-        return bool(self._agree(None if self._agree(repr(mine)) == repr(mine) else "differ"))
+    def _ranks_agree(self, what: str, choice: Any) -> bool:
+        """Every run of a forward may hold collectives, so the ranks must choose the same runs."""
+        differ = self._agree(None if self._agree(repr(choice)) == repr(choice) else "differ")
+        if differ:
+            self.refuse(what, None, "the ranks' rehearsals differ, so they could not be checked together")
+        return not differ
 
-    def _compile(self, record: Record, sizes: tuple[int, int]) -> tuple[_Family | None, str | None]:
+    def _compile(self, record: Record, sizes: tuple[int, int]) -> tuple[_Plans | None, str | None]:
         compiler = self._compiler
         moves_buffers = "forward_copies" in compiler.rules or "dead_fills" in compiler.rules
         with self._report.timed("reading the rehearsal"):
@@ -129,7 +139,7 @@ class CaptureFuser:
             logger.exception("The pass %s crashed", crash.name)
             return None, f"the pass {crash.name} crashed with {crash.__cause__!r}"
         stand_ins = StandIns(self._device, {value.dtype for value in record.values}, compiler.device.forbid)
-        return _Family(record, script, programs, stand_ins), None
+        return _Plans(record, script, programs, stand_ins), None
 
     def _program(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> Program:
         """A segment whose sizes follow the batch is compiled for all `sizes`, and any other for its one."""
@@ -145,35 +155,40 @@ class CaptureFuser:
             self._report.segments += 1
         return self._programs[key]
 
-    def _fold(self, family: _Family, record: Record) -> None:
+    def _fold(self, plans: _Plans, record: Record) -> None:
         """Derives from this size's weights now. Inside the capture that work would only be recorded."""
-        for part, program in zip(family.script.parts, family.programs, strict=True):
+        for part, program in zip(plans.script.parts, plans.programs, strict=True):
             program.folded([None, *map(record.weights.get, part.inputs)])
 
-    def _guided(self, family: _Family, record: Record, witness: Witness | None = None) -> Guided:
+    def _guide_capture(self, plans: _Plans, family: Family, position: int, tokens: int) -> Guided:
+        guided = self._guided(plans, family.rehearsed.get(position) or family.predicted(tokens))
+        guided.is_capturing, guided.is_guess = True, position not in family.rehearsed
+        return guided
+
+    def _guided(self, plans: _Plans, record: Record, witness: Witness | None = None) -> Guided:
         return Guided(
-            *(self._device.type, self._treatment, record, family.script, witness),
-            plans=family.programs,
-            stand_ins=family.stand_ins,
+            *(self._device.type, self._treatment, record, plans.script, witness),
+            plans=plans.programs,
+            stand_ins=plans.stand_ins,
             stream=self._compiler.device.current_stream,
         )
 
-    def _try(self, family: _Family, record: Record, forward: Forward) -> str | None:
+    def _try(self, plans: _Plans, record: Record, forward: Forward) -> str | None:
         """Runs the plans once before they are captured, and under the self-check compares them."""
-        self._fold(family, record)
+        self._fold(plans, record)
         if not self._compiler.options.self_check:
-            return self._run(forward, self._guided(family, record))
+            return self._run(forward, self._guided(plans, record))
         errors: dict[int, float] | None = None
         for seed in range(_BATCHES):
-            comparison = Comparison(family.script, forward.visible)
+            comparison = Comparison(plans.script, forward.visible)
             unfused = Lockstep(
-                self._device.type, self._treatment, record, family.script, comparison.note_unfused
+                self._device.type, self._treatment, record, plans.script, comparison.note_unfused
             )
-            for follower in unfused, self._guided(family, record, comparison.check_fused):
+            for follower in unfused, self._guided(plans, record, comparison.check_fused):
                 if failure := self._run(forward, follower, seed):
                     return failure
             errors = {part: e for part, e in comparison.errors.items() if errors is None or part in errors}
-            if not (failure := self._agree(_difference(family.script, errors))):
+            if not (failure := self._agree(_difference(plans.script, errors))):
                 break
         return failure
 
@@ -181,12 +196,12 @@ class CaptureFuser:
         failure = _failure_of(lambda: forward.run(follower, seed))
         return self._agree(follower.departure or (failure and f"a trial run failed: {failure}"))
 
-    def _describe(self, what: str, family: _Family, is_typical: bool) -> None:
-        report, dump, tokens = self._report, self._compiler.dump, family.record.tokens
+    def _describe(self, what: str, plans: _Plans, is_typical: bool) -> None:
+        report, dump, tokens = self._report, self._compiler.dump, plans.record.tokens
         if (what, tokens) in self._reported:  # the graphs are being captured again
             return
         self._reported.add((what, tokens))
-        for part, program in zip(family.script.parts, family.programs, strict=True):
+        for part, program in zip(plans.script.parts, plans.programs, strict=True):
             compilation, piece = program.compilation, len(dump.pieces) if dump else None
             # What the Dynamo front end compiled has no source here, and that front end has spoken of it.
             remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and r.includes)]
@@ -197,11 +212,11 @@ class CaptureFuser:
                     dump.add(len(dump.pieces), compilation.history, tokens)
         report.remarks += [
             Remark("repeated_work", "fused", None, source_of(origin), tokens=tokens)
-            for origin in family.script.repeats
+            for origin in plans.script.repeats
         ]
         if is_typical:
-            graphs = [program.compilation.module.graph for program in family.programs]
-            report.opaque += leftovers.leftovers(graphs, family.record.fences)
+            graphs = [program.compilation.module.graph for program in plans.programs]
+            report.opaque += leftovers.leftovers(graphs, plans.record.fences)
 
 
 def _difference(script: Script, errors: Mapping[int, float]) -> str | None:

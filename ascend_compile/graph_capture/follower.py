@@ -74,14 +74,14 @@ class Follower(TorchDispatchMode, ABC):
         if treatment is Treatment.FENCE or types or devices != {self._device_type}:
             self.cross(str(getattr(op, "overloadpacket", op)), Crossing.OP, tensors)
             return op(*args, **kwargs)
-        return self._step(op, args, kwargs)
+        return self._step(op, args, kwargs, tensors)
 
     def cross(self, name: str, crossing: Crossing, tensors: Sequence[Tensor]) -> None:
         """Ends the segment, so that a fence may use these tensors."""
         self._end_segment()
 
     @abstractmethod
-    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any: ...
+    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any: ...
 
     @abstractmethod
     def _meet(self, ref: Ref, tensor: Tensor) -> None:

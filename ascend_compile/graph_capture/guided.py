@@ -15,7 +15,7 @@ from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-def
 from torch._ops import OpOverload
 
 from ascend_compile.graph_capture.errors import model_line
-from ascend_compile.graph_capture.follower import Follower, Treatment, value_of
+from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
 from ascend_compile.graph_capture.record import Record, Ref, Step, Value, refs_in
 from ascend_compile.graph_capture.script import Script
@@ -67,7 +67,7 @@ class Lockstep(Follower):
         self.departure: str | None = None
         """How this run left the record's path. From there on, it simply runs."""
 
-    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any:
         if not self.departure:
             call, steps = self._call(op, args, kwargs), self._record.steps
             if self._next == len(steps):
@@ -76,8 +76,8 @@ class Lockstep(Follower):
                 other = "other arguments" if step.op is op else step.op
                 self._depart(f"{op} at {model_line()} came where the rehearsal had {other}")
         if self.departure:
-            return op(*args, **kwargs)
-        for tensor in tensors_in((args, kwargs)):
+            return self._run_off_the_path(op, args, kwargs)
+        for tensor in tensors:
             self._held[self._known[tensor._cdata][0].value] = tensor
         result = self._run(step, args, kwargs)
         self._next, self._has_steps = self._next + 1, True
@@ -93,6 +93,9 @@ class Lockstep(Follower):
         if self._witness and only_allocates(step.op):
             result.fill_(unwritten(result.dtype))
         return result
+
+    def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+        return op(*args, **kwargs)
 
     def _meet(self, ref: Ref, tensor: Tensor) -> None:
         record, value = self._record, value_of(tensor)
@@ -136,6 +139,26 @@ class Guided(Lockstep):
         self._names: dict[int, list[Tensor]] = {}
         """Every stand-in of each value that has yet to be launched."""
         self._segment_stream: Any = None
+        self.is_capturing = False
+        """If so, a departure dooms the graph, and all that is left to do is to let Python reach its end."""
+        self.is_guess = False
+        """Whether the record is that of other sizes."""
+
+    def cross(self, name: str, crossing: Crossing, tensors: Sequence[Tensor]) -> None:
+        super().cross(name, crossing, tensors)
+        if self.is_capturing and any(map(self._stand_ins.__contains__, tensors)):
+            self._depart(f"{name} at {model_line()} takes a tensor that it did not take in the rehearsal")
+            self._give_memory(tensors)
+
+    def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+        self._give_memory(tensors_in((args, kwargs)) if self.is_capturing else ())
+        return op(*args, **kwargs)
+
+    def _give_memory(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in filter(self._stand_ins.__contains__, tensors):
+            _point(
+                tensor, torch.empty_strided(*value_of(tensor)[1:], dtype=tensor.dtype, device=tensor.device)
+            )
 
     def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> Any:
         if not self._has_steps:
@@ -195,8 +218,7 @@ class Guided(Lockstep):
 
     def _make_real(self, value: int, result: Tensor) -> None:
         for stand_in in self._names.pop(value, ()):
-            with torch._C._DisableTorchDispatch():
-                stand_in.data = result
+            _point(stand_in, result)
 
     def _depart(self, how: str) -> None:
         super()._depart(how)
@@ -207,8 +229,16 @@ class Guided(Lockstep):
         calls, self._put_off = self._put_off, []
         for number, args, kwargs in calls:
             step = self._record.steps[number]
-            for value, result in zip(refs_in(step.result), tensors_in(step.op(*args, **kwargs)), strict=True):
+            for value, result in zip(
+                refs_in(step.result), tensors_in(self._run_off_the_path(step.op, args, kwargs)), strict=True
+            ):
                 self._make_real(value, result)
+
+
+def _point(stand_in: Tensor, real: Tensor) -> None:
+    """Has Python's own object, and every reference to it, show the real memory."""
+    with torch._C._DisableTorchDispatch():
+        stand_in.data = real
 
 
 def unwritten(dtype: torch.dtype) -> float:

@@ -105,11 +105,18 @@ def refs_in(template: Any) -> Iterator[int]:
 
 def specialised(template: Any, tokens: Any) -> Any:
     """The same for a batch of `tokens`, which may be symbolic."""
-    if isinstance(template, Scaled):
-        return template.per_token.numerator * tokens // template.per_token.denominator + template.fixed
-    if isinstance(template, tuple):
-        return tuple.__new__(type(template), (specialised(item, tokens) for item in template))
-    return template
+    done: dict[int, Any] = {}  # layers share their layouts
+
+    def visit(item: Any) -> Any:
+        if type(item) is Scaled:
+            return item.per_token.numerator * tokens // item.per_token.denominator + item.fixed
+        if type(item) is Ref or not isinstance(item, tuple):
+            return item
+        if id(item) not in done:
+            done[id(item)] = tuple.__new__(type(item), map(visit, item))
+        return done[id(item)]
+
+    return visit(template)
 
 
 class _Unlike(Exception):

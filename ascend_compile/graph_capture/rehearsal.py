@@ -48,7 +48,7 @@ class Rehearsal(Follower):
         if crossing in (Crossing.OP, Crossing.KERNEL):
             record.fences.append(Fence(name, crossing.value, self._origin()))
 
-    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any:
         record, call = self.record, self._call(op, args, kwargs)
         if is_copy_onto_itself(op, args):
             record.idle.add(len(record.steps))

@@ -62,7 +62,8 @@ class Fused:
         self.report, self.device = Report("host"), HostDevice(owns_weights=True)
         self.compiler = Compiler(Options(**{"level": 2, **options}), self.device, self.report, None)
         self.forwards = {n: Forward(function, n, make) for n in sizes}
-        self.guides = CaptureFuser(self.compiler).plan("the graphs", self.forwards, torch.nn.Module())
+        guides = CaptureFuser(self.compiler).plan("the graphs", [*self.forwards.values()], torch.nn.Module())
+        self.guides = {forward.tokens: guide for forward, guide in guides.items()}
 
     @torch.inference_mode()
     def launches(self, tokens=4, fused=True):
@@ -114,6 +115,29 @@ def test_equal_layers_share_one_plan():
 def test_sizes_that_take_another_path_get_another_plan():
     fused = Fused(lambda x: norm(x) if len(x) < 4 else norm(x + 1)[: len(x) // 2], sizes=(1, 2, 3, 4, 5, 8))
     assert [fused.launches(n) for n in (1, 2, 3, 4, 5, 8)] == [1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_few_of_many_sizes_are_rehearsed(step):
+    fused = Fused(lambda x: norm(x)[: len(x) // step], sizes=range(6, 6 + 30 * step, step))
+    assert sum(hasattr(forward, "result") for forward in fused.forwards.values()) == 5
+    assert all(fused.launches(n) == 1 and not fused.guided.departure for n in fused.forwards)
+
+
+def test_the_size_at_which_the_path_changes_is_found():
+    fused = Fused(lambda x: norm(x) if len(x) < 23 else norm(x).sin(), sizes=range(2, 34))
+    assert [(fused.launches(n), fused.guided.departure) for n in (22, 23)] == [(1, None), (2, None)]
+
+
+def test_a_size_that_is_not_like_its_neighbours_says_so():
+    def forward(x):
+        kernel(*([gate := F.silu(x)] * (len(x) == 5)))
+        return norm(x) if len(x) != 5 else gate
+
+    fused = Fused(forward, sizes=range(2, 20))
+    with torch.inference_mode(), fused.device.new_pool().capture():
+        fused.forwards[5].run(guided := fused.guides[5]())
+    assert guided.is_guess and "takes a tensor that it did not take" in guided.departure
 
 
 @pytest.mark.parametrize("crossing", Crossing)

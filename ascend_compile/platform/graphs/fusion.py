@@ -1,8 +1,9 @@
 """Has a graph manager capture its FULL and breakable graphs fused: the capture front end, under vLLM."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import cudagraph_utils
 
+from ascend_compile.backend.capture_fusion import MakeGuide
 from ascend_compile.graph_capture.follower import Crossing, Follower, fence
 from ascend_compile.graph_capture.guided import Guided
 from ascend_compile.platform.config.user_settings import user_settings
@@ -57,7 +59,7 @@ def fenced_address(original: Method) -> Method:
     return data_ptr
 
 
-@dataclass
+@dataclass(eq=False)
 class _Forward:
     """One size's forward, as `backend.capture_fusion.Forward` describes it."""
 
@@ -66,12 +68,14 @@ class _Forward:
     create: Method
     trial: TrialBatch
     batch: BatchDescriptor
+    is_warm: bool = False
 
     def __post_init__(self) -> None:
         self.tokens, self.visible = self.batch.num_tokens, self.trial.visible
 
     def warm_up(self) -> None:
         self.manager._warmup_for_capture(self.create(self.batch))
+        self.is_warm = True
 
     def run(self, follower: Follower, seed: int | None = None) -> None:
         forward = self.create(self.batch)
@@ -95,62 +99,85 @@ class _Forward:
 
 
 class FusedCapture:
-    """One call of a manager's `capture`. All sizes of a mode are rehearsed before its first is captured."""
+    """One call of a manager's `capture`. A mode's sizes are all planned before its first is captured."""
 
     def __init__(self, session: Session, runner: ModelRunner, manager: GraphManager, create: Method) -> None:
         self._session, self._manager, self._create = session, manager, create
         self._model = _model(session, runner)
-        modes = [CUDAGraphMode.FULL, *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner else [])]
-        forward = functools.partial(_Forward, session, manager, create, TrialBatch(runner))
-        self._forwards = {
-            mode: {batch: forward(batch) for batch in manager._capture_descs.get(mode, ())} for mode in modes
-        }
-        self._guides: dict[CUDAGraphMode, dict[BatchDescriptor, Callable[[], Guided]]] = {}
-        self._departures: dict[CUDAGraphMode, str | None] = {}
+        self._forward = functools.partial(_Forward, session, manager, create, TrialBatch(runner))
+        self._modes = [
+            CUDAGraphMode.FULL,
+            *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner else []),
+        ]
+        self._forwards: dict[BatchDescriptor, _Forward] = {}
+        self._guides: dict[Any, MakeGuide] = {}
+        self._departures: dict[BatchDescriptor, Guided] = {}
+        self._is_thorough = False
 
     def run(self, capture_with: Callable[[Method], None]) -> None:
+        """A size that is unlike its neighbours gets its own rehearsal, and if it leaves that, no fusion."""
         capture_with(self._create_fused)
-        for mode in self._guides:
-            if departure := first_of_any_replica(self._departures.get(mode)):
-                self._session.fuser.refuse(self._name(mode), None, departure)
-                with self._set_aside(mode):
-                    capture_with(self._create)
+        if guessed := self._departed(guesses=True):
+            self._is_thorough = True
+            with self._again(guessed):
+                capture_with(self._create_fused)
+        if failed := self._departed(guesses=False):
+            for batch, how in failed.items():
+                self._session.fuser.refuse(self._name(batch), (batch.num_tokens, batch.num_tokens), how)
+            with self._again(failed):
+                capture_with(self._create)
 
     def _create_fused(self, batch: BatchDescriptor) -> Method:
-        mode = batch.cg_mode
-        if mode not in self._forwards:
+        if batch.cg_mode not in self._modes:
             return self._create(batch)
-        if mode not in self._guides:
-            self._guides[mode] = self._session.fuser.plan(self._name(mode), self._forwards[mode], self._model)
-        forward = self._create(batch)
+        if batch not in self._forwards:
+            self._plan(batch)
+        ours, theirs = self._forwards[batch], self._create(batch)
 
-        def run(runtime_mode: CUDAGraphMode) -> None:
-            if runtime_mode == CUDAGraphMode.NONE:  # the warm-up came before the rehearsal
-                return
-            if batch not in self._guides[mode]:
-                forward(runtime_mode)
-                return
-            guided = self._guides[mode].pop(batch)()
-            self._forwards[mode][batch].follow(guided, forward)
-            self._departures[mode] = self._departures.get(mode) or guided.departure
+        def forward(mode: CUDAGraphMode) -> None:
+            if mode != CUDAGraphMode.NONE and ours in self._guides:
+                ours.follow(guided := self._guides.pop(ours)(), theirs)
+                self._departures |= {batch: guided} if guided.departure else {}
+            elif mode != CUDAGraphMode.NONE or not ours.is_warm:
+                theirs(mode)
 
-        return run
+        return forward
+
+    def _plan(self, first: BatchDescriptor) -> None:
+        def kind(batch: BatchDescriptor) -> Any:
+            return dataclasses.replace(batch, num_tokens=0, num_reqs=0)
+
+        batches = self._manager._capture_descs[first.cg_mode]
+        forwards = {batch: self._forward(batch) for batch in batches if kind(batch) == kind(first)}
+        self._forwards |= forwards
+        plan = self._session.fuser.plan
+        self._guides |= plan(self._name(first), [*forwards.values()], self._model, self._is_thorough)
+
+    def _departed(self, guesses: bool) -> dict[BatchDescriptor, str]:
+        """The graphs that left their record's path on any rank, and how."""
+        mine = {batch: each.departure for batch, each in self._departures.items() if each.is_guess == guesses}
+        if not first_of_any_replica("some" if mine else None):
+            return {}
+        batches = (batch for mode in self._modes for batch in self._manager._capture_descs.get(mode, ()))
+        return {batch: how for batch in batches if (how := first_of_any_replica(mine.get(batch)))}
 
     @contextlib.contextmanager
-    def _set_aside(self, mode: CUDAGraphMode) -> Iterator[None]:
-        """Has the manager capture one mode's graphs again. The old ones keep the pool usable meanwhile."""
-        manager, batches = self._manager, self._manager._capture_descs
-        is_full = mode == CUDAGraphMode.FULL
-        graphs = manager.graphs if is_full else manager.breakable_cg_runner.concrete_aclgraph_entries
-        old = dict(graphs)
-        graphs.clear()
-        manager._capture_descs = {mode: batches[mode]}
+    def _again(self, batches: Collection[BatchDescriptor]) -> Iterator[None]:
+        """Has the manager capture just these graphs again. The old ones keep the pool usable meanwhile."""
+        manager, every = self._manager, self._manager._capture_descs
+        old = [manager.graphs.pop(batch) for batch in batches if batch.cg_mode == CUDAGraphMode.FULL]
+        for batch in batches:
+            del self._forwards[batch]
+            self._departures.pop(batch, None)
+            if batch.cg_mode == CUDAGraphMode.PIECEWISE:
+                old += manager.breakable_cg_runner.take_graphs(batch.num_tokens, batch.num_active_loras)
+        manager._capture_descs = {mode: [b for b in some if b in batches] for mode, some in every.items()}
         try:
             yield
         finally:
-            manager._capture_descs = batches
+            manager._capture_descs = every
             old.clear()
 
-    def _name(self, mode: CUDAGraphMode) -> str:
+    def _name(self, batch: BatchDescriptor) -> str:
         model = "drafter's " if self._session.capturing_for == "drafter" else ""
-        return f"the {model}{'FULL' if mode == CUDAGraphMode.FULL else 'breakable'} graphs"
+        return f"the {model}{'FULL' if batch.cg_mode == CUDAGraphMode.FULL else 'breakable'} graphs"

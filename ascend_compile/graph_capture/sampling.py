@@ -1,0 +1,68 @@
+"""Chooses which capture sizes to rehearse. A size between two that behave alike is taken to do the same.
+
+That is only a guess, which the capture itself checks step by step.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ascend_compile.graph_capture.record import Record, generalise, specialised
+
+_WITNESSES = 3
+"""Any two sizes fit a line, so it takes a third to show that their numbers follow the batch."""
+
+
+@dataclass
+class Family:
+    """Sizes that take one path through the model, by their positions in the list of sizes."""
+
+    record: Record
+    rehearsed: dict[int, Record]
+    between: list[int] = field(default_factory=list)
+
+    def predicted(self, tokens: int) -> Record:
+        steps, values = specialised((tuple(self.record.steps), tuple(self.record.values)), tokens)
+        return replace(self.record, tokens=(tokens, tokens), steps=steps, values=values)
+
+
+def families(
+    tokens: Sequence[int],
+    rehearse: Callable[[int], Record | None],
+    go_on: Callable[[list[int]], bool],
+    thorough: bool = False,
+) -> list[Family]:
+    """`tokens` is in descending order. `go_on` sees each round's choice first, and may call it all off.
+
+    The ends often stand alone: a full buffer needs no slice, and one row needs no copy.
+    """
+    last, records = len(tokens) - 1, dict[int, Record | None]()
+    ends = {0, 1, last // 2, last - 1, last}
+    chosen = [i for i in range(len(tokens)) if thorough or i in ends]
+    found: list[Family] = []
+    while go_on(chosen):
+        if not chosen:
+            return found
+        records |= {i: rehearse(i) for i in chosen}
+        found, chosen = _grouped(records), []
+        for low, high in itertools.pairwise(sorted(records)):
+            both = (each for each in found if {low, high} <= each.rehearsed.keys())
+            if (family := next(both, None)) and len(family.rehearsed) >= _WITNESSES:
+                guesses = [i for i in range(low + 1, high) if tokens[low] > tokens[i] > tokens[high]]
+                family.between += guesses
+                chosen += sorted({*range(low + 1, high)} - {*guesses})
+            elif high - low > 1:
+                chosen.append((low + high) // 2)
+    return []
+
+
+def _grouped(records: dict[int, Record | None]) -> list[Family]:
+    alike, position = defaultdict(list), {id(record): i for i, record in records.items()}
+    for record in filter(None, records.values()):
+        alike[record.outline()].append(record)
+    return [
+        Family(general, {position[id(member)]: member for member in members})
+        for same in alike.values()
+        for general, members in generalise(same)
+    ]
