@@ -9,8 +9,8 @@ from torch._ops import OpOverload
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.devices.base import Device
-from ascend_compile.fx.aliasing import OUR_LIBRARIES
 from ascend_compile.graph_capture.follower import Treatment
+from ascend_compile.ops.rows.call import ROWS
 from ascend_compile.passes.generate.group import MEANINGS
 
 # Beyond those that a rule lifts or a kernel uses. Each writes only what its schema or `ops/effects.py` says,
@@ -51,7 +51,9 @@ def treatment_on(device: Device) -> Callable[[Any], Treatment]:
     def treatment(op: Any) -> Treatment:
         if not isinstance(op, OpOverload):
             return Treatment.FENCE
-        is_trusted = op.namespace in ("aten", *OUR_LIBRARIES) or op._schema.name in trusted
+        is_trusted = (
+            op.namespace in ("aten", "ascend_compile_host") or op is ROWS or op._schema.name in trusted
+        )
         if is_trusted and _is_recordable(op):
             return Treatment.STEP
         return Treatment.OPEN if op.namespace in _OPENED else Treatment.FENCE

@@ -15,8 +15,7 @@ from ascend_compile.ops import Op
 from ascend_compile.ops.effects import written_arguments
 
 # The libraries and single ops whose schemas we trust. Others are known to return an input without saying so.
-OUR_LIBRARIES = ("ascend_compile", "ascend_compile_host")
-_HONEST_LIBRARIES = ("aten", "npu", "_C_ascend", "vllm_ir", *OUR_LIBRARIES)
+_HONEST_LIBRARIES = ("aten", "npu", "_C_ascend", "vllm_ir", "ascend_compile", "ascend_compile_host")
 _HONEST_OPS = (
     "vllm::unquantized_gemm",
     "vllm::quantize",

@@ -30,7 +30,7 @@ class Treatment(enum.Enum):
 class Crossing(enum.Enum):
     """The kinds of fence. Each value says why such a call stays as it is."""
 
-    OP = "its schema is not on the list of those that we trust"
+    OP = "it is attention, a collective, or another kernel that is not on our list of trusted ops"
     KERNEL = "it bypasses torch, so we cannot see what it computes"
     ADDRESS = "Python reads an address"
     STREAM = "it orders work between streams"

@@ -17,7 +17,7 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int32, 
 _HEAD, _TENSOR = struct.Struct("4q2d"), struct.Struct("10q")
 _LAUNCH_BYTES = _HEAD.size + 8 * _TENSOR.size
 
-OPS = torch.library.Library("ascend_compile", "DEF")
+OPS = torch.library.Library("ascend_compile", "FRAGMENT")
 """Ops that a capture records whole."""
 OPS.define("launch(str kernel, Tensor(a!)[] outputs, Tensor?[] inputs, int[] ints, float[] floats) -> ()")
 launch = torch.ops.ascend_compile.launch.default

@@ -59,7 +59,12 @@ def with_our_compiler(base: Any) -> type:
             super().check_and_update_config(vllm_config)
             # vllm-ascend turns compilation off with the graphs. Ours is worth having without them.
             if mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager:
-                config.mode = mode
+                if find_spec("vllm_ascend.compilation.compiler_interface"):
+                    config.mode = mode
+                elif config.mode != mode:
+                    asked.reasons["mode"] = (
+                        "this vllm-ascend has no torch.compile path, so we fuse at capture"
+                    )
             if asked.options.enable:
                 from vllm_ascend.utils import enable_sp
 

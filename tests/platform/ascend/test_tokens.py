@@ -74,6 +74,7 @@ def assert_replayed(served, modes):
 def assert_no_kernel_failed_its_check(folder):
     """Right tokens would prove little if the graphs ran unchanged."""
     assert Outcome(report_in(folder)).why("compile") == ""
+    assert "captured without" not in Outcome(report_in(folder)).why("capture_fusion")
     assert [
         remark for remark in report_in(folder)["remarks"] if "self-check" in (remark["reason"] or "")
     ] == []
@@ -97,6 +98,24 @@ def test_tokens(tmp_path, name):
         assert served.drafts["accepted"] == pytest.approx(theirs.drafts["accepted"], rel=0.25)
 
 
+@slow
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("piecewise", "breakable")])
+def test_tokens_without_dynamo(tmp_path, name):
+    served, verdict = serve_and_judge(tmp_path, CASES[name][0], compilation_config={"mode": 0})
+    assert_right(verdict)
+    assert_replayed(served, ["FULL"])
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+    assert Outcome(report_in(tmp_path / "auto")).fused
+
+
+@slow
+def test_shared_experts_on_a_stream_of_their_own(tmp_path):
+    overlap = {"multistream_overlap_shared_expert": True}
+    _, verdict = serve_and_judge(tmp_path, plain("deepseek-v3", additional_config=overlap))
+    assert_right(verdict)
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+
+
 def test_a_mixture_of_experts(tmp_path):
     served, verdict = serve_and_judge(tmp_path, plain("qwen3-moe"))
     assert_no_kernel_failed_its_check(tmp_path / "auto")
@@ -115,7 +134,9 @@ def over_http(folder, name, choice, *flags, env=None):
         answers = serve_traffic_over_http(server)
         for mode in BOTH if choice == "auto" else ():
             assert server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') > 0
-        assert not re.search("self-check|Capturing the graphs again|runs unchanged", server.output)
+        assert not re.search(
+            "self-check|Capturing the graphs again|runs unchanged|captured without", server.output
+        )
     return judge(model, answers)
 
 

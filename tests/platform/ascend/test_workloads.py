@@ -112,6 +112,7 @@ def compare(tmp_path, request):
         )
         assert len(ours.log.graphs()) <= len(peer.log.graphs()) and ours.report["graphs"]
         assert not Outcome(ours.report).why("compile") and "Capturing the graphs again" not in ours.output
+        assert "captured without capture-time fusion" not in ours.output
         if traffic:
             assert [len(answer.tokens) for answer in ours.served.answers] == [
                 each.length for each in requests()
