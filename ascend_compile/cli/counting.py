@@ -6,14 +6,13 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ascend_compile.cli.remote import Remote
+from ascend_compile.cli.remote import EngineError, Remote
 from ascend_compile.timing.chips import CHIPS, chip_of
-from ascend_compile.timing.step import Comparison, compare
+from ascend_compile.timing.step import Comparison, Step, compare
 
 CONTEXT = 1024
 
@@ -50,7 +49,7 @@ def counted_engine(
     env = {"ASCEND_COMPILE": choice, "NULL_NPU_COMPUTE": "0", "NULL_NPU_SOC": CHIPS[question["chip"]].soc}
     with tempfile.TemporaryDirectory(prefix="ascend_compile_") as scratch:
         question, env["TMPDIR"] = {**question, "scratch": Path(scratch)}, scratch
-        with Remote("estimate:CountedEngine", model, flags, question, env=env) as engine:
+        with Remote("estimate:CountedEngine", model, flags, question, env=env, waits=False) as engine:
             yield engine
 
 
@@ -59,14 +58,21 @@ def count(model: str, flags: Sequence[str], **question: Any) -> Iterator[Counted
     """The arguments are those of `platform.commands.estimate.Question`."""
     # A dump's remarks are counted over every layer.
     mine = {**question, "runs_all_layers": True} if question.get("dump_dir") else question
-    questions = {"off": {**question, "dump_dir": None}, "auto": mine}
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-
-        def start(choice: str) -> tuple[Remote, Any]:
-            engine = stack.enter_context(counted_engine(model, flags, questions[choice], choice))
-            return engine, engine.call("steps")
-
-        (_, theirs), (ours, own) = pool.map(start, questions)
+    with (
+        counted_engine(model, flags, {**question, "dump_dir": None}, "off") as stock,
+        counted_engine(model, flags, mine, "auto") as ours,
+    ):
+        theirs, own = (
+            _steps_of(stock, "vllm-ascend alone"),
+            _steps_of(ours, "vllm-ascend with ascend-compile"),
+        )
         facts = ours.call("describe")
         steps = [compare(n * facts["tokens_per_request"], n, theirs[n], own[n]) for n in own]
         yield Counted(steps, facts, ours)
+
+
+def _steps_of(engine: Remote, name: str) -> dict[int, Step]:
+    try:
+        return dict(engine.call("steps"))
+    except EngineError as error:
+        raise EngineError(f"under {name}, {error}") from error

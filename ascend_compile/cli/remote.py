@@ -40,8 +40,13 @@ _SAFE_PATH = "import sys; sys.path[:] = filter(None, sys.path)"
 class Remote:
     """Builds one object in a new process, and calls its methods there."""
 
-    def __init__(self, factory: str, *args: Any, env: dict[str, str] | None = None) -> None:
-        """`factory` names a class in `ascend_compile.platform.commands`, as `module:Class`."""
+    def __init__(
+        self, factory: str, *args: Any, env: dict[str, str] | None = None, waits: bool = True
+    ) -> None:
+        """`factory` names a class in `ascend_compile.platform.commands`, as `module:Class`.
+
+        Unless this `waits` for the object, the first call does, so that several can be built at once.
+        """
         if not importlib.util.find_spec("vllm"):
             raise ModuleNotFoundError(name="vllm")
         handle, self._log = tempfile.mkstemp(prefix="ascend_compile_", suffix=".log")
@@ -62,7 +67,9 @@ class Remote:
                 start_new_session=True,
             )
         try:
-            self._call(_build, factory, *args)
+            self._send(_build, factory, *args)
+            if waits:
+                self._last_answer()
         except BaseException:
             self.close()
             raise
@@ -72,11 +79,20 @@ class Remote:
         return self._process.pid
 
     def call(self, method: str, *args: Any) -> Any:
-        return self._call(operator.methodcaller(method, *args))
+        self._last_answer()
+        self._send(operator.methodcaller(method, *args))
+        return self._last_answer()
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        try:
+    def _send(self, function: Callable[..., Any], *args: Any) -> None:
+        self._is_busy = True
+        with contextlib.suppress(ConnectionError):  # the answer then says how its process ended
             self._pipe.send((function, args))
+
+    def _last_answer(self) -> Any:
+        if not self._is_busy:
+            return None
+        self._is_busy = False
+        try:
             outcome, result = self._pipe.recv()
         except (EOFError, ConnectionError):
             outcome, result = "failed", [f"its process ended with status {self._process.wait()}"]

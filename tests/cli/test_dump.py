@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -7,6 +8,8 @@ import time
 import psutil
 import pytest
 
+from ascend_compile.files import InputError
+from ascend_compile.platform.commands.flags import parse_engine_flags
 from tests.commands import ascend_compile
 from tests.compiling import Outcome
 from tests.workloads import slow
@@ -89,11 +92,30 @@ def test_no_such_model_and_a_broken_config(tmp_path):
     assert "config.json: Expecting" in dump(tmp_path, tmp_path).refusal()
 
 
+@pytest.mark.parametrize("name", ["config.json", "quant_model_description.json"])
+@pytest.mark.parametrize(
+    ("content", "size", "cause"),
+    [
+        ('{"a": "W8', None, "Unterminated"),
+        ("[]", None, "one JSON object"),
+        ("[" * 100_000, None, "recursion"),
+        ("{}", 1 << 30, "at most 128 MiB"),
+    ],
+    ids=["cut", "mistyped", "deep", "huge"],
+)
+def test_a_models_files_are_checked_before_vllm_reads_them(tmp_path, name, content, size, cause):
+    (tmp_path / name).write_text(content)
+    os.truncate(tmp_path / name, size or len(content))
+    with pytest.raises(InputError, match=f"{name}: .*{cause}"):
+        parse_engine_flags(str(tmp_path), [])
+
+
 @pytest.mark.parametrize(
     ("changes", "flags", "cause"),
     [
         ({"architectures": ["NoSuchForCausalLM"], "model_type": "no_such"}, [], "no_such"),
         pytest.param({"hidden_size": "wide"}, [], "hidden_size", marks=slow),
+        pytest.param({"num_hidden_layers": 10**7}, [], "num_hidden_layers is 10000000", marks=slow),
         pytest.param({}, ["--no-such-flag"], "--no-such-flag", marks=slow),
         pytest.param(
             {},

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ascend_compile.files import InputError
 from ascend_compile.platform.commands import dump_preview
-from ascend_compile.platform.commands.flags import our_options, parse_engine_flags, refusals_of
+from ascend_compile.platform.commands.flags import engine_config, our_options, parse_engine_flags, refusals_of
 from ascend_compile.platform.selection import active_platform, choice, require_our_platform
 from ascend_compile.report import Setting
 from ascend_compile.timing.chips import CHIPS
@@ -43,8 +43,7 @@ class DryRun:
         with _as_unknowable(model, instead) if is_preview else contextlib.nullcontext():
             if is_preview:
                 dump_preview.require_unquantised(args)
-            with refusals_of(model):
-                config = args.create_engine_config()
+            config = engine_config(args)
             self._model = WeightlessModel(config, target, folder, ignored)
             if is_preview:
                 dump_preview.require_built_alike(self._model.module, config)

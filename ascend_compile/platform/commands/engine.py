@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ascend_compile.platform.commands.flags import refusals_of
+from ascend_compile.platform.commands.flags import engine_config, refusals_of
 from ascend_compile.platform.vllm_types import EngineArgs
 
 _WATCHED_TOKENS = 128
@@ -21,8 +21,8 @@ class OfflineEngine:
         from vllm.v1.engine.llm_engine import LLMEngine
 
         engine_args.logprobs_mode, engine_args.max_logprobs = "raw_logits", _WATCHED_TOKENS
+        self.config = engine_config(engine_args)
         with refusals_of(engine_args.model):
-            self.config = engine_args.create_engine_config()
             if self.config.model_config.runner_type != "generate":
                 raise ValueError("this command needs a model that generates text")
         self.adjust_config()

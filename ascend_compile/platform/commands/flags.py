@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ascend_compile.files import InputError
-from ascend_compile.platform.vllm_types import EngineArgs
+from ascend_compile.platform.vllm_types import EngineArgs, VllmConfig
 
 _LONGEST_MESSAGE = 400
+_DESCRIPTIONS = "config.json", "quant_model_description.json"
+# The largest models' descriptions of their quantisation take about 20 MiB.
+_LARGEST_DESCRIPTION = 128 << 20
+_MOST_LAYERS, _MOST_RANKS = 1024, 4096
 
 
 def parse_engine_flags(model: str, flags: Sequence[str], **defaults: Any) -> Any:
@@ -28,6 +32,21 @@ def parse_engine_flags(model: str, flags: Sequence[str], **defaults: Any) -> Any
     parser.set_defaults(**defaults)
     with refusals_of(model):
         return EngineArgs.from_cli_args(parser.parse_args([*flags, f"--model={model}"]))
+
+
+def engine_config(engine_args: EngineArgs) -> VllmConfig:
+    """Also refuses sizes that vLLM would take, and then spend hours or all memory on."""
+    with refusals_of(engine_args.model):
+        config = engine_args.create_engine_config()
+        layers, ranks = (
+            config.model_config.get_total_num_hidden_layers(),
+            config.parallel_config.world_size_across_dp,
+        )
+        if not 0 < layers <= _MOST_LAYERS:
+            raise ValueError(f"num_hidden_layers is {layers}, and must be from 1 to {_MOST_LAYERS}")
+        if ranks > _MOST_RANKS:
+            raise ValueError(f"the flags ask for {ranks} ranks, and this command takes up to {_MOST_RANKS}")
+    return config
 
 
 def our_options(engine_args: EngineArgs) -> dict[str, Any]:
@@ -54,9 +73,11 @@ def _refuse_broken_folder(model: str) -> None:
     folder = Path(model)
     if model.startswith((".", "/", "~")) and not folder.exists():
         raise InputError(f"there is no model at {model}")
-    if (config := folder / "config.json").exists():
+    for path in filter(Path.exists, (folder / name for name in _DESCRIPTIONS)):
         try:
-            if not isinstance(json.loads(config.read_text("utf-8")), dict):
+            if not path.is_file() or path.stat().st_size > _LARGEST_DESCRIPTION:
+                raise ValueError(f"it must be a file of at most {_LARGEST_DESCRIPTION >> 20} MiB")
+            if not isinstance(json.loads(path.read_text("utf-8")), dict):
                 raise ValueError("it must hold one JSON object")
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read {config}: {error}") from error
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"cannot read {path}: {error}") from error
