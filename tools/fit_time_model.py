@@ -26,7 +26,7 @@ from ascend_compile.timing.chips import CHIPS, FITTED, Chip, Curve
 from ascend_compile.timing.work import Load, Operand, Work, kind_of, work_of
 
 _PACKAGE = "msopmodeling==1.0.9"
-_910B4 = dataclasses.replace(CHIPS["A2"], soc="Ascend910B4-1", flops=246e6, int8_flops=560e6)
+_910B4 = dataclasses.replace(CHIPS["A2"], soc="Ascend910B4-1", flops={1: 560e6, 2: 246e6, 4: 75e6})
 # Their shapes do not tell their work, which depends on routing, masks or lengths that the files leave out.
 _LEFT_OUT = (
     "grouped_matmul", "dequant_swiglu_quant", "moe_distribute", "mla", "ring_mla", "sparse_", "lightning",

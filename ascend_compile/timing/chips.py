@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ascend_compile.timing.work import Work
@@ -17,8 +18,8 @@ class Chip:
     """A chip's rated figures, from the device table of Huawei's msmodeling. Rates are per microsecond."""
 
     soc: str
-    flops: float
-    int8_flops: float
+    flops: Mapping[int, float]
+    """By the bytes of a number: int8, bf16 and fp32."""
     memory: float
     links: float
     """Bytes that one NPU can send within its node."""
@@ -30,8 +31,10 @@ class Chip:
 
 
 CHIPS = {
-    "A2": Chip("Ascend910B3", 295e6, 626e6, 1.76e6, 196e3, 25e3, node=8, is_mesh=True),
-    "A3": Chip("Ascend910_9382", 354e6, 752e6, 1.76e6, 196e3, 196e3, node=16, is_mesh=False),
+    "A2": Chip("Ascend910B3", {1: 626e6, 2: 295e6, 4: 83e6}, 1.76e6, 196e3, 25e3, node=8, is_mesh=True),
+    "A3": Chip(
+        "Ascend910_9382", {1: 752e6, 2: 354e6, 4: 99.5e6}, 1.76e6, 196e3, 196e3, node=16, is_mesh=False
+    ),
 }
 
 
@@ -52,18 +55,18 @@ class Curve:
         """From the kernel's start to its end, as a profiler gives it."""
         rate = _link_rate(chip, work.ranks) if work.kind == "collectives" else chip.memory
         moving = work.nbytes / (rate * self.memory_share)
-        computing = work.flops / ((chip.int8_flops if work.is_int8 else chip.flops) * self.flops_share)
+        computing = work.flops / (chip.flops[min(work.itemsize, 4)] * self.flops_share)
         busy = work.nbytes / _RAMP_BYTES if work.rows is None else work.rows / _RAMP_ROWS
         return self.fixed_us + self.ramp_us * math.sqrt(min(busy, 1)) + max(moving, computing)
 
 
 # `tools/run npu python -m tools.fit_time_model` prints these.
 FITTED = {
-    "matmul": Curve(4.05, 4.74, 0.67, 0.73, 0.77, 1.89),
-    "attention": Curve(14.86, 14.18, 0.67, 0.73, 0.79, 1.21),
+    "matmul": Curve(3.96, 5.17, 0.68, 0.83, 0.77, 1.95),
+    "attention": Curve(14.9, 14.21, 0.68, 0.83, 0.79, 1.21),
     "elementwise": Curve(1.36, 6.4, 1.0, 1.0, 0.72, 1.93),
     "indexing": Curve(8.5, 14.96, 0.88, 1.0, 0.48, 6.31),
-    "int8 matmul": Curve(7.55, 7.06, 0.67, 0.69, 0.8, 1.32),
+    "int8 matmul": Curve(7.62, 7.07, 0.68, 0.69, 0.8, 1.32),
     "norms": Curve(3.01, 4.84, 0.49, 1.0, 0.68, 1.33),
     "other": Curve(15.4, 0.0, 0.15, 1.0, 0.55, 2.99),
     "quantisation": Curve(5.53, 5.97, 0.51, 1.0, 0.64, 1.38),

@@ -62,7 +62,8 @@ class Work:
     nbytes: float
     """To and from memory or, for a collective, over the links."""
     flops: float = 0
-    is_int8: bool = False
+    itemsize: int = 2
+    """Of the numbers that it multiplies."""
     ranks: int = 1
     rows: int | None = None
     """Of a kernel that gives whole rows to each core."""
@@ -117,8 +118,10 @@ def _matmul(operands: Sequence[Operand], matrices: Sequence[Operand]) -> Work:
     batch = three[-1].sizes[0] if all(len(matrix.sizes) == 3 for matrix in three) else 1
     product = math.prod(math.prod(matrix.sizes) for matrix in three)
     flops = 2 * math.sqrt(product / batch)
-    is_int8 = matrices[0].itemsize == 1
-    return Work("int8 matmul" if is_int8 else "matmul", sum(x.nbytes for x in operands), flops, is_int8)
+    itemsize = matrices[0].itemsize
+    return Work(
+        "int8 matmul" if itemsize == 1 else "matmul", sum(x.nbytes for x in operands), flops, itemsize
+    )
 
 
 def _experts(matrices: Sequence[Operand], load: Load | None) -> Work:
@@ -132,7 +135,7 @@ def _experts(matrices: Sequence[Operand], load: Load | None) -> Work:
     stored, local = sum(weight.nbytes for weight in weights), weights[0].sizes[0]
     activations = sum(_bytes_of_rows(matrix, rows) for matrix in matrices if matrix not in weights)
     flops = 2 * rows * sum(math.prod(weight.sizes) for weight in weights) / local
-    return Work("experts", stored * share + activations, flops, x.itemsize == 1)
+    return Work("experts", stored * share + activations, flops, x.itemsize)
 
 
 def _attention(operands: Sequence[Operand], load: Load) -> Work:
