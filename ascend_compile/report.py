@@ -15,8 +15,15 @@ from ascend_compile.files import InputError, as_type, read_versioned, write_atom
 from ascend_compile.timing.step import Comparison, Step, compare
 
 FORMAT = 1
-_STOCK_HAS_A_PASS = ("norm_quant", "qk_norm_rope", "scale_add", "matmul_reduce_scatter")
-"""vllm-ascend's passes for these fire on some models only, and a server cannot tell on which."""
+_STOCK_HAS_A_PASS = (
+    "add_rms_norm",
+    "norm_cast",
+    "norm_quant",
+    "qk_norm_rope",
+    "scale_add",
+    "matmul_reduce_scatter",
+)
+"""Stock's passes for these fire on some models only, and a server cannot tell on which."""
 T = TypeVar("T")
 
 

@@ -205,7 +205,7 @@ class CaptureFuser:
             compilation, piece = program.compilation, len(dump.pieces) if dump else None
             # What the Dynamo front end compiled has no source here, and that front end has spoken of it.
             remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and r.includes)]
-            remarks += leftovers.misses(compilation.module.graph)
+            remarks += leftovers.misses(compilation.module.graph, self._compiler.device.chip, tokens)
             report.remarks += [dataclasses.replace(r, piece=piece, tokens=tokens) for r in remarks]
             if dump and compilation.history and part.segment.steps:
                 with report.timed("this dump"):

@@ -11,6 +11,7 @@ from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import is_aten, is_launch, op_name
 from ascend_compile.graph_capture.record import Fence
 from ascend_compile.ops.effects import only_fills
+from ascend_compile.passes.pricing import own_us
 from ascend_compile.report import Leftover, Remark
 
 _MATMULS = ("linear", "mm", "addmm", "bmm", "matmul")
@@ -30,10 +31,12 @@ def leftovers(graphs: Sequence[Graph], fences: Sequence[Fence]) -> list[Leftover
     return [Leftover(inside, op, source, why, n) for (inside, op, source, why), n in found.items() if inside]
 
 
-def misses(graph: Graph) -> list[Remark]:
+def misses(graph: Graph, chip: str, tokens: tuple[int, int]) -> list[Remark]:
     """A remark for each small launch inside an opaque op, which a fusion might have saved."""
     return [
-        Remark("capture_fusion", "missed", reason, facts(node).source, cost=1)
+        Remark(
+            "capture_fusion", "missed", reason, facts(node).source, cost=1, cost_us=own_us(node, chip, tokens)
+        )
         for node in _inside([graph])
         if is_aten(node, op_name(node).partition("::")[2]) and (why := _why(node)) != _KERNEL
         for reason in [f"{_name(node)} stays inside {facts(node).inside}: {why}"]

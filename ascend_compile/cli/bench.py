@@ -247,9 +247,9 @@ class _Race:
 
     def _start(self, contender: _Contender, env: dict[str, str]) -> Remote:
         how = contender.level, contender.config, contender.without, self._computes
-        return Remote(
-            "bench:BenchedEngine", self._args.model, self._args.engine_flags, *how, env=env | contender.env
-        )
+        # A stand-in times no prefill, and the simulated NPU takes minutes to warm up for a long one.
+        flags = ["--max-num-batched-tokens=256"] * has_stand_in_npu() + self._args.engine_flags
+        return Remote("bench:BenchedEngine", self._args.model, flags, *how, env=env | contender.env)
 
     def _note(self, measure: str, name: str, value: float | None) -> None:
         if value is not None:

@@ -2,12 +2,15 @@
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 from ascend_compile.cli import counting
 from ascend_compile.cli.remote import Remote, add_model_argument
 from ascend_compile.cli.step_tables import print_steps
 from ascend_compile.cli.terminal import progress
+from ascend_compile.files import InputError
+from ascend_compile.platform.commands.engine import NEEDS_TEXT
 from ascend_compile.report import Report
 from ascend_compile.timing.chips import CHIPS, CURVES
 from ascend_compile.viewer.folder import Folder
@@ -39,7 +42,13 @@ def run(args: argparse.Namespace) -> int:
     elif choice == "off":
         _count_stock(args, chip, folder)
     else:
-        _start_both(args, chip, folder.path)
+        try:
+            _start_both(args, chip, folder.path)
+        except InputError as error:
+            if not str(error).endswith(NEEDS_TEXT):
+                raise
+            print("This model has no decode step, so the dump has no count of stock's.", file=sys.stderr)
+            _compile_only(args, folder.path)
     if args.json:
         print((folder.path / "report.json").read_text(), end="")
     else:
@@ -101,11 +110,12 @@ def _print(report: Report) -> None:
 
 
 def _print_remarks(report: Report) -> None:
+    counts = report.count("fused", lambda remark: [(remark.rule, remark.kernel, remark.is_kept)])
     for title, is_kept in ("Fused", False), ("Kept, since the model runs each as one kernel already", True):
-        found = report.count("fused", lambda r, kept=is_kept: [(r.rule, r.kernel)] * (r.is_kept == kept))  # type: ignore[misc]
+        found = [(rule, kernel, n) for (rule, kernel, kept), n in counts.most_common() if kept == is_kept]
         if found or not is_kept:
             print(f"\n{title}" + ("" if found else " nothing"))
-        for (rule, kernel), count in found.most_common():
+        for rule, kernel, count in found:
             print(f"{count:6} x {rule} ({kernel})")
     missed = misses(report)
     print("\nMissed, the costliest first" if missed else "\nMissed nothing")
@@ -114,6 +124,9 @@ def _print_remarks(report: Report) -> None:
         print(*(f"{'':9}{line}" for line in (miss.reason, miss.advice) if line), sep="\n")
     if len(missed) > _MOST_MISSES:
         print(f"{'':9}The page has {len(missed) - _MOST_MISSES} more.")
+    for inside in dict.fromkeys(each.inside for each in report.opaque):
+        left = sum(each.count for each in report.opaque if each.inside == inside)
+        print(f"{left} launches a step stay inside {inside}. The report's `opaque` says why.")
 
 
 def _price(miss: Miss) -> str:

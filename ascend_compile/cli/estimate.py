@@ -100,8 +100,10 @@ def _notes(result: dict[str, Any], steps: Sequence[Comparison], asked: Sequence[
     if any(side.is_cpu_bound for step in steps for side in (step.baseline, step.ours)):
         notes.append("* The CPU's launches outside graphs set this step's pace, and not the NPU's kernels.")
     notes.append("Ours assumes that every kernel passes the start-up self-check on your NPU.")
-    if result["assumed_kernels"]:
-        notes.append(f"These have no use on record on an NPU: {', '.join(result['assumed_kernels'])}.")
+    if assumed := result["assumed_kernels"]:
+        notes.append(
+            f"{len(assumed)} of them, such as {assumed[0]}, are generated or have never run on an NPU."
+        )
     return [*notes, "The times leave out vLLM's own Python. docs/estimate.md has the method and its error."]
 
 

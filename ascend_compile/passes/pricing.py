@@ -17,24 +17,28 @@ _TOKENS = 8
 def missed_us(
     nodes: Iterable[Node], launches: Callable[[Node], int], chip: str, tokens: tuple[int, int] | None
 ) -> float | None:
-    """One kernel in place of these nodes is taken to cost what the slowest of them does.
-
-    The batch has 8 tokens, or the nearest number that the piece was compiled for.
-    """
+    """One kernel in place of these nodes is taken to cost what the slowest of them does."""
     if chip not in CHIPS:
         return None
-    batch = tokens and min(max(_TOKENS, tokens[0]), tokens[1])
     times = []
     for node in nodes:
         if count := launches(node):
-            work = _work(node, batch)
+            work = _work(node, tokens)
             # The other launches inside an opaque op are mostly copies of its tensors.
             inner = Work("elementwise", work.nbytes / count)
             times += [launch_us(each, CHIPS[chip]) for each in (work, *[inner] * (count - 1))]
     return round(sum(times) - max(times, default=0), 1)
 
 
-def _work(node: Node, batch: int | None) -> Work:
+def own_us(node: Node, chip: str, tokens: tuple[int, int] | None) -> float | None:
+    """What one launch costs, all of which a fusion with a neighbour would save."""
+    return round(launch_us(_work(node, tokens), CHIPS[chip]), 1) if chip in CHIPS else None
+
+
+def _work(node: Node, tokens: tuple[int, int] | None) -> Work:
+    """At a batch of 8 tokens, or the nearest that the graph was compiled for."""
+    batch = tokens and min(max(_TOKENS, tokens[0]), tokens[1])
+
     def operands(value: object, may_be_tables: bool) -> list[Operand]:
         # Beside tensors that grow with the batch, a matrix that does not is a weight or a table.
         return [

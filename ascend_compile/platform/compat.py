@@ -105,6 +105,12 @@ def kv_bytes_per_token(vllm_config: VllmConfig) -> int:
     return int(2 * heads * model.get_head_size() * model.dtype.itemsize)
 
 
+def experts_per_token(model_config: Any) -> int:
+    if hasattr(model_config, "get_num_experts_per_tok"):
+        return int(model_config.get_num_experts_per_tok())
+    return int(getattr(model_config.hf_text_config, "num_experts_per_tok", 0))
+
+
 def config_fields(compilation_config: CompilationConfig, names: Sequence[str]) -> list[str]:
     return [name for name in names if hasattr(compilation_config, name)]
 

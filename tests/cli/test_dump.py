@@ -99,9 +99,10 @@ def test_no_such_model_and_a_broken_config(tmp_path):
         ('{"a": "W8', None, "Unterminated"),
         ("[]", None, "one JSON object"),
         ("[" * 100_000, None, "recursion"),
+        ('{"text_config": {"num_hidden_layers": 10000000}}', None, "must be from 1 to 1024"),
         ("{}", 1 << 30, "at most 128 MiB"),
     ],
-    ids=["cut", "mistyped", "deep", "huge"],
+    ids=["cut", "mistyped", "nested", "layers", "huge"],
 )
 def test_a_models_files_are_checked_before_vllm_reads_them(tmp_path, name, content, size, cause):
     (tmp_path / name).write_text(content)
@@ -115,7 +116,6 @@ def test_a_models_files_are_checked_before_vllm_reads_them(tmp_path, name, conte
     [
         ({"architectures": ["NoSuchForCausalLM"], "model_type": "no_such"}, [], "no_such"),
         pytest.param({"hidden_size": "wide"}, [], "hidden_size", marks=slow),
-        pytest.param({"num_hidden_layers": 10**7}, [], "num_hidden_layers is 10000000", marks=slow),
         pytest.param({}, ["--no-such-flag"], "--no-such-flag", marks=slow),
         pytest.param(
             {},

@@ -9,6 +9,7 @@ from typing import Any
 from ascend_compile.platform.commands.flags import engine_config, refusals_of
 from ascend_compile.platform.vllm_types import EngineArgs
 
+NEEDS_TEXT = "this command needs a model that generates text"
 _WATCHED_TOKENS = 128
 
 
@@ -24,7 +25,7 @@ class OfflineEngine:
         self.config = engine_config(engine_args)
         with refusals_of(engine_args.model):
             if self.config.model_config.runner_type != "generate":
-                raise ValueError("this command needs a model that generates text")
+                raise ValueError(NEEDS_TEXT)
         self.adjust_config()
         start = time.perf_counter()
         self.engine = LLMEngine(self.config, self.executor_class(), log_stats=False)

@@ -20,7 +20,8 @@ from ascend_compile.timing.step import Comparison, Step, estimate_step
 
 # The null NPU backs no page that nothing writes, so this costs no memory.
 _KV_CACHE_BYTES = 32 << 30
-_CAPTURES_LESS = "only the sizes of the counted steps were captured"
+_MOST_SIZES_IN_A_DUMP = 16
+_NO_RESULTS = "The null NPU has no results to compare or to time, so the self-check is taken to pass."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +36,22 @@ class Question:
     dump_dir: Path | None = None
 
 
-@patch("ascend_compile.backend.checker:Checker.check", "The null NPU has no results to compare or to time.")
-def _passing_every_self_check(original: Any) -> Any:
+@patch("ascend_compile.backend.checker:Checker.check", _NO_RESULTS)
+def _passing_every_kernel(original: Any) -> Any:
     return lambda *args: None
+
+
+@patch("ascend_compile.backend.capture_fusion:CaptureFuser._try", _NO_RESULTS)
+def _passing_every_fused_forward(original: Any) -> Any:
+    def try_without_comparing(fuser: Any, *args: Any) -> Any:
+        compiler, options = fuser._compiler, fuser._compiler.options
+        compiler.options = dataclasses.replace(options, self_check=False)
+        try:
+            return original(fuser, *args)
+        finally:
+            compiler.options = options
+
+    return try_without_comparing
 
 
 @patch("ascend_compile.platform.session:_dump_dir", "A server dumps each rank to a subfolder.")
@@ -59,6 +73,7 @@ class CountedEngine(OfflineEngine):
             contextlib.ExitStack(),
         )
         self._ignored = _play_the_first_rank(args, self._question.scratch)
+        self._fewer_sizes: list[Setting] = []
         if selection.choice() == "off":
             args.compilation_config.inductor_compile_config.pop("ascend_compile", None)
         else:
@@ -66,7 +81,7 @@ class CountedEngine(OfflineEngine):
             our_options(args)["dump_dir"] = None
             if folder := self._question.dump_dir:
                 self._stack.enter_context(applied([_dumping_to], folder))
-            self._stack.enter_context(applied([_passing_every_self_check]))
+            self._stack.enter_context(applied([_passing_every_kernel, _passing_every_fused_forward]))
         super().__init__(args)
 
     def adjust_config(self) -> None:
@@ -75,7 +90,11 @@ class CountedEngine(OfflineEngine):
         self._requests_to_count = sorted({min(n, most) for n in self._question.requests})
         config.cache_config.kv_cache_memory_bytes = _KV_CACHE_BYTES
         config.cache_config.num_gpu_blocks_override = None
-        _capture_only_what_is_counted(config, self._requests_to_count)
+        sizes = sum(map(len, compat.capture_sizes(config.compilation_config)))
+        if sizes > (_MOST_SIZES_IN_A_DUMP if self._question.dump_dir else 0):
+            _capture_only_what_is_counted(config, self._requests_to_count)
+            why = "only the counted batch's sizes and the largest were captured, to save time"
+            self._fewer_sizes = [Setting("capture sizes", None, "fewer", why)]
         self._stack.enter_context(lone_rank.alone(config))
         if not self._question.runs_all_layers and (kinds := layer_kinds.kinds_of_layers(config)):
             self._layer_counts = layer_kinds.layer_counts(kinds)
@@ -117,8 +136,7 @@ class CountedEngine(OfflineEngine):
         return list(self.in_workers(_unconfirmed_kernels))
 
     def write_dump(self, steps: Sequence[Comparison]) -> None:
-        sizes = Setting("capture sizes", None, self._requests_to_count, _CAPTURES_LESS)
-        self.in_workers(_write_dump, steps, [*self._ignored, sizes])
+        self.in_workers(_write_dump, steps, [*self._ignored, *self._fewer_sizes])
 
     def close(self) -> None:
         """The process ends next, and no other holds anything of this engine's."""
@@ -126,15 +144,20 @@ class CountedEngine(OfflineEngine):
 
 def _play_the_first_rank(args: Any, scratch: Path) -> list[Setting]:
     """Changes what one process with no weights cannot honour, and returns the changes that bear on a step."""
-    stages = args.pipeline_parallel_size
+    ignored = []
+    if (stages := args.pipeline_parallel_size) > 1:
+        why = "the stages run one after the other, so one rank counts them all, without the transfers"
+        ignored.append(Setting("pipeline_parallel_size", stages, 1, why))
+    if transfer := args.kv_transfer_config:
+        why = "there is no peer or store to connect to, so its launches are not counted"
+        ignored.append(Setting("kv_connector", transfer.kv_connector, None, why))
     vars(args).update(load_format="dummy", pipeline_parallel_size=1, kv_transfer_config=None)
     args.additional_config = {**(args.additional_config or {}), "enable_cpu_binding": False}
     if importlib.util.find_spec("vllm_ascend.observability"):
         # vllm-ascend would write over the file in the working folder, which a running server may be reading.
         args.additional_config["runtime_config_path"] = str(scratch / "runtime_config.json")
     args.compilation_config.debug_dump_path = None
-    why = "the stages run one after the other, so one rank counts them all, without the transfers"
-    return [Setting("pipeline_parallel_size", stages, 1, why)] if stages > 1 else []
+    return ignored
 
 
 def _capture_only_what_is_counted(config: Any, requests: Sequence[int]) -> None:

@@ -38,13 +38,8 @@ def engine_config(engine_args: EngineArgs) -> VllmConfig:
     """Also refuses sizes that vLLM would take, and then spend hours or all memory on."""
     with refusals_of(engine_args.model):
         config = engine_args.create_engine_config()
-        layers, ranks = (
-            config.model_config.get_total_num_hidden_layers(),
-            config.parallel_config.world_size_across_dp,
-        )
-        if not 0 < layers <= _MOST_LAYERS:
-            raise ValueError(f"num_hidden_layers is {layers}, and must be from 1 to {_MOST_LAYERS}")
-        if ranks > _MOST_RANKS:
+        _require_few_layers(config.model_config.get_total_num_hidden_layers())
+        if (ranks := config.parallel_config.world_size_across_dp) > _MOST_RANKS:
             raise ValueError(f"the flags ask for {ranks} ranks, and this command takes up to {_MOST_RANKS}")
     return config
 
@@ -77,7 +72,14 @@ def _refuse_broken_folder(model: str) -> None:
         try:
             if not path.is_file() or path.stat().st_size > _LARGEST_DESCRIPTION:
                 raise ValueError(f"it must be a file of at most {_LARGEST_DESCRIPTION >> 20} MiB")
-            if not isinstance(json.loads(path.read_text("utf-8")), dict):
+            if not isinstance(content := json.loads(path.read_text("utf-8")), dict):
                 raise ValueError("it must hold one JSON object")
+            for part in content, content.get("text_config"):
+                _require_few_layers(part.get("num_hidden_layers") if isinstance(part, dict) else None)
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _require_few_layers(layers: Any) -> None:
+    if isinstance(layers, int) and not 0 < layers <= _MOST_LAYERS:
+        raise ValueError(f"num_hidden_layers is {layers}, and must be from 1 to {_MOST_LAYERS}")

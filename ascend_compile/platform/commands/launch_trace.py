@@ -102,7 +102,7 @@ def _load(worker: Worker, requests: int, context: int) -> Load:
         context,
         requests * compat.query_length(config) * parallel.data_parallel_size,
         model.get_num_experts(),
-        model.get_num_experts_per_tok() if model.is_moe else 0,
+        compat.experts_per_token(model) if model.is_moe else 0,
         ranks if parallel.enable_expert_parallel else 1,
     )
 
