@@ -1,7 +1,7 @@
 """Cuts graphs into layers, and folds the identical ones."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ascend_compile.viewer.history import Line, Piece, Snapshot
 
@@ -16,6 +16,7 @@ class Layer:
     tokens: tuple[int, int] | None
     spans: list[str]
     """The model's layers that its first occurrence has nodes of."""
+    pieces: set[int] = field(default_factory=set)
 
 
 def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
@@ -28,6 +29,7 @@ def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
             spans = list(dict.fromkeys(line.layer for line in snapshots[0].lines if line.layer))
             layer = layers.setdefault((look, piece.tokens), Layer([], snapshots, piece.tokens, spans))
             layer.names.append(name)
+            layer.pieces.add(piece.number)
     return sorted(layers.values(), key=lambda layer: -len(layer.names))
 
 

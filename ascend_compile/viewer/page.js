@@ -43,8 +43,9 @@ function drawnNodes(shown, side) {
 }
 
 // The nodes on a miss's line, but not where that same rule fused. Those that launch something stand for the rest.
-function nodesOf({source, rule}) {
+function nodesOf({source, rule, pieces}) {
   const found = data.layers.flatMap((shown, layer) => ["before", "after"].flatMap(side => {
+    if (!pieces.some(piece => piece === null || shown.pieces.includes(piece))) return [];
     const drawn = drawnNodes(shown, side);
     return shown[side].nodes.map(i => shown.nodes[i])
       .filter(node => source && node.source === source && shown[side].fusions[node.name]?.[1] !== rule)
@@ -205,7 +206,7 @@ function details(at, rows, {node, place}) {
     item("Inputs", node.inputs.map(input).filter(Boolean)),
     node.source ? item("Source", node.source, make("pre", {}, wrappable(text ?? "")), make("p", {}, make("code", {}, wrappable(path ?? "")))) : [],
     fusion ? item("Fused by", code(fusion[1])) : [],
-    item("Missed on this line", data.misses.filter(miss => node.source && miss.source === node.source && miss.rule !== fusion?.[1])
+    item("Missed on this line", data.misses.filter(miss => nodesOf(miss).some(each => each.layer === at.layer && each.node.source === node.source) && miss.rule !== fusion?.[1])
       .map(miss => make("div", {}, code(miss.rule), `: ${miss.reason}. `, miss.advice))),
     item("Launches", node.launches), item("Node", make("pre", {}, wrappable(node.text))))];
 }
@@ -253,6 +254,8 @@ function rebuild(at) {
   byId("tabs").replaceChildren(...Object.entries(VIEWS).map(([view, [title]]) => link({view, layer: at.layer}, view === at.view, title)));
   byId("main").replaceChildren(...VIEWS[at.view][1](at));
   byId("main").scrollTo(0, 0);
+  fit();
+  for (const canvas of all(".canvas")) canvas.scrollTo((canvas.scrollWidth - canvas.clientWidth) / 2, 0);
   // What had the focus is gone, so its successor takes it.
   const successor = all("main .bar a").find(each => each.textContent === label) ?? document.querySelector("#tabs [aria-current]");
   if (shownKey) successor.focus({preventScroll: true});

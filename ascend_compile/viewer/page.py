@@ -19,7 +19,7 @@ from ascend_compile.viewer.drawing import MOST_NODES, draw
 from ascend_compile.viewer.history import Line, Piece
 from ascend_compile.viewer.layers import Layer, fold_layers
 from ascend_compile.viewer.listing import statement
-from ascend_compile.viewer.summary import fusions, misses
+from ascend_compile.viewer.summary import Miss, fusions, misses
 
 
 def draw_layers(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
@@ -30,7 +30,7 @@ def render(report: Report, pieces: Sequence[Piece], layers: list[dict[str, Any]]
     data = {
         **{name: value for name, value in asdict(report).items() if name != "remarks"},
         "fusions": [asdict(fusion) for fusion in fusions(report)],
-        "misses": [asdict(miss) for miss in misses(report)],
+        "misses": [{**asdict(miss), "pieces": _pieces_of(miss, report)} for miss in misses(report)],
         # Most of what a fusion removes is small elementwise kernels, so a price has their spread.
         "price_range": [CURVES["elementwise"].low, CURVES["elementwise"].high],
         "layers": layers,
@@ -47,6 +47,12 @@ def render(report: Report, pieces: Sequence[Piece], layers: list[dict[str, Any]]
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # no text can end the element
     )
+
+
+def _pieces_of(miss: Miss, report: Report) -> list[int | None]:
+    """A line of the model runs in many pieces, and a rule may miss in only some."""
+    same = (miss.rule, miss.reason, miss.source)
+    return list({each.piece for each in report.remarks if (each.rule, each.reason, each.source) == same})
 
 
 def _dtype(pieces: Sequence[Piece]) -> str | None:
@@ -90,7 +96,12 @@ def _layer(layer: Layer) -> dict[str, Any]:
         a, b = ([place(line) for line in shot.lines] for shot in (old, new))
         if a != b:
             passes.append({"name": new.name, "stage": new.stage, "rows": _diff(a, b)})
-    facts = {"names": layer.names, "tokens": layer.tokens, "spans": layer.spans}
+    facts = {
+        "names": layer.names,
+        "tokens": layer.tokens,
+        "spans": layer.spans,
+        "pieces": sorted(layer.pieces),
+    }
     return {**facts, "nodes": nodes, "passes": passes, **views}
 
 

@@ -155,6 +155,19 @@ def test_a_miss_is_marked_and_linked_though_a_smaller_rule_fused_its_line(page, 
     expect(page.locator("svg[data-side=after] .node.missed")).not_to_have_count(0)
 
 
+def test_a_miss_is_marked_only_in_the_pieces_that_have_it(page, tmp_path):
+    lines = [Line("n", op, "", [], "f16[T]", 1, "model.py:1") for op in ("aten.mul", "aten.add")]
+    pieces = [
+        Piece(i, History([Snapshot("trace", "aten", [line])], {}, 0), None) for i, line in enumerate(lines)
+    ]
+    report = Report("A2", "m", [], [Remark("rule", "missed", "why", "model.py:1", piece=1)])
+    open_made_up(page, tmp_path, report, pieces)
+    expect(page.locator(".node:not(.missed)")).to_have_text(["mul", "mul"])
+    page.keyboard.press("3")
+    page.get_by_role("link", name="model.py:1").click()
+    expect(page.locator(".node.selected.missed")).to_have_text("add")
+
+
 def test_every_node_has_a_number_of_launches_and_inputs_that_are_drawn(page, url):
     page.goto(url)
     inputs = set()
