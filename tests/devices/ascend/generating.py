@@ -169,6 +169,13 @@ def attention_gate(width=512):
     return lambda x, gate: (x * torch.sigmoid(gate),), [rows(width), rows(width)]
 
 
+def quantised_gate(heads=24, size=256):
+    def function(x, q_and_gate):
+        return npu.npu_dynamic_quant((x * q_and_gate[..., size:].sigmoid()).flatten(1))
+
+    return function, [rows(heads, size), rows(heads, 2 * size)]
+
+
 def latent_prologue(heads=4):
     """MLA's, from the projections to the caches."""
 
@@ -211,6 +218,7 @@ LAYERS = {
     "70 heads": lambda: attention_prologue(70, 10, 128),
     "gate, partial RoPE": lambda: attention_prologue(24, 4, 256, rotary=64, gate=True),
     "interleaved RoPE": lambda: attention_prologue(neox=False),
+    "interleaved RoPE, 32 heads": lambda: attention_prologue(32, 2, 128, neox=False),
     "multimodal RoPE": lambda: attention_prologue(size=128, norm=False, sections=[16, 24, 24]),
     "latent attention": latent_prologue,
     "sandwich norms": sandwich_norms,
@@ -218,5 +226,6 @@ LAYERS = {
     "wide SwiGLU, dynamic": swiglu_quant,
     "wide SwiGLU, static": lambda: swiglu_quant(9496, is_dynamic=False),
     "attention gate": attention_gate,
+    "gate by head, quantised": quantised_gate,
     "routing weights": routing_weights,
 }

@@ -1,7 +1,7 @@
 """Runs a Triton kernel's own source in Triton's interpreter, taught what triton-ascend has and it lacks.
 
 The interpreter keeps bf16 as 16-bit integers, so it truncates casts and does integer arithmetic. It also has
-neither triton-ascend's slices nor its blocks of any size.
+none of triton-ascend's slices, saturating casts and blocks of any size.
 """
 
 import functools
@@ -226,6 +226,15 @@ def _patch_language() -> None:
     for name in dir(tl.tensor):  # such as x.sum(), which holds the JITFunction itself
         if isinstance(function := getattr(tl.standard, name, None), triton.JITFunction):
             setattr(tl.tensor, name, functools.partialmethod(_call_as_method, function))
+    tl.tensor.cast = _cast
+
+
+def _cast(x: Any, dtype: Any, *args: Any, overflow_mode: str | None = None, **kwargs: Any) -> Any:
+    """triton-ascend's, which can saturate."""
+    assert overflow_mode in (None, "trunc", "saturate"), f"unknown overflow_mode {overflow_mode}"
+    if overflow_mode == "saturate":
+        x = tl.minimum(tl.maximum(x, dtype.get_int_min_value()), dtype.get_int_max_value())
+    return x.to(dtype, *args, **kwargs)
 
 
 def _call_as_method(x: Any, function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -55,6 +55,8 @@ _LONGEST_TERM = 56
 _WIDEST_KEPT = 512
 """A weight up to this wide is loaded once, ahead of the tokens. A wider one would crowd the buffer."""
 _ALIGNMENT = 32
+_PADDING_OF_PAIRS = 4
+"""On the A2 and A3, interleaving gives each pair of floats 32 bytes."""
 
 
 @dataclass(frozen=True)
@@ -229,6 +231,7 @@ class _Writer:
         term = self._expression(block, home)
         reads = [self._key(arg, home) for arg in block.args]
         size = _bytes(home.counts(block.shape), block.dtype)
+        size *= _PADDING_OF_PAIRS if block.op == "interleave" else 1
         home.uses.append(Use(self._key(block, home), size, reads, is_transfer=block.op == "load"))
         label = self._label(block)
         is_short = not label and len(term.text) <= _LONGEST_TERM
@@ -265,6 +268,8 @@ class _Writer:
             return _Term(f"{left} {sign} {args[1].within(binding + 1)}", binding)
         texts = [arg.text for arg in args]
         match block.op:
+            case "cast" if block.dtype == "int8":  # the default wraps round, by way of two transposes
+                return _Term(f'{args[0].within(_ATOM)}.cast(tl.int8, overflow_mode="saturate")')
             case "cast":
                 return _Term(f"{args[0].within(_ATOM)}.to(tl.{block.dtype.replace('bool', 'int1')})")
             case "neg":
@@ -351,8 +356,8 @@ class _Writer:
         return self._grids[text]
 
     def _name(self, wanted: str, within: _Scope | None = None) -> str:
-        """Sweeps may share a name with each other, but with nothing outside them."""
-        is_local = within is not None and within.axis is not None
+        """Loops may share a name with each other, but with nothing outside them."""
+        is_local = within is not None and isinstance(within.position, str)
         own, others = (within.taken, self._outer) if within and is_local else (self._outer, self._inner)
         names = (wanted if number == 1 else f"{wanted}_{number}" for number in itertools.count(1))
         own.add(name := next(name for name in names if name not in own and name not in others))
