@@ -26,7 +26,7 @@ from triton.runtime import JITFunction
 
 TARGETS = {"A2": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9579"}
 _WHEEL = Path(ascendnpuir.__file__).parent
-_FLAGS = ["--enable-hfusion-compile", "--enable-triton-kernel-compile", "--enable-auto-multi-buffer"]
+_FLAGS = ["--enable-hfusion-compile", "--enable-triton-kernel-compile"]
 
 
 def kernels_in(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
@@ -45,8 +45,9 @@ def lower(kernel: Any, signature: dict[str, str], chip: str) -> dict[str, Any]:
     linalg = _to_linalg(kernel, signature, chip)
     with tempfile.TemporaryDirectory() as folder:
         command = [f"{_WHEEL}/bin/bishengir-compile", "-", f"--target={TARGETS[chip]}", *_FLAGS]
+        is_doubled = "multibuffer=False" not in kernel.fn.__doc__
         log = subprocess.run(
-            [*command, "--save-temps=.", "-o", "kernel"],
+            [*command, f"--enable-auto-multi-buffer={is_doubled}", "--save-temps=.", "-o", "kernel"],
             input=linalg,
             cwd=folder,
             text=True,

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from ascend_compile.devices.ascend.generated.source import module_of
+from ascend_compile.devices.ascend.generated.tiling import module_of, source_of
 from ascend_compile.ops.rows.program import parse
 from ascend_compile.report import Report
 from ascend_compile.viewer.advice import advised
@@ -81,5 +81,7 @@ class Dump:
 
 def _kernels_in(history: History) -> str | None:
     fusions = (line.fusion for line in history.snapshots[-1].lines if line.fusion)
-    kernels = [(parse(made["program"]), made["tile"]) for made in fusions if "program" in made]
+    kernels = [
+        source_of(parse(made["program"]), made["buffer_bytes"]) for made in fusions if "program" in made
+    ]
     return module_of(kernels) if kernels else None

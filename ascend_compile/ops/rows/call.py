@@ -1,6 +1,6 @@
 """The torch op that stands for a generated kernel in a graph, and what a device provides for it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,14 +11,17 @@ from ascend_compile.ops.kernel import Kernel
 from ascend_compile.ops.rows.program import READ, Program, parse
 
 LIBRARY = torch.library.Library("ascend_compile", "DEF")
-LIBRARY.define("rows(Tensor[] inputs, Tensor(a!)[] caches, str program, int tile, int cores) -> Tensor[]")
+LIBRARY.define(
+    "rows(Tensor[] inputs, Tensor(a!)[] caches, str program, int buffer_bytes, int cores) -> Tensor[]"
+)
 ROWS = torch.ops.ascend_compile.rows.default
-"""Runs a row program for each token, with at most `tile` elements in a block. Each result is a matrix."""
+"""Runs a row program for each token, on a chip with such cores. Each result is a matrix."""
 
 
 class Generator(Protocol):
     """A device's maker of kernels, as the pass sees it."""
 
+    buffer_bytes: int
     launcher_cost: int
     """The CPU time of one launch of such a kernel, in launches of a plain op."""
 
@@ -29,8 +32,8 @@ class Generator(Protocol):
     @property
     def cores(self) -> int: ...
 
-    def tile(self, program: Program) -> int:
-        """The largest block with which the program fits the device, or Declined."""
+    def tiling(self, program: Program) -> Hashable:
+        """How the program is cut to fit the device, which sets the order of its sums. May raise Declined."""
 
     def samples(self) -> Sequence[Kernel]:
         """Generated kernels for a few of our ops, for `doctor` to try."""
@@ -53,5 +56,7 @@ def new_results(program: Program, like: Tensor, tokens: Any) -> list[Tensor]:
 
 
 @torch.library.register_fake(ROWS, lib=LIBRARY)
-def _fake(inputs: list[Tensor], caches: list[Tensor], program: str, tile: int, cores: int) -> list[Tensor]:
+def _fake(
+    inputs: list[Tensor], caches: list[Tensor], program: str, buffer_bytes: int, cores: int
+) -> list[Tensor]:
     return new_results(parse(program), inputs[0], token_counts(parse(program), inputs)[0])

@@ -1,7 +1,7 @@
 """Decides which groups become kernels, and edits the graph."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.ops.rows.call import ROWS, Generator
-from ascend_compile.ops.rows.program import READ, Program, Store, coalesce, dtype_name
+from ascend_compile.ops.rows.program import READ, Program, Store, coalesce, dtype_name, parse
 from ascend_compile.passes.generate.group import MEANINGS, Group, is_view, meaning_of, tokens_at
 from ascend_compile.passes.generate.reader import Given, is_leading
 from ascend_compile.passes.rule import Context
@@ -58,7 +58,7 @@ class _Plan:
 
     members: Sequence[Node]
     program: Program
-    tile: int
+    tiling: Hashable
     given: Sequence[Given | None]
     """For each operand. A result has none."""
     outputs: dict[Node, int]
@@ -148,7 +148,7 @@ def _plan(group: Group, count: int, generator: Generator) -> _Plan:
     program, used = reader.builder.program([*dict.fromkeys(reader.topics[:topics])] or ["copy"], stores)
     require(program.of_kind("rows"), "no input has a row for each token")
     given = {index: each for each, index in reader.given.items()}
-    return _Plan(members, program, generator.tile(program), [given.get(i) for i in used], outputs)
+    return _Plan(members, program, generator.tiling(program), [given.get(i) for i in used], outputs)
 
 
 def _launcher_costs_more(plan: _Plan, generator: Generator) -> str | None:
@@ -162,16 +162,17 @@ def _launcher_costs_more(plan: _Plan, generator: Generator) -> str | None:
 def _refusal(plan: _Plan, terms: Terms) -> str | None:
     if not terms.generator.version:
         return "a generated kernel needs triton-ascend, and it is not installed"
-    if terms.captured and terms.batch_invariant:
-        computing = (node for node in plan.members if not _only_moves(node))
-        if any(node.target is not ROWS or arguments(node)["tile"] != plan.tile for node in computing):
-            return "VLLM_BATCH_INVARIANT rules it out: a batch that is not captured would round differently"
+    keeps_bits = (_keeps_its_bits(node, plan, terms.generator) for node in plan.members)
+    if terms.captured and terms.batch_invariant and not all(keeps_bits):
+        return "VLLM_BATCH_INVARIANT rules it out: a batch that is not captured would round differently"
     return terms.refusal(plan.program.name)
 
 
-def _only_moves(node: Node) -> bool:
+def _keeps_its_bits(node: Node, plan: _Plan, generator: Generator) -> bool:
+    if node.target is ROWS:
+        return generator.tiling(parse(arguments(node)["program"])) == plan.tiling
     meaning = meaning_of(node)
-    return bool(meaning and node.target is not ROWS and meaning.topic in (None, "cache"))
+    return bool(meaning and meaning.topic in (None, "cache"))
 
 
 def _launches(members: Sequence[Node], generator: Generator) -> int:
@@ -254,7 +255,7 @@ def _call(
         [argument(x) for x in plan.given if x and x.kind in kinds] for kinds in (READ, ["cache"])
     )
     values = [val(node) for node in plan.outputs]
-    call = add(ROWS, inputs, caches, plan.program.text, plan.tile, generator.cores, value=values)
+    call = add(ROWS, inputs, caches, plan.program.text, generator.buffer_bytes, generator.cores, value=values)
     outputs = []
     for i, (node, axis) in enumerate(plan.outputs.items()):
         tensor = val(node)
@@ -280,7 +281,7 @@ def _commit(plan: _Plan, generator: Generator) -> None:
     covers = [
         name for node in plan.members for name in (facts(node).fusion or {"covers": [node.name]})["covers"]
     ]
-    kernel = {"program": plan.program.text, "tile": plan.tile}
+    kernel = {"program": plan.program.text, "buffer_bytes": generator.buffer_bytes}
     note(call, fusion={"rule": RULE, "id": call.name, "covers": covers, **kernel})
     replaced = _with_views(plan.members)
     for node, output in zip(plan.outputs, outputs, strict=True):

@@ -34,7 +34,7 @@ class RowGraph:
         self.heads, self.size = rng.choice([1, 2, 3, 4, 8]), rng.choice([4, 8, 24, 64, 200])
         self.tokens = rng.choice([1, 2, 3, 4, 8])
         self.is_symbolic = rng.random() < 0.5
-        self.tile = rng.choice([None, 64, 256])
+        self.buffer_bytes = rng.choice([192, 16, 4]) * 1024
 
     def inputs(self, tokens):
         width, rng = self.heads * self.size, torch.Generator().manual_seed(self.seed)
@@ -129,7 +129,9 @@ class RowGraph:
             module = trace_function(self, fakes)
             sizes.inline(module.graph)
             context = Context(None, tokens=(2, 16) if self.is_symbolic else (tokens, tokens))
-            terms = Terms(_SmallChip(self.tile), lambda name: None, captured=True, batch_invariant=False)
+            terms = Terms(
+                _SmallChip(self.buffer_bytes), lambda name: None, captured=True, batch_invariant=False
+            )
             uses, _ = generate(module.graph, context, terms, placeholders(module.graph)[4:6])
             sizes.bind(module.graph)
         module.graph.lint()
@@ -137,16 +139,13 @@ class RowGraph:
 
 
 class _SmallChip(TritonGenerator):
-    """Few cores and small tiles, so that small tensors meet every kind of loop."""
+    """Few cores and a small buffer, so that small tensors meet every kind of loop."""
 
     cores = 2
 
-    def __init__(self, tile):
+    def __init__(self, buffer_bytes):
         super().__init__("A2", torch.device("npu", 0))
-        self._tile = tile
-
-    def tile(self, program):
-        return min(super().tile(program), self._tile or 2**20)
+        self.buffer_bytes = buffer_bytes
 
 
 @contextlib.contextmanager

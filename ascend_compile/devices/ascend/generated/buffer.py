@@ -15,18 +15,19 @@ class Use(NamedTuple):
     size: int
     reads: Sequence[Hashable]
     is_transfer: bool = False
-    """A load or a store has two buffers to itself, so that one fills while the other is in use."""
+    """Whether it is a load or a store."""
 
 
-def peak_bytes(uses: Sequence[Use]) -> int:
+def peak_bytes(uses: Sequence[Use], is_doubled: bool) -> int:
+    """With `is_doubled`, each transfer has two buffers to itself: one fills while the other is in use."""
     last_read = {name: i for i, use in enumerate(uses) for name in use.reads}
     released: Counter[int] = Counter()
     live = peak = 0
     for i, use in enumerate(uses):
-        if not use.is_transfer:
+        if not (is_doubled and use.is_transfer):
             live += use.size
             released[max(last_read.get(use.name, i), i)] += use.size
         peak = max(peak, live)
         live -= released[i]
-    transfers = sum(2 * use.size for use in uses if use.is_transfer)
+    transfers = sum(2 * use.size for use in uses if is_doubled and use.is_transfer)
     return transfers + peak + _SCRATCH_BLOCKS * max(use.size for use in uses)

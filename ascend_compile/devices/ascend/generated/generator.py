@@ -7,16 +7,16 @@ import torch
 
 from ascend_compile.devices.ascend.generated import launch  # noqa: F401  (it registers the op)
 from ascend_compile.devices.ascend.generated.samples import samples
-from ascend_compile.devices.ascend.generated.source import source_of
+from ascend_compile.devices.ascend.generated.source import Tiling
+from ascend_compile.devices.ascend.generated.tiling import source_of
 from ascend_compile.devices.ascend.launches import hidden_copies
 from ascend_compile.devices.ascend.limits import A2, A3, A950
 from ascend_compile.ops import Args
-from ascend_compile.ops.kernel import Declined, Kernel
+from ascend_compile.ops.kernel import Kernel
 from ascend_compile.ops.rows.program import Program
 
 # From the target descriptions of the vendor's compiler.
 BUFFER_BYTES = {A2: 192 * 1024, A3: 192 * 1024, A950: 248 * 1024}
-_TILES = (8192, 6144, 4096, 3072, 2048, 1024, 512, 256)
 
 
 class TritonGenerator:
@@ -27,7 +27,7 @@ class TritonGenerator:
     launcher_cost = 4
 
     def __init__(self, chip: str, torch_device: torch.device) -> None:
-        self._chip, self._card = chip, torch_device
+        self.buffer_bytes, self._card = BUFFER_BYTES[chip], torch_device
 
     @functools.cached_property
     def version(self) -> str | None:
@@ -44,11 +44,8 @@ class TritonGenerator:
         properties = driver.active.utils.get_device_properties(self._card.index or 0)
         return int(properties["num_vectorcore"])
 
-    def tile(self, program: Program) -> int:
-        for tile in _TILES:
-            if source_of(program, tile).buffer_bytes <= BUFFER_BYTES[self._chip]:
-                return tile
-        raise Declined("no tile of it fits the unified buffer")
+    def tiling(self, program: Program) -> Tiling:
+        return source_of(program, self.buffer_bytes).tiling
 
     def samples(self) -> list[Kernel]:
         return samples(self)

@@ -7,20 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.devices.ascend.generated.source import module_of
+from ascend_compile.devices.ascend.generated.tiling import module_of, source_of
 from ascend_compile.ops.rows.call import LIBRARY, new_results, token_counts
 from ascend_compile.ops.rows.program import READ, Operand, as_rows, parse
 
 
 @torch.library.impl(LIBRARY, "rows", "PrivateUse1")
-def _launch(inputs: list[Tensor], caches: list[Tensor], text: str, tile: int, cores: int) -> list[Tensor]:
+def _launch(
+    inputs: list[Tensor], caches: list[Tensor], text: str, buffer_bytes: int, cores: int
+) -> list[Tensor]:
     program = parse(text)
     tokens = min(token_counts(program, inputs))
     results = new_results(program, inputs[0], tokens)
     given = {**dict.fromkeys(READ, iter(inputs)), "cache": iter(caches), "result": iter(results)}
     if tokens:
         arguments = [x for each in program.operands for x in _arguments(each, next(given[each.kind]))]
-        _kernel(text, tile)[(min(tokens, cores),)](*arguments, tokens)
+        kernel, options = _kernel(text, buffer_bytes)
+        kernel[(min(tokens, cores),)](*arguments, tokens, **options)
     return results
 
 
@@ -49,10 +52,12 @@ def _rearranged(operand: Operand, tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _kernel(text: str, tile: int) -> Any:
+def _kernel(text: str, buffer_bytes: int) -> tuple[Any, dict[str, Any]]:
+    """Triton's function, and the options to launch it with."""
     program = parse(text)
-    source, path = module_of([(program, tile)]), f"<generated {program.name}, tile {tile}>"
-    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path  # Triton reads it
+    source = source_of(program, buffer_bytes)
+    code, path = module_of([source]), f"<generated {program.name} for {buffer_bytes} bytes>"
+    linecache.cache[path] = len(code), None, code.splitlines(keepends=True), path  # Triton reads it
     module: dict[str, Any] = {"__name__": __name__}
-    exec(compile(source, path, "exec"), module)
-    return module[program.name]
+    exec(compile(code, path, "exec"), module)
+    return module[program.name], {"multibuffer": False} if source.tiling.keeps_row else {}

@@ -63,4 +63,4 @@ def _run(
     ]
     program, used = builder.program(["sample"], stores)
     inputs = [tensors[index] for index in used if index in tensors]
-    return list(ROWS(inputs, [], program.text, generator.tile(program), generator.cores))
+    return list(ROWS(inputs, [], program.text, generator.buffer_bytes, generator.cores))

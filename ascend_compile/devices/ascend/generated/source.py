@@ -1,19 +1,18 @@
 """Writes a row program as Triton source: one program on each core, which strides over the tokens.
 
-A row that is wider than a tile is swept in a loop, once for each reduction over it and once for the stores.
 Every tile is exact, so there are no masks, and a row's arithmetic is the same in any batch.
 """
 
-import functools
 import itertools
 import keyword
 import math
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ascend_compile.devices.ascend.generated.blocks import COLUMNS, HEADS, Block, Window, Write, writes_of
+from ascend_compile.devices.ascend.generated.blocks import COLUMNS, HEADS, Block, Window, Write
 from ascend_compile.devices.ascend.generated.buffer import Use, peak_bytes
 from ascend_compile.ops.rows.program import Operand, Program
 
@@ -59,28 +58,35 @@ _PADDING_OF_PAIRS = 4
 """On the A2 and A3, interleaving gives each pair of floats 32 bytes."""
 
 
+class Tiling(NamedTuple):
+    """How a kernel takes a row that may be too wide for one block."""
+
+    elements: int
+    """The most in a block, unless one head has more."""
+    keeps_row: bool = False
+    """Whether the tiles are written out and stay in the buffer, in the room that double buffering would take.
+
+    Otherwise a loop sweeps them, once for each reduction over the row and once for the stores.
+    """
+
+
 @dataclass(frozen=True)
 class Source:
     """A kernel's function."""
 
     text: str
+    tiling: Tiling
     buffer_bytes: int
     """An estimate of the unified buffer that it needs."""
+    tiles_reduced: int
+    """The most tiles that a reduction runs over."""
 
 
-@functools.lru_cache(maxsize=1024)
-def source_of(program: Program, tile: int) -> Source:
-    """No block has more than `tile` elements, unless one head does."""
-    return _Writer(program, tile).source()
+def write_source(program: Program, writes: Sequence[Write], tiling: Tiling) -> Source:
+    return _Writer(program, writes, tiling).source()
 
 
-def module_of(kernels: Iterable[tuple[Program, int]]) -> str:
-    """A Python module with the kernel for each program and tile."""
-    functions = dict.fromkeys(source_of(*kernel).text for kernel in kernels)
-    return "\n\n".join(["import triton\nimport triton.language as tl\n", *functions])
-
-
-@dataclass
+@dataclass(eq=False)
 class _Scope:
     """The body of the kernel, of the loop over tokens, or of a sweep over one axis of a row."""
 
@@ -122,8 +128,9 @@ class _Term:
 class _Writer:
     """Writes one kernel. Each value goes to the outermost scope in which it is the same."""
 
-    def __init__(self, program: Program, tile: int) -> None:
-        self._program, self._tile, self._writes = program, tile, writes_of(program)
+    def __init__(self, program: Program, writes: Sequence[Write], tiling: Tiling) -> None:
+        self._program, self._writes, self._tiling, self._tiles_reduced = program, writes, tiling, 1
+        self._kept: dict[tuple[int, int, int], list[_Scope]] = {}
         self._pointers, seen = [], Counter[str]()
         for operand in program.operands:
             seen[operand.name] += 1
@@ -160,13 +167,22 @@ class _Writer:
             f"def {self._program.name}(",
             *_indented(signature),
             "):",
-            *_indented(
-                ['"""For each token:', "", *map(_described, self._pointers, self._program.operands), '"""']
-            ),
+            *_indented(self._docstring()),
             *_indented([*self._top.lines, loop, *_indented(self._row.lines)]),
         ]
         kept = Use(None, 0, [use.name for use in self._top.uses if use.name])
-        return Source("\n".join(lines) + "\n", peak_bytes([*self._top.uses, *self._row.uses, kept]))
+        size = peak_bytes([*self._top.uses, *self._row.uses, kept], is_doubled=not self._tiling.keeps_row)
+        return Source("\n".join(lines) + "\n", self._tiling, size, self._tiles_reduced)
+
+    def _docstring(self) -> list[str]:
+        note = ["", "Launch it with multibuffer=False."] if self._tiling.keeps_row else []
+        return [
+            '"""For each token:',
+            "",
+            *map(_described, self._pointers, self._program.operands),
+            *note,
+            '"""',
+        ]
 
     def _survey(self, block: Block) -> None:
         self._readers[block] += 1
@@ -181,7 +197,8 @@ class _Writer:
     def _sweep(self, axis: int, extent: int, blocks: Sequence[Block], width: int) -> Iterator[_Scope]:
         """The scopes that together cover an axis: the row's own, or a loop and then what that leaves."""
         widest = max(width, *map(_widest, blocks))
-        most = max(self._tile // widest, 1) if axis == HEADS else self._tile * extent // widest
+        elements = self._tiling.elements
+        most = max(elements // widest, 1) if axis == HEADS else elements * extent // widest
         if extent <= most:
             yield self._row
             return
@@ -189,16 +206,22 @@ class _Writer:
         most = max(most - most % unit, unit)
         tile = next((n for n in range(most, most // 2, -unit) if extent % n == 0), most)
         end, variable = extent - extent % tile, ("head", "start")[axis]
-        scopes = [_Scope(axis, extent, tile, variable if end > tile else 0)] if end else []
-        scopes += [_Scope(axis, extent, extent - end, end)] if end < extent else []
+        scopes = [_Scope(axis, extent, min(tile, extent - start), start) for start in range(0, extent, tile)]
+        if self._tiling.keeps_row:
+            scopes = self._kept.setdefault((axis, extent, tile), scopes)
+        elif end > tile:
+            scopes[: end // tile] = [_Scope(axis, extent, tile, variable)]
         for scope in scopes:
             yield scope
             if isinstance(scope.position, str):
                 scope.lines = [f"for {variable} in range(0, {end}, {tile}):", *_indented(scope.lines)]
-            inner = {use.name for use in scope.uses}
-            outer = [name for use in scope.uses for name in use.reads if name not in inner]
+                inner = {use.name for use in scope.uses}
+                scope.uses.append(
+                    Use(None, 0, [x for use in scope.uses for x in use.reads if x not in inner])
+                )
             self._row.lines += scope.lines
-            self._row.uses += [*scope.uses, Use(None, 0, outer)]
+            self._row.uses += scope.uses
+            scope.lines, scope.uses = [], []
 
     def _store(self, write: Write, scope: _Scope) -> None:
         address = self._address(write.operand, write.window, write.slot, scope)
@@ -217,9 +240,8 @@ class _Writer:
             return scope
         return self._row if block in self._by_token else self._top
 
-    def _key(self, block: Block, scope: _Scope) -> tuple[Block, int]:
-        home = self._home(block, scope)
-        return block, home.tile if home is scope else 1
+    def _key(self, block: Block, scope: _Scope) -> tuple[Block, _Scope]:
+        return block, self._home(block, scope)
 
     def _term(self, block: Block, scope: _Scope, is_part_of_a_name: bool = False) -> _Term:
         if block.op == "constant":
@@ -301,6 +323,7 @@ class _Writer:
             if scope is self._row:
                 return _Term(text)
             if not name:
+                self._tiles_reduced = max(self._tiles_reduced, math.ceil(scope.extent / scope.tile))
                 name = self._name("total" if op == "sum" else "largest")
                 self._row.lines.append(f"{name} = " + ("0.0" if op == "sum" else 'float("-inf")'))
             scope.lines.append(f"{name} += {text}" if op == "sum" else f"{name} = tl.maximum({name}, {text})")

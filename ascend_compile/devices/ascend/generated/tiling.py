@@ -1,0 +1,35 @@
+"""Chooses how a row program is cut to fit a unified buffer."""
+
+import functools
+from collections.abc import Iterable, Iterator
+
+from ascend_compile.devices.ascend.generated.blocks import writes_of
+from ascend_compile.devices.ascend.generated.source import Source, Tiling, write_source
+from ascend_compile.ops.kernel import Declined
+from ascend_compile.ops.rows.program import Program
+
+_TILES = (8192, 6144, 4096, 3072, 2048, 1024, 512, 256, 128, 64, 32)
+_MOST_KEPT_TILES = 10
+
+
+@functools.lru_cache(maxsize=1024)
+def source_of(program: Program, buffer_bytes: int) -> Source:
+    """With the largest tile that fits, and where possible so that no row is read twice."""
+    writes = writes_of(program)
+
+    def fitting(keeps_row: bool) -> Iterator[Source]:
+        for elements in _TILES:
+            source = write_source(program, writes, Tiling(elements, keeps_row))
+            if keeps_row and source.tiles_reduced > _MOST_KEPT_TILES:
+                return
+            if source.buffer_bytes <= buffer_bytes:
+                yield source
+
+    if not (swept := next(fitting(keeps_row=False), None)):
+        raise Declined("no tile of it fits the unified buffer")
+    return swept if swept.tiles_reduced == 1 else next(fitting(keeps_row=True), swept)
+
+
+def module_of(sources: Iterable[Source]) -> str:
+    functions = dict.fromkeys(source.text for source in sources)
+    return "\n\n".join(["import triton\nimport triton.language as tl\n", *functions])
