@@ -48,7 +48,7 @@ class Group:
         """How many cache writes and topics the reader had after each member."""
         self._reads, self._caches = set[Node](), set[Node]()
         for node in nodes:
-            if is_view(node):
+            if is_view(node) and self.reader.inside.keys().isdisjoint(node.all_input_nodes[1:]):
                 self._follow(node)
             elif not self._takes(node) and not (self.members and self._passes(node)):
                 break
@@ -66,7 +66,11 @@ class Group:
 
     def _takes(self, node: Node) -> bool:
         reader = self.reader
-        if not (meaning := meaning_of(node)) or all(x in self._fixed for x in node.all_input_nodes):
+        if (
+            is_view(node)
+            or not (meaning := meaning_of(node))
+            or all(x in self._fixed for x in node.all_input_nodes)
+        ):
             return False
         mark = len(reader.cache_writes), len(reader.topics)
         try:

@@ -91,7 +91,7 @@ def generate(
             remarks.append(context.miss(RULE, reason, source, plan.members))
             continue
         use = _use_of(plan, terms.generator)
-        if context.gate(RULE, f"{source} ({name})", use.original):
+        if context.gate(RULE, f"{source} ({name})" if source else name, use.original):
             rules = [made["rule"] for node in plan.members if (made := facts(node).fusion)]
             remarks.append(Remark(RULE, "fused", None, source, name, includes=[*dict.fromkeys(rules)]))
             uses.append(use)
@@ -148,7 +148,9 @@ def _plan(group: Group, count: int, generator: Generator) -> _Plan:
     program, used = reader.builder.program([*dict.fromkeys(reader.topics[:topics])] or ["copy"], stores)
     require(program.of_kind("rows"), "no input has a row for each token")
     given = {index: each for each, index in reader.given.items()}
-    return _Plan(members, program, generator.tiling(program), [given.get(i) for i in used], outputs)
+    plan = _Plan(members, program, generator.tiling(program), [given.get(i) for i in used], outputs)
+    require(all(isinstance(val(node), Tensor) for node in plan.inputs), "a size depends on the data")
+    return plan
 
 
 def _launcher_costs_more(plan: _Plan, generator: Generator) -> str | None:

@@ -110,6 +110,34 @@ def test_strides_that_tracing_did_not_predict_are_followed(simulated):
     assert_same(on_cpu(compiled(spaced, turned)[0]), function(spaced.cpu(), gate)[0])
 
 
+def test_a_slot_beyond_32_bits_of_elements_is_reached(simulated):
+    function, args = attention_prologue()
+    compiled, mine, theirs = unchecked(function, args), on_npu(args), on_npu(args)
+    pages = mine[-1].new_empty(5 * 2**29 + 2048).as_strided(mine[-1].shape, (2**29, 128, 64, 1))
+    for each in mine, theirs:
+        each[2][0] = 95  # the last row of the last page
+    compiled(*mine[:-1], pages), function(*theirs)
+    assert pages[5, 15].cpu().equal(theirs[-1][5, 15].cpu())
+
+
+def test_torch_compile_generates_for_any_leading_sizes(simulated, trial):
+    def function(x, y):
+        gated = (x * y.sigmoid()).type_as(x + y)
+        return (gated - gated.mean(-1, keepdim=True)).tanh().exp() + x
+
+    load_the_vendors_ops()
+    for dynamic in False, True:
+        torch._dynamo.reset()
+        args = on_npu([rows(3, 40), rows(3, 40)]) if not dynamic else on_npu([rows(40), rows(40)])
+        for x in args if dynamic else ():
+            torch._dynamo.mark_dynamic(x, 0)
+        with torch.no_grad():
+            compiled = trial.compile(function, level=3)
+            for _ in "uncaptured", "captured", "replayed":
+                assert_same(compiled(*args).cpu(), function(*on_cpu(args)))
+        assert trial.outcome.fused["generate"]
+
+
 def test_a_compiled_kernel_joins_a_new_neighbour(simulated):
     def rotate(x, gate):
         return ((x * torch.sigmoid(gate)).softmax(-1),)
@@ -195,7 +223,7 @@ def with_source_changed(old, new):
     [
         (attention_prologue, "if slot >= 0:", "if slot >= 0 and token != 0:"),
         (attention_prologue, "slot // 16 * v_cache_page_stride", "0"),
-        (attention_prologue, "position * cos_sin_stride", "0"),
+        (attention_prologue, "tl.maximum(position, 0)", "0"),
         (partial(swiglu_quant, 8256, is_dynamic=False), " + 12582912.0 - 12582912.0", ""),
         (attention_gate, "tl.sigmoid", "tl.no_such_function"),
     ],
@@ -258,7 +286,7 @@ def test_the_dump_shows_the_source(simulated, tmp_path):
         .endswith(
             """
     columns_512 = tl.arange(0, 512)
-    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+    for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):
         out_row = out_ptr + token * 512
         x_row = x_ptr + token * x_stride
         x = tl.load(x_row + columns_512).to(tl.float32)

@@ -109,7 +109,7 @@ class _Resolver:
     def writes(self) -> Iterator[Write]:
         for index, value, slot in self._program.stores:
             operand = self._program.operands[index]
-            row = None if slot is None else self._resolve(slot, _FIRST)
+            row = None if slot is None else self._index(slot)
             for part, block in self._parts(value, [window(0, (1, operand.width), (0, 1))], into=index):
                 yield Write(index, self._in_memory(index, part), self._cast(block, operand.dtype), row)
 
@@ -149,7 +149,7 @@ class _Resolver:
             case "load" | "lookup":
                 place = self._in_memory(step.numbers[0], wanted)
                 place = place._replace(counts=place.shape)
-                row = [self._resolve(arg, _FIRST) for arg in step.args]
+                row = [self._index(arg) for arg in step.args]
                 return self._block("load", step.dtype, place.shape, row, (step.numbers[0], place))
             case "view":
                 offset, *dims = step.numbers
@@ -165,6 +165,10 @@ class _Resolver:
             case _ if step.op in REDUCTIONS:
                 return self._reduced(step, wanted)
         return self._map(step.op, step.dtype, [self._resolve(arg, wanted) for arg in step.args])
+
+    def _index(self, step: int) -> Block:
+        """In 64 bits, since a cache may have more than 2**31 elements."""
+        return self._cast(self._resolve(step, _FIRST), "int64")
 
     def _in_memory(self, operand: int, wanted: Window) -> Window:
         dims = self._program.operands[operand].dims

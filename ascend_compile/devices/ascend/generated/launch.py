@@ -38,6 +38,8 @@ def _arguments(operand: Operand, tensor: Tensor) -> tuple[Any, ...]:
         return _arguments(operand, _rearranged(operand, tensor))
     if operand.kind == "cache":
         return tensor, *tensor.stride()[:2]
+    if operand.kind == "table":
+        return tensor, len(tensor), layout[0]
     return (tensor,) if operand.kind == "shared" else (tensor, layout[0])
 
 

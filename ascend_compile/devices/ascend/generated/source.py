@@ -46,7 +46,7 @@ _ROLES = {
     "result": "its result",
     "cache": "its slot, unless that is negative",
 }
-_STRIDES = {"shared": (), "result": (), "cache": ("page_stride", "stride")}
+_STRIDES = {"shared": (), "result": (), "table": ("rows", "stride"), "cache": ("page_stride", "stride")}
 """The run-time arguments that follow a pointer, where that is not one stride."""
 _RESERVED = ("tl", "triton", "range", "float", "token", "head", "start", *keyword.kwlist)
 _NAMES = {"add": "total", "mul": "product", "div": "quotient", "sub": "difference", "where": "chosen"}
@@ -160,7 +160,7 @@ class _Writer:
                 for write in writes:
                     self._store(write, scope)
         signature = textwrap.wrap(", ".join(self._arguments) + ",", 100)
-        loop = "for token in range(tl.program_id(0), tokens, tl.num_programs(0)):"
+        loop = "for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):"
         lines = [
             "# Nothing is specialised, so that the binary which was checked serves every batch.",
             f"@triton.jit(do_not_specialize=range({len(self._arguments)}))",
@@ -340,6 +340,8 @@ class _Writer:
             at, page = self._term(row, self._row).within(_ATOM) if row else "token", operand.page_rows
             start = {
                 "result": _times(at, operand.width),
+                # A wrong index must not fault the device.
+                "table": f"tl.minimum(tl.maximum({at}, 0), {name}_rows - 1) * {name}_stride",
                 "cache": f"{at} // {page} * {name}_page_stride + {at} % {page} * {name}_stride",
             }.get(operand.kind, f"{at} * {name}_stride")
             if not operand.dims:  # which is used once
