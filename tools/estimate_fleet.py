@@ -4,17 +4,20 @@ tools/run npu python -m tools.estimate_fleet [NAME ...] [--results FOLDER]
 """
 
 import argparse
+import dataclasses
 import json
 import re
 import shlex
-import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from ascend_compile.cli.step_tables import milliseconds
-from ascend_compile.files import write_atomically
+from ascend_compile.cli.counting import CONTEXT
+from ascend_compile.cli.step_tables import milliseconds, step_time
+from ascend_compile.files import as_type, write_atomically
+from ascend_compile.timing.step import Step, compare
+from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.models import fleet_folder
 
 _BATCH = 8
@@ -86,20 +89,31 @@ def write_full_size(name: str, folder: Path) -> Path:
     return folder
 
 
-def estimate(name: str) -> str:
-    with tempfile.TemporaryDirectory() as scratch:
-        model, flags = write_full_size(name, Path(scratch, name)), shlex.split(DEPLOYMENTS[name].flags)
-        command = ["ascend-compile", "estimate", str(model), *flags, f"--batches={_BATCH}", "--json"]
-        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+def estimate(name: str, choice: str, results: Path) -> Step:
+    """`choice` is the value of ASCEND_COMPILE. The engine is the command's, forked to save its imports."""
+    if not (kept := results / f"{name}-{choice}.json").exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            model = write_full_size(name, Path(scratch, name))
+            env = {"ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": private_vllm_cache(Path(scratch, "cache"))}
+            step = run_forked(_count, model, DEPLOYMENTS[name].flags, Path(scratch), env=env).result
+        write_atomically(kept, json.dumps(dataclasses.asdict(step)))
+    return as_type(Step, json.loads(kept.read_text()), str(kept))
 
 
-def row(name: str, step: dict[str, Any]) -> str:
-    theirs, ours, saved = step["baseline"], step["ours"], step["saved_us"]
+def _count(model: Path, flags: str, scratch: Path) -> Step:
+    from ascend_compile.platform.commands.estimate import CountedEngine
+
+    question = {"chip": "A2", "requests": [_BATCH], "context": CONTEXT, "scratch": scratch}
+    return CountedEngine(str(model), shlex.split(flags), question).steps()[_BATCH]
+
+
+def row(name: str, theirs: Step, ours: Step) -> str:
+    both = compare(_BATCH, _BATCH, theirs, ours)
     cells = [
         DEPLOYMENTS[name].title,
-        *(f"{side['launches']:,}" for side in (theirs, ours)),
-        *(milliseconds(side["step_us"], side["range_us"]) for side in (theirs, ours)),
-        f"{milliseconds(saved, step['saved_range_us'])}, or {saved / theirs['step_us']:.0%}",
+        *(f"{side.launches:,}" for side in (theirs, ours)),
+        *map(step_time, (theirs, ours)),
+        f"{milliseconds(both.saved_us, both.saved_range_us)}, or {both.saved_us / theirs.step_us:.0%}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -107,19 +121,21 @@ def row(name: str, step: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(DEPLOYMENTS)}")
-    parser.add_argument("--results", type=Path, help="keeps each model's JSON, and reuses what is there")
+    parser.add_argument("--results", type=Path, help="keeps each engine's result, and reuses what is there")
     args = parser.parse_args()
     if unknown := set(args.names) - DEPLOYMENTS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
 
     print("| Model | Launches, stock | Ours | Estimated ms, stock | Ours | Estimated ms saved |")
     print("|---|---|---|---|---|---|")
-    for name in args.names or DEPLOYMENTS:
-        kept = args.results and args.results / f"{name}.json"
-        text = kept.read_text() if kept and kept.exists() else estimate(name)
-        if kept:
-            write_atomically(kept, text)
-        print(row(name, json.loads(text)["batches"][0]), flush=True)
+    names = args.names or list(DEPLOYMENTS)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        results = args.results or Path(scratch)
+        steps = [
+            [pool.submit(estimate, name, choice, results) for choice in ("off", "auto")] for name in names
+        ]
+        for name, (theirs, ours) in zip(names, steps, strict=True):
+            print(row(name, theirs.result(), ours.result()), flush=True)
 
 
 if __name__ == "__main__":

@@ -97,8 +97,6 @@ def _notes(result: dict[str, Any], steps: Sequence[Comparison], asked: Sequence[
         )
     if result["weights_gib"] > _MEMORY_GIB:
         notes.append(f"A rank's weights take {result['weights_gib']} GiB, more than an NPU's {_MEMORY_GIB}.")
-    if any(side.is_cpu_bound for step in steps for side in (step.baseline, step.ours)):
-        notes.append("* The CPU's launches outside graphs set this step's pace, and not the NPU's kernels.")
     notes.append("Ours assumes that every kernel passes the start-up self-check on your NPU.")
     if assumed := result["assumed_kernels"]:
         notes.append(

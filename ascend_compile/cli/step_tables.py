@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from ascend_compile.cli.terminal import print_table
-from ascend_compile.timing.chips import CURVES
-from ascend_compile.timing.step import Comparison, Part, Step
+from ascend_compile.timing.step import Comparison, Part, Step, range_of
 
 
 def milliseconds(us: float, ends: Sequence[float]) -> str:
@@ -16,7 +15,7 @@ def milliseconds(us: float, ends: Sequence[float]) -> str:
 
 
 def step_time(step: Step) -> str:
-    return milliseconds(step.step_us, step.range_us) + "*" * step.is_cpu_bound
+    return milliseconds(step.step_us, step.range_us)
 
 
 def print_steps(steps: Sequence[Comparison], names: tuple[str, str] = ("stock", "ours")) -> None:
@@ -37,11 +36,7 @@ def print_steps(steps: Sequence[Comparison], names: tuple[str, str] = ("stock", 
 
 def print_kinds(step: Comparison) -> None:
     def time(kind: str, part: Part) -> str:
-        return (
-            milliseconds(part.us, [part.us * CURVES[kind].low, part.us * CURVES[kind].high])
-            if part.us
-            else ""
-        )
+        return milliseconds(part.us, range_of({kind: part.us})) if part.us else ""
 
     rows = []
     for kind in {**step.baseline.kinds, **step.ours.kinds}:

@@ -1,15 +1,16 @@
 """From a decode step's launches to its estimated time, with a range."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ascend_compile.timing.chips import CURVES, Chip, launch_us
 from ascend_compile.timing.work import Work
 
-# What the CPU spends on a launch outside a graph. Measured: `torch.add`, Triton's launcher, and the least
-# gap between eager kernels under the profiler.
-_CPU_US_LOW, _CPU_US, _CPU_US_HIGH = 12.1, 23.7, 41.0
+# The CPU's time for a launch outside a graph. Triton's launcher measures 23.7 us, and eager kernels under the
+# profiler lie 41 us apart. With async scheduling, the CPU may get so far ahead that the NPU never waits.
+_CPU_US, _CPU_RANGE = 23.7, (0.0, 41 / 23.7)
+_WAITING = "waiting for the CPU"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,6 @@ class Step:
     """Those of the launches that graphs hold."""
     step_us: float
     range_us: list[float]
-    is_cpu_bound: bool = False
     kinds: dict[str, Part] = field(default_factory=dict)
     kernels: dict[str, Part] = field(default_factory=dict)
 
@@ -58,51 +58,39 @@ class Comparison:
 
 
 def estimate_step(launches: Iterable[Launch], chip: Chip) -> Step:
-    """The CPU launches ahead of the NPU, so the slower of the two sets the pace."""
+    """A launch outside a graph lasts at least as long as the CPU takes to issue the next."""
     kinds: dict[str, Part] = defaultdict(Part)
     kernels: dict[str, Part] = defaultdict(Part)
-    total = eager = 0
+    total = replayed = 0
     for launch in launches:
-        total += launch.count
-        eager += 0 if launch.is_replayed else launch.count
+        us, total = launch_us(launch.work, chip), total + launch.count
         for part in kinds[launch.work.kind], kernels[launch.kernel]:
             part.launches += launch.count
-            part.us += launch.count * launch_us(launch.work, chip)
+            part.us += launch.count * us
+        if launch.is_replayed:
+            replayed += launch.count
+        else:
+            kinds[_WAITING].us += launch.count * max(_CPU_US - us, 0)
     times = {kind: part.us for kind, part in kinds.items()}
-    low, high = _bounds(times)
-    middle = sum(times.values())
-    return Step(
-        total,
-        total - eager,
-        round(max(middle, eager * _CPU_US), 1),
-        [round(max(low, eager * _CPU_US_LOW), 1), round(max(high, eager * _CPU_US_HIGH), 1)],
-        eager * _CPU_US > middle,
-        _longest_first(kinds),
-        _longest_first(kernels),
-    )
+    middle = round(sum(times.values()), 1)
+    return Step(total, replayed, middle, range_of(times), _longest_first(kinds), _longest_first(kernels))
 
 
 def compare(tokens: int, requests: int, baseline: Step, ours: Step) -> Comparison:
     """An error in a kind of kernel that both run alike cancels, so the saving has a range of its own."""
-    saved = baseline.step_us - ours.step_us
-    if baseline.is_cpu_bound or ours.is_cpu_bound:
-        ends = [
-            saved,
-            *(theirs - mine for theirs, mine in zip(baseline.range_us, ours.range_us, strict=False)),
-        ]
-    else:
-        kinds = {*baseline.kinds, *ours.kinds}
-        ends = _bounds({k: baseline.kinds.get(k, Part()).us - ours.kinds.get(k, Part()).us for k in kinds})
+    kinds = {*baseline.kinds, *ours.kinds}
+    saved = {kind: baseline.kinds.get(kind, Part()).us - ours.kinds.get(kind, Part()).us for kind in kinds}
     return Comparison(
-        tokens, requests, baseline, ours, round(saved, 1), [round(f(ends), 1) for f in (min, max)]
+        tokens, requests, baseline, ours, round(baseline.step_us - ours.step_us, 1), range_of(saved)
     )
 
 
-def _bounds(times: dict[str, float]) -> list[float]:
-    """Every layer repeats the same kernels, so their errors add up and do not average out."""
-    curves = {kind: CURVES.get(kind, CURVES["other"]) for kind in times}  # a later release may add kinds
-    ends = [(us * curves[kind].low, us * curves[kind].high) for kind, us in times.items()]
-    return [sum(map(min, ends)), sum(map(max, ends))]
+def range_of(times: Mapping[str, float]) -> list[float]:
+    """For the sum of these times, by kind. Every layer repeats the same kernels, so their errors add up."""
+    ranges = {kind: (curve.low, curve.high) for kind, curve in CURVES.items()} | {_WAITING: _CPU_RANGE}
+    # A report from a later release may have more kinds.
+    ends = [[us * factor for factor in ranges.get(kind, ranges["other"])] for kind, us in times.items()]
+    return [round(sum(map(pick, ends)), 1) for pick in (min, max)]
 
 
 def _longest_first(parts: dict[str, Part]) -> dict[str, Part]:

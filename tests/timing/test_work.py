@@ -77,4 +77,4 @@ def test_without_graphs_the_cpu_sets_the_pace():
         estimate_step([Launch("Add", Work("elementwise", 1e3), in_graph, 1000)], A2)
         for in_graph in (True, False)
     )
-    assert eager.is_cpu_bound and not replayed.is_cpu_bound and eager.step_us > 4 * replayed.step_us
+    assert eager.step_us > 4 * replayed.step_us and eager.range_us[0] == replayed.range_us[0]

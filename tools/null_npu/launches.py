@@ -1,6 +1,6 @@
 """Prints launches per layer and compile time, for vllm-ascend's compiler and for ours, as Markdown.
 
-tools/run npu python -m tools.null_npu.launches [MODEL ...] [--layers N] [--kernels]
+tools/run npu python -m tools.null_npu.launches [MODEL ...] [--layers N] [--kernels] [--dynamo-only]
 """
 
 import argparse
@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"all by default: {', '.join(MODELS)}")
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--kernels", action="store_true", help="also list our launches")
+    parser.add_argument("--dynamo-only", action="store_true", help="without fusion at capture")
     args = parser.parse_args()
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
@@ -31,7 +32,7 @@ def main() -> None:
                     Path(scratch, choice),
                     model,
                     {"ASCEND_COMPILE": choice},
-                    options={"dump_dir": None},  # a dump takes time
+                    options={"dump_dir": None, "capture_fusion": not args.dynamo_only},  # a dump takes time
                     config={"num_hidden_layers": args.layers},
                 )
                 for choice in ("off", "auto")

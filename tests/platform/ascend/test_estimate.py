@@ -139,6 +139,23 @@ def test_the_hosts_preview_fuses_and_misses_what_vllm_ascends_graph_does(tmp_pat
     assert remarks("host") == remarks("auto")
 
 
+@slow
+def test_an_a3_takes_vllm_ascends_own_path_for_it(tmp_path):
+    model = write_model("qwen3-moe", tmp_path / "model")
+    result = ascend_compile("estimate", model, "--target=A3", "-tp=2", "-ep", "--batches=8", "--json").json
+    # On two A2s, vllm-ascend gathers the tokens instead.
+    assert any("Dispatch" in kernel for kernel in result["batches"][0]["baseline"]["kernels"])
+
+
+@slow
+def test_a_pooling_model_has_no_decode_step_but_still_gets_a_dump(tmp_path):
+    model = write_model("qwen3", tmp_path / "model")
+    done = ascend_compile(
+        "dump", model, "--runner=pooling", "--skip-tokenizer-init", "--out", tmp_path / "dump"
+    )
+    assert done.status == 0 and "no decode step" in done.err and "qk_norm_rope" in done.out, done.err
+
+
 def on_the_host(*arguments):
     return run(Path(sys.prefix).with_name("host") / "bin/ascend-compile", *arguments, PYTHONPATH=str(ROOT))
 
