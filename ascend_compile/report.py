@@ -164,11 +164,13 @@ class Report:
 
     @contextlib.contextmanager
     def timed(self, what: str) -> Iterator[None]:
-        start = time.perf_counter()
+        """Time that an inner block has taken for itself does not count again."""
+        start = time.perf_counter() - sum(self.seconds.values())
         try:
             yield
         finally:
-            self.seconds[what] = self.seconds.get(what, 0) + time.perf_counter() - start
+            own = time.perf_counter() - sum(self.seconds.values()) - start
+            self.seconds[what] = self.seconds.get(what, 0) + own
 
     def set(self, setting: Setting) -> None:
         self.settings = [old for old in self.settings if old.name != setting.name] + [setting]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,7 +24,7 @@ from ascend_compile.graph_capture.record import Record, specialised
 from ascend_compile.graph_capture.rehearsal import Rehearsal
 from ascend_compile.graph_capture.sampling import Family, families
 from ascend_compile.graph_capture.script import Part, Script, Segment, write_script
-from ascend_compile.report import Remark
+from ascend_compile.report import Leftover, Remark
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,9 @@ class CaptureFuser:
         self._device, self._report = compiler.device.torch_device, compiler.report
         self._treatment = treatment_on(compiler.device)
         self._programs: dict[tuple[Segment, tuple[int, int]], Program] = {}
-        self._reported: set[Hashable] = set()
+        self._described: set[Program] = set()
+        self._leftovers: dict[int, list[Leftover]] = {}
+        """For each model, by its id, those of the graphs that were planned last."""
 
     def plan(
         self, what: str, forwards: Sequence[Forward], model: nn.Module, thorough: bool = False
@@ -99,7 +101,11 @@ class CaptureFuser:
             if failure or not plans:
                 self.refuse(what, family.record.tokens, str(failure))
                 continue
-            self._describe(what, plans, is_typical=not guides and not thorough)
+            self._describe(plans)
+            if not guides:
+                graphs = [program.compilation.module.graph for program in plans.programs]
+                self._leftovers[id(model)] = leftovers.leftovers(graphs, family.record.fences)
+                self._report.opaque = [each for some in self._leftovers.values() for each in some]
             for i in *family.rehearsed, *family.between:
                 guides[forwards[i]] = functools.partial(self._guide_capture, plans, family, i, tokens[i])
             for record in family.rehearsed.values():
@@ -196,27 +202,23 @@ class CaptureFuser:
         failure = _failure_of(lambda: forward.run(follower, seed))
         return self._agree(follower.departure or (failure and f"a trial run failed: {failure}"))
 
-    def _describe(self, what: str, plans: _Plans, is_typical: bool) -> None:
+    def _describe(self, plans: _Plans) -> None:
+        """Reports each segment where it first occurs, and not again for other sizes or a later capture."""
         report, dump, tokens = self._report, self._compiler.dump, plans.record.tokens
-        if (what, tokens) in self._reported:  # the graphs are being captured again
-            return
-        self._reported.add((what, tokens))
+        new = {*plans.programs} - self._described
+        self._described |= new
         for part, program in zip(plans.script.parts, plans.programs, strict=True):
+            if program not in new or not part.segment.steps:
+                continue
             compilation, piece = program.compilation, len(dump.pieces) if dump else None
             # What the Dynamo front end compiled has no source here, and that front end has spoken of it.
-            remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and r.includes)]
+            remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and not r.is_kept)]
             remarks += leftovers.misses(compilation.module.graph, self._compiler.device.chip, tokens)
+            remarks += [Remark("repeated_work", "fused", None, source_of(origin)) for origin in part.repeats]
             report.remarks += [dataclasses.replace(r, piece=piece, tokens=tokens) for r in remarks]
-            if dump and compilation.history and part.segment.steps:
+            if dump and compilation.history:
                 with report.timed("this dump"):
                     dump.add(len(dump.pieces), compilation.history, tokens)
-        report.remarks += [
-            Remark("repeated_work", "fused", None, source_of(origin), tokens=tokens)
-            for origin in plans.script.repeats
-        ]
-        if is_typical:
-            graphs = [program.compilation.module.graph for program in plans.programs]
-            report.opaque += leftovers.leftovers(graphs, plans.record.fences)
 
 
 def _difference(script: Script, errors: Mapping[int, float]) -> str | None:

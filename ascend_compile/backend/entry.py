@@ -127,7 +127,7 @@ class _CompiledFunction:
     def _writes_to_a_folded_weight(self, args: Sequence[Any]) -> bool:
         """Whether the graph writes to an input that shares memory with a weight that we folded."""
         compilation = self._program.compilation
-        return overlap([args[i] for i in compilation.written], (args[i] for i, _ in compilation.folds))
+        return overlap([args[i] for i in compilation.written], [args[i] for i, _ in compilation.folds])
 
     def _executor(
         self, program: Program, device: Device, state: list[int], fakes: list[Any]

@@ -23,9 +23,9 @@ def signature(value: Any) -> Any:
     return value
 
 
-def overlap(some: Sequence[Tensor], others: Iterable[Tensor]) -> bool:
+def overlap(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     """Whether any of `some` may share memory with any of `others`, even through another storage object."""
-    if not some:
+    if not some or not others:
         return False
     spans = sorted([*(_span(x, 0) for x in some), *(_span(x, 1) for x in others)])
     ends = [0, 0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -76,6 +77,8 @@ class CaptureObserver(TorchDispatchMode):
         super().__init__()
         self.device_type, self.check, self.capturing = device_type, check, capturing
         self.launches = 0
+        self.opaque: Counter[str] = Counter()
+        """The launches inside each of vLLM's ops that makes several."""
         self.bytes_allocated = 0
         self.steps: list[Step] = []
         self.used: dict[int, StorageWeakRef] = {}
@@ -96,7 +99,7 @@ class CaptureObserver(TorchDispatchMode):
         if isinstance(op, HigherOrderOperator):
             return self.run_whole(op, args, kwargs)
         if op.namespace in _EXPANDED:
-            return self.expand(op, args, kwargs)
+            return self._expand(op, args, kwargs)
         if is_copy_onto_itself(op, args):
             return args[0]  # such as the two that end vllm-ascend's attention, where no pass can see them
         if self.capturing and (reason := self._refusal(op, args, kwargs)):
@@ -121,9 +124,16 @@ class CaptureObserver(TorchDispatchMode):
     ) -> int:
         return 1
 
-    def expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
-        with self.inside(op), self:
-            return op.redispatch(self._device_key, *args, **kwargs)
+    def _expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+        launches, opaque = self.launches, self.opaque
+        self.opaque = Counter()  # an op inside this one counts as a part of it
+        try:
+            with self.inside(op), self:
+                return op.redispatch(self._device_key, *args, **kwargs)
+        finally:
+            self.opaque = opaque
+            if op.namespace == "vllm" and self.launches - launches > 1:
+                opaque[op._schema.name] += self.launches - launches
 
     def inside(self, op: OpOverload) -> contextlib.AbstractContextManager[Any]:
         """Surrounds an op's Python body."""

@@ -45,7 +45,8 @@ class Rehearsal(Follower):
         (record.lent if crossing is Crossing.BREAK else record.escaped).update(given)
         self._exposed.update(map(self._storage, tensors))
         self._era += crossing in (Crossing.STREAM, Crossing.BREAK)
-        if crossing in (Crossing.OP, Crossing.KERNEL):
+        # A break is crossed once for each tensor that it borrows, and then once to be made.
+        if crossing in (Crossing.OP, Crossing.KERNEL) or (crossing is Crossing.BREAK and not tensors):
             record.fences.append(Fence(name, crossing.value, self._origin()))
 
     def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any:

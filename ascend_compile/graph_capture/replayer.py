@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
+from ascend_compile.graph_capture.errors import first_line
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.inputs import overlap, reach, signature, unexpanded
 from ascend_compile.graph_capture.observer import storage_id, tensors_in
@@ -75,8 +76,8 @@ class Replayer:
         return isinstance(arg, Tensor) and i not in self._in_place
 
     def _copy_would_hide_a_write(self, args: Sequence[Any]) -> bool:
-        return overlap(
-            [args[i] for i in self._written], (x for i, x in enumerate(args) if self._is_copied(i, x))
+        return bool(self._written) and overlap(
+            [args[i] for i in self._written], [x for i, x in enumerate(args) if self._is_copied(i, x)]
         )
 
     def _first_call(self, key: Any, args: Sequence[Any]) -> Sequence[Any]:
@@ -106,7 +107,7 @@ class Replayer:
                 with self._pool.capture(self._check) as graph:
                     outputs = self._function(*inputs)
             except Exception as error:  # if capture is not the cause, the uncaptured call raises it again
-                self._refuse(str(error).strip().partition("\n")[0] or repr(error))
+                self._refuse(first_line(error))
                 return None
             storages = [self._weak_ref(_whole_storage(out)) for out in outputs]
             results = [self._weak_ref(out) for out in outputs]

@@ -42,6 +42,8 @@ class Part:
     origins: list[Origin]
     results: list[int]
     """What it computes or writes to, which is what the self-check compares."""
+    repeats: list[Origin]
+    """The launches that it leaves out, because an earlier one has their results."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,6 @@ class Script:
     """The steps that only view a tensor which is already real, and so simply run."""
     shared: Collection[int]
     """The values that later parts take in place of their own."""
-    repeats: list[Origin]
-    """The launches that this saves."""
 
 
 def write_script(record: Record, moves_buffers: bool, shares_work: bool) -> Script:
@@ -104,8 +104,7 @@ class _Writer:
             if self._is_view(i) and not self._writes[i] and not any(self._is_pending(v, i) for v in reads)
         }
         parts = [self._part(number, steps, real) for number, steps in enumerate(members)]
-        repeats = [self._record.origins[i] for i in self._repeats]
-        return Script(parts, self._segments, real, set(self._same.values()), repeats)
+        return Script(parts, self._segments, real, set(self._same.values()))
 
     def _is_view(self, step: int) -> bool:
         buffers = self._record.buffers
@@ -182,9 +181,9 @@ class _Writer:
             tuple(at for at, tensor in held.items() if not isinstance(tensor, Parameter)),
             self._needs_exact_strides(number, outputs),
         )
-        return Part(
-            segment, inputs, outputs, [record.origins[i] for i in steps], self._results(steps, outputs)
-        )
+        origins = [record.origins[i] for i in steps]
+        repeats = [record.origins[i] for i in members if i in self._repeats]
+        return Part(segment, inputs, outputs, origins, self._results(steps, outputs), repeats)
 
     def _first_read_in(self, steps: Sequence[int]) -> Callable[[int], int]:
         """Orders inputs by their use, which is the same in every layer."""

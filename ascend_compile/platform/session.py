@@ -1,11 +1,13 @@
 """What one worker's compiler, graphs and report share."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -26,7 +28,7 @@ from ascend_compile.platform import compat
 from ascend_compile.platform.config.effective import choose_rules, describe_settings
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.vllm_types import BatchDescriptor, VllmConfig
-from ascend_compile.report import CapturedGraph, Report, Setting
+from ascend_compile.report import CapturedGraph, Leftover, Report, Setting
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +127,7 @@ class Session:
         self.capturing_for: Model = "target"
         self.step = CurrentStep()
         self.has_skipped_a_graph = False
+        self._capture_seconds = 0.0
         self.target: Callable[[], Any] = lambda: None
         """Gives the model that is served, as opposed to a drafter, with any wrapper round it."""
         vllm_config.compilation_config.ascend_compile_session = self
@@ -151,10 +154,25 @@ class Session:
                 found[GraphSize("FULL", batch, model)].append(graph.ascend_compile.observer)
         return found
 
+    @contextlib.contextmanager
+    def timing_capture(self) -> Iterator[None]:
+        """What we compile during a capture is no part of vLLM's compilation time."""
+        start = time.perf_counter()
+        with self.report.timed("capture"):
+            yield
+        self._capture_seconds += time.perf_counter() - start
+
+    def _unopened(self) -> list[Leftover]:
+        """The opaque ops of several launches in the fullest graph, where nothing has looked inside them."""
+        counts = (sum((each.opaque for each in seen), Counter[str]()) for seen in self.observers().values())
+        why = "only fusion at capture looks inside: it needs -O3, and FULL or breakable graphs"
+        fullest = max(counts, key=Counter.total, default=Counter[str]())
+        return [Leftover(name, "all its launches", None, why, count) for name, count in fullest.items()]
+
     def write_report(self, planned: Sequence[CapturedGraph] = (), ignored: Sequence[Setting] = ()) -> None:
         """Brings the report up to date, and writes the dump. Only a dry run passes arguments."""
         report = self.report
-        ours = sum(seconds for what, seconds in report.seconds.items() if what not in (_THEIRS, "capture"))
+        ours = sum(report.seconds.values()) - report.seconds.get(_THEIRS, 0) - self._capture_seconds
         report.seconds[_THEIRS] = max(self.vllm_config.compilation_config.compilation_time - ours, 0)
         report.settings = describe_settings(
             self.vllm_config, self.integration.device, self.rules, report.pieces > 0, report.segments > 0
@@ -170,6 +188,7 @@ class Session:
             )
             for (mode, batch, model), seen in self.observers().items()
         ]
+        report.opaque = report.opaque if report.segments else self._unopened()
         report.memory.pool = self.integration.pool.size() if report.graphs else 0
         report.graphs += planned
         report.settings += ignored

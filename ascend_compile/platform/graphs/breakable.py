@@ -52,11 +52,11 @@ def breaking(session: Session, interrupt: Callable[[Callable[[], Any]], Any]) ->
     "vLLM's function calls a CUDA extension, and only a graph's own pool can lend its memory.",
 )
 def weak_ref(session: Session, original: Any) -> Callable[[Any], Any]:
-    def lend(value: Any) -> Any:
-        with fence("a graph break", Crossing.BREAK, value):
-            return tree_map_only(Tensor, session.integration.pool.weak_ref, value)
+    def lend(tensor: Tensor) -> Tensor:
+        with fence("a graph break", Crossing.BREAK, tensor):
+            return session.integration.pool.weak_ref(tensor)
 
-    return lend
+    return lambda value: tree_map_only(Tensor, lend, value)
 
 
 class BreakableGraphs(PiecewiseGraphs):

@@ -152,7 +152,7 @@ def capture_model(guard: GraphGuard, original: Method) -> Method:
     def capture(*args: Any, **kwargs: Any) -> Any:
         guard.inputs = None
         with (
-            guard.session.report.timed("capture"),
+            guard.session.timing_capture(),
             applied(
                 [full.adopt_manager] if guard.has_managers else [],
                 guard.session,
