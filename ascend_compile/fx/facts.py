@@ -32,7 +32,7 @@ class Facts:
     inside: str | None = None
     """In a rehearsed capture, the opaque op that the node was found in, such as `vllm::mla_forward`."""
     is_view: bool = False
-    """Whether its result shared memory with an input when traced, and so launches nothing."""
+    """Whether its result shared memory with an input when traced. Unless it writes, it launches nothing."""
     is_read_only: bool = False
     """Whether it is an input that is known to share no memory with anything that the graph writes."""
     is_data: bool = False

@@ -64,7 +64,8 @@ def results(node: Node) -> list[Node | None]:
 def is_launch(node: Node) -> bool:
     """Whether the node computes something, as opposed to naming or reserving memory."""
     if isinstance(node.target, OpOverload):
-        return not (facts(node).is_view or only_allocates(node.target))
+        only_names = facts(node).is_view and not node.target._schema.is_mutable
+        return not (only_names or only_allocates(node.target))
     return node.op == "call_function" and not is_item(node)
 
 

@@ -105,3 +105,23 @@ def test_real_rows_are_the_same_whatever_the_padding_holds(padded_block, rows, f
 @pytest.fixture
 def padded_block(trial):
     return trial.compile(Block(), level=3)
+
+
+def _through_a_buffer(x, then):
+    y, buffer = x.sin(), torch.zeros(x.shape)
+    buffer.view(-1)[:] = y.view(-1)
+    return then(buffer, y)
+
+
+@pytest.mark.parametrize(
+    ("then", "launches"),
+    [
+        (lambda buffer, y: buffer.cos(), 2),
+        (lambda buffer, y: (buffer.mul_(2), y.cos()), 4),
+        (lambda buffer, y: (buffer, y), 2),
+    ],
+    ids=["forwarded", "the source is read later", "both are returned"],
+)
+def test_a_copy_over_a_fresh_buffer_goes_only_if_its_source_dies(trial, then, launches):
+    trial(lambda x: _through_a_buffer(x, then), torch.randn(3, 8))
+    assert trial.outcome.report["launches"]["after"] == launches

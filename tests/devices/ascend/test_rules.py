@@ -424,3 +424,12 @@ def test_rows_that_are_padded_for_the_ranks_at_any_batch_size(ascend):
     for rows in x, half(8, 256):
         assert_same(compiled(rows, weight), layer(rows, weight))
     assert ascend.outcome.fused == {"matmul_reduce_scatter": 1, "add_rms_norm": 1}
+
+
+@pytest.mark.parametrize(("inner", "why"), [(128, ""), (96, "must be a multiple of 128")])
+def test_a_batch_matmul_takes_in_its_transposes(ascend, inner, why):
+    def by_head(x, weight):
+        return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1).unsqueeze(2).contiguous()
+
+    outcome = ascend(by_head, half(5, 4, inner), half(4, inner, 256), level=2)
+    assert outcome.fused["batch_matmul"] == (not why) and why in outcome.why("batch_matmul")
