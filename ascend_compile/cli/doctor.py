@@ -119,7 +119,7 @@ def _print_model(model: dict[str, Any]) -> None:
     if model["kernels"]:
         rows = [("kernel", "at this model's shape", "status", "")]
         for row in model["kernels"]:
-            shape = next(iter(row["shapes"].values()), "")
+            shape = next((shape for shape in row["shapes"].values() if len(shape) > 1), "")
             rows.append((row["kernel"], str(shape), row["status"], row["reason"] or ""))
         print("\nThe self-check tried each kernel that ascend_compile put in place of the model's own:")
         print_table(dict.fromkeys(rows), text=range(4))

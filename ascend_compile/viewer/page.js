@@ -68,17 +68,22 @@ function listed({view, layer, pass, side}) {
   });
 }
 
-function layerTitle({names, tokens, spans}) {
+// The stretches that were compiled at capture are numbered after torch.compile's pieces.
+const isFromCapture = pieces => data.segments > 0 && pieces[0] >= data.pieces;
+function layerTitle({names, tokens, spans, pieces}) {
   const ranges = new Set(data.layers.map(layer => String(layer.tokens)));
   const where = spans.length && !names[0].includes(spans[0]) ? `, ${spans.join(" to ")}` : "";
-  return names[0] + where + (names.length > 1 ? ` x ${names.length}` : "") + (ranges.size > 1 && tokens ? `, ${tokens.join(" to ")} tokens` : "");
+  return names[0] + (isFromCapture(pieces) ? " at capture" : "") + where + (names.length > 1 ? ` x ${names.length}` : "")
+    + (ranges.size > 1 && tokens ? `, ${[...new Set(tokens)].join(" to ")} tokens` : "");
 }
-function layerCaption({names, spans}) {
-  const where = spans.length === 2 ? `It has the end of ${spans[0]}, after its attention, and the start of ${spans[1]}. ` : "";
+function layerCaption({names, spans, pieces}) {
+  const where = isFromCapture(pieces) ? "It is a stretch of a graph, compiled as that graph was captured. "
+    : spans.length === 2 ? `It has the end of ${spans[0]}, after its attention, and the start of ${spans[1]}. ` : "";
   const others = names.length > 2 ? `${names.length - 1} more, from ${names[1]} to ${names.at(-1)}` : names[1];
   return `This is ${names[0]}. ${where}${others ? `The same code runs as ${others}.` : ""}`;
 }
-const layerBar = ({view, layer}, ...more) => make("div", {class: "bar"}, data.layers.map((each, i) => link({view, layer: i}, i === layer, layerTitle(each))), more);
+const layerBar = ({view, layer}, ...more) => make("div", {class: "bar"},
+  make("div", {class: "layers"}, data.layers.map((each, i) => link({view, layer: i}, i === layer, layerTitle(each)))), more);
 const nothingCompiled = () => make("p", {}, "Nothing was compiled. Settings and Misses say why.");
 
 function drawing(layer, side) {
@@ -254,6 +259,7 @@ function rebuild(at) {
   byId("tabs").replaceChildren(...Object.entries(VIEWS).map(([view, [title]]) => link({view, layer: at.layer}, view === at.view, title)));
   byId("main").replaceChildren(...VIEWS[at.view][1](at));
   byId("main").scrollTo(0, 0);
+  document.querySelector(".layers [aria-current]")?.scrollIntoView({block: "nearest"});
   fit();
   for (const canvas of all(".canvas")) canvas.scrollTo((canvas.scrollWidth - canvas.clientWidth) / 2, 0);
   // What had the focus is gone, so its successor takes it.

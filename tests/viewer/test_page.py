@@ -298,6 +298,15 @@ def test_a_preview_shows_its_caveat_and_no_total_of_launches(page, tmp_path):
     expect(page.locator("header")).not_to_contain_text("launches")
 
 
+def test_many_stretches_from_a_capture_are_named_so_and_leave_room_for_the_graph(page, tmp_path):
+    shots = (Snapshot("trace", "aten", [Line("n", f"op_{i}", "", [], "f16[T]", 1)]) for i in range(60))
+    pieces = [Piece(i, History([shot], {}, 0), (16, 16) if i else (1, 64)) for i, shot in enumerate(shots)]
+    open_made_up(page, tmp_path, Report("A2", pieces=1, segments=59), pieces, "layer=59")
+    expect(page.locator(".bar a").first).to_have_text("piece 0, 1 to 64 tokens")
+    expect(page.get_by_role("link", name="piece 59 at capture, 16 tokens")).to_be_in_viewport()
+    expect(page.locator("#legend")).to_be_in_viewport()
+
+
 def test_a_piece_names_its_layers(page, tmp_path):
     lines = [Line(f"n{i}", "aten.mul", "", [], "f16[T]", 1, None, f"layers.{i}") for i in (0, 1)]
     history = History([Snapshot("trace", "aten", lines)], {}, 0)

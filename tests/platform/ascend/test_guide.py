@@ -19,7 +19,7 @@ from tools.null_npu.checkpoints import write_checkpoint
 from tools.served import serve
 
 GUIDE = (ROOT / "docs/guide.md").read_text()
-SECTIONS = dict(part.split("\n", 1) for part in re.split(r"^## (?:\d\. )?", GUIDE, flags=re.MULTILINE)[1:])
+SECTIONS = dict(part.split("\n", 1) for part in re.split(r"^###? (?:\d\. )?", GUIDE, flags=re.MULTILINE)[1:])
 FLAGS = (
     "--max-num-seqs=8 --max-model-len=128 --max-num-batched-tokens=32 --kv-cache-memory-bytes=16M "
     '--additional-config={"enable_cpu_binding":false}'
@@ -28,7 +28,7 @@ RUNS = [
     ["Install"],
     *(
         pytest.param(names, marks=slow)
-        for names in (["Check"], ["Compare"], ["Serve", "Watch"], ["Roll back"])
+        for names in (["Check"], ["Estimate"], ["Verify"], ["Measure"], ["Serve", "Watch"], ["Roll back"])
     ),
 ]
 
@@ -45,7 +45,7 @@ def assert_shows(output, shown):
     print(output)
     rest = iter(" ".join(line.split()) for line in output.splitlines())
     for line in filter(str.strip, shown):
-        parts = (re.split(r"\b\d+(?:[.,]\d+)*\b", " ".join(part.split())) for part in line.split("..."))
+        parts = (re.split(r"\b\d+(?:[.,]\d+)*", " ".join(part.split())) for part in line.split("..."))
         pattern = ".*".join(r"\d[\d.,e-]*".join(map(re.escape, part)) for part in parts)
         assert line == "..." or any(re.search(pattern, each) for each in rest), f"no line like {line!r}"
 
