@@ -1,9 +1,17 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.options import OptionError, Options
+from tests.commands import ROOT
+
+
+def test_the_manual_lists_every_option_and_rule():
+    page = (ROOT / "docs/settings.md").read_text()
+    names = [*Options().as_json(), *catalogue().levels]
+    assert [name for name in names if not re.search(rf"^\|[^|]*`{name}`", page, re.MULTILINE)] == []
 
 
 def test_text_from_a_command_line_means_the_same_as_python_values():
