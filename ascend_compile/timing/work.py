@@ -16,6 +16,7 @@ _KINDS = {
     "quantisation": r"quant",
     "elementwise": r"^(inplace)?(adds?|subs?|muls?|divs?|neg|(dtype)?cast|to|(to)?copy|clone|fill\w*|zeros?"
     r"|ones?|sigmoid|silu|gelu|tanh|exp|r?sqrt|pow\w*|clamp\w*|s?where|greater|(eq|ne|[gl][et])(scalar|tensor)?"
+    r"|abs|sign|relu|log(1p|2)?|erf|sin|cos|reciprocal|floor|ceil|round|square|softplus|rsubs?|lerp|addcmul"
     r"|(logical|bitwise)\w+|maskedfill\w*|arange|mem(cpy|set)async|reducesum|sum|mean|m(in|ax)imum)$"
     r"|stridedcopy|slice|contiguous|^(con)?catd?$|^stack$|^repeat",
     "indexing": r"index|gather|scatter|embedding|transpose|viewcopy|^moe",

@@ -20,7 +20,7 @@ def bf16(*sizes, is_table=False):
         ("collectives", "HcclAllGather vllm::all_reduce aclnnMoeDistributeCombineV4"),
         ("attention", "aclnnFusedInferAttentionScoreV3 aclnnSparseFlashAttentionVllm"),
         ("norms", "aclnnAddRmsNormQuant npu::npu_swiglu vllm::npu_rotary_embedding"),
-        ("elementwise", "aclnnInplaceCopy aten::add cann:Copy aclrtMemcpyAsync aten::_to_copy"),
+        ("elementwise", "aclnnInplaceCopy aten::add aclnnAbs cann:Copy aclrtMemcpyAsync aten::_to_copy"),
         ("indexing", "aclnnScatterPaKvCache aclnnEmbedding"),
         ("triton", "triton:_gather_matmul_kernel"),
         ("other", "aclnnSomethingNew"),
