@@ -202,6 +202,13 @@ def latent_prologue(heads=4):
     ]
 
 
+def masked_rows():
+    def function(x, is_first, gamma):
+        return (npu.npu_rms_norm(torch.where(is_first[:, None], 0, x), gamma)[0],)
+
+    return function, [rows(512), torch.arange(TOKENS) % 3 == 0, weight(512)]
+
+
 def routing_weights():
     def function(logits, rows_of_experts):
         torch._check(logits.shape[0] == rows_of_experts.shape[0])
@@ -229,5 +236,6 @@ LAYERS = {
     "wide SwiGLU, static": lambda: swiglu_quant(9496, is_dynamic=False),
     "attention gate": attention_gate,
     "gate by head, quantised": quantised_gate,
+    "masked rows": masked_rows,
     "routing weights": routing_weights,
 }

@@ -276,7 +276,8 @@ class _Writer:
     def _expression(self, block: Block, scope: _Scope) -> _Term:
         if block.op == "load":
             operand, place = block.detail
-            return _Term(f"tl.load({self._address(operand, place, next(iter(block.args), None), scope)})")
+            load = f"tl.load({self._address(operand, place, next(iter(block.args), None), scope)})"
+            return _Term(f"{load}.to(tl.int1)" if block.dtype == "bool" else load)  # 3.2 loads it as int8
         if block.op == "arange":
             return _Term(" + ".join(self._offsets(block.detail, scope)), _ADDS)
         if block.op == "total":
