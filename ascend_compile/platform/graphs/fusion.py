@@ -94,8 +94,12 @@ class _Forward:
                 with follower.following():
                     return forward(CUDAGraphMode.FULL)
             # A breakable graph's capture begins inside the forward, round the model alone.
-            self.manager.breakable_cg_runner.followers = [follower]
-            return forward(CUDAGraphMode.PIECEWISE)
+            graphs = self.manager.breakable_cg_runner
+            graphs.followers = [follower]
+            try:
+                return forward(CUDAGraphMode.PIECEWISE)
+            finally:
+                graphs.followers = []
 
 
 class FusedCapture:
