@@ -88,7 +88,7 @@ def test_a_missing_patch_target_is_named():
 
 @pytest.mark.parametrize("version", compat.RUN_WITH)
 def test_the_checker_finds_nothing_broken_in_us(version):
-    """The host platform, and the check of whole steps, are for the newest release only."""
+    """The host platform, the check of whole steps and `estimate` are for the newest release only."""
     release = (
         find_releases(version, version)[0]
         if version != compat.RUN_WITH[-1]
@@ -96,7 +96,7 @@ def test_the_checker_finds_nothing_broken_in_us(version):
     )
     assert release.label == version
     uses = Reading(read_plugin(Path(ascend_compile.__file__).parent), release).uses
-    newest_only = () if version == compat.RUN_WITH[-1] else ("/host/", "/step_check.py")
+    newest_only = () if version == compat.RUN_WITH[-1] else ("/host/", "/step_check.py", "/lone_rank.py")
     broken = {
         place: use.problems for place, use in uses.items() if use.problems and (use.stands_alone or use.form)
     }

@@ -200,7 +200,7 @@ def test_launches_are_not_moved_past_a_write_to_what_they_read(simulated):
         return (before * y.tanh(),)
 
     compiled = compiled_like_eager(function, [rows(32), rows(32), weight(32, 32) / 8])
-    assert compiled.launches == [GENERATED, "aten::matmul", GENERATED]
+    assert compiled.launches == [GENERATED, "aten::matmul", "aten::copy_", GENERATED]
 
 
 def test_a_head_that_no_tile_can_hold_stays_with_a_remark(simulated):
