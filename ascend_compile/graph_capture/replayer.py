@@ -16,6 +16,8 @@ from ascend_compile.graph_capture.inputs import overlap, reach, signature, unexp
 from ascend_compile.graph_capture.observer import storage_id, tensors_in
 
 DEFAULT_MAX_GRAPHS = 32
+_FEW_SHAPES, _OFTEN = 8, 16
+"""A capture costs about ten calls. So among more than a few passing shapes, one must come often to get it."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class _Captured:
 
 
 class Replayer:
-    """The first call with given sizes and addresses runs uncaptured, and the second captures.
+    """Runs a call uncaptured at first, and captures it once its sizes and addresses keep coming back.
 
     Weights, and inputs that are written to, are used where they are, so moving one leads to a new graph. The
     other inputs are copied in, and results are copied out. Only the `max_graphs` most recent are kept.
@@ -55,7 +57,10 @@ class Replayer:
         self._refused = False
         self._lock = threading.Lock()
         self._input_memory: dict[int, Tensor] = {}
-        self.graphs: OrderedDict[Any, _Captured | None] = OrderedDict()
+        self._previous: Any = None
+        self._uncaptured: OrderedDict[Any, int] = OrderedDict()
+        """How often each recent shape without a graph has come."""
+        self.graphs: OrderedDict[Any, _Captured] = OrderedDict()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         # Inside the caller's own capture, the kernels must be launched so that its graph holds them.
@@ -66,11 +71,17 @@ class Replayer:
             for i, arg in enumerate(args)
         )
         with self._lock:
-            if key not in self.graphs:
-                return self._first_call(key, args)
-            self.graphs.move_to_end(key)
-            captured = self.graphs[key] = self.graphs[key] or self._capture(args)
-            return self._replay(captured, args) if captured else self._function(*args)
+            previous, self._previous = self._previous, key
+            if not (captured := self.graphs.pop(key, None)):
+                count = self._uncaptured.pop(key, 0)
+                is_steady = key == previous or len(self._uncaptured) < _FEW_SHAPES
+                if count + 1 < (2 if is_steady else _OFTEN):
+                    _remember(self._uncaptured, key, count + 1, max(self._max_graphs, DEFAULT_MAX_GRAPHS))
+                    return self._function(*args) if count else self._first_call(args)
+                if not (captured := self._capture(args)):
+                    return self._function(*args)
+            _remember(self.graphs, key, captured, self._max_graphs)
+            return self._replay(captured, args)
 
     def _is_copied(self, i: int, arg: Any) -> bool:
         return isinstance(arg, Tensor) and i not in self._in_place
@@ -80,15 +91,14 @@ class Replayer:
             [args[i] for i in self._written], [x for i, x in enumerate(args) if self._is_copied(i, x)]
         )
 
-    def _first_call(self, key: Any, args: Sequence[Any]) -> Sequence[Any]:
+    def _first_call(self, args: Sequence[Any]) -> Sequence[Any]:
         outputs = self._function(*args)
         results = [storage_id(tensor) for tensor in tensors_in(outputs)]
         if len(set(results)) < len(results) or not set(results).isdisjoint(map(storage_id, tensors_in(args))):
-            self._refuse("a result shares memory with an input or another result, which copies would not")
-        else:
-            self.graphs[key] = None
-            while len(self.graphs) > self._max_graphs:
-                self.graphs.popitem(last=False)
+            self._refuse(
+                "a result shares memory with an input or another result, and a replay's copies would not. It "
+                "still runs fused, which is enough for a prefill. To have it captured, return a clone"
+            )
         return outputs
 
     def _refuse(self, reason: str) -> None:
@@ -132,7 +142,7 @@ class Replayer:
         return self._pool.weak_ref(value) if isinstance(value, Tensor) else value
 
     def _size(self, newest: _Captured) -> int:
-        buffers = tensors_in([captured.inputs for captured in (*self.graphs.values(), newest) if captured])
+        buffers = tensors_in([captured.inputs for captured in (*self.graphs.values(), newest)])
         return self._pool.size() + sum(
             {storage_id(x): x.untyped_storage().nbytes() for x in buffers}.values()
         )
@@ -154,6 +164,12 @@ class Replayer:
                 )
         torch.autograd.graph.increment_version([args[i] for i in self._written])
         return list(map(_copy_out, captured.outputs, captured.storages))
+
+
+def _remember(recent: OrderedDict[Any, Any], key: Any, value: Any, most: int) -> None:
+    recent[key] = value
+    if len(recent) > most:
+        recent.popitem(last=False)
 
 
 def _identity(value: Any) -> Any:

@@ -57,3 +57,16 @@ def test_dynamic_shapes_still_fuse(trial):
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("llama", **DECODER)).eval()
     outcome = trial(lambda x: model(x).last_hidden_state, torch.randint(3, 64, (2, 5)), dynamic=True, level=3)
     assert set(outcome.fused) >= LLAMA_RULES
+
+
+@pytest.mark.parametrize("cache", ["static", None])
+def test_generate_compiles_at_its_first_prompt_and_captures_only_steps_that_repeat(trial, cache):
+    config = transformers.AutoConfig.for_model("llama", **DECODER | {"use_cache": True})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    how = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False, "cache_implementation": cache}
+    prompts = [torch.randint(3, 64, (1, length)) for length in (5, 9, 6, 24)]
+    wanted = [model.generate(prompt, **how).tolist() for prompt in prompts]
+    model.forward = trial.compile(model.forward, dynamic=True, level=3)
+    assert [model.generate(prompt, **how).tolist() for prompt in prompts] == wanted
+    assert trial.outcome.report["pieces"] == 2
+    assert bool(trial.outcome.report["graphs"]) == (cache == "static")

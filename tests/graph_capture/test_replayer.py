@@ -43,6 +43,23 @@ def test_the_number_of_graphs_is_bounded():
     assert (len(captures), len(run.graphs)) == (9, 3)
 
 
+def test_shapes_that_come_back_rarely_are_captured_only_once_they_have_come_often():
+    run, captures, _ = replayer(lambda x: [x + 1])
+    counts = []
+    for _ in range(16):  # as under generate(), whose cache grows with each step
+        for size in range(1, 21):
+            assert_same(run(torch.zeros(size)), [torch.ones(size)])
+        counts.append(len(captures))
+    assert counts == [0] * 15 + [20]
+
+
+def test_shapes_that_never_come_back_push_no_graph_out():
+    run, captures, _ = replayer(lambda x: [x + 1], max_graphs=3)
+    for size in 1, 1, *range(2, 50), 1, 1:
+        run(torch.zeros(size))
+    assert len(captures) == 1
+
+
 def test_a_graph_over_the_memory_budget_is_dropped():
     run, _, refusals = replayer(lambda x: [x + 1], max_bytes=1000)
     for _ in range(3):
