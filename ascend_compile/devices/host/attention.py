@@ -8,17 +8,18 @@ import itertools
 import torch
 from torch import Tensor
 
-from ascend_compile.devices.host.build import library
-from ascend_compile.devices.host.native import launch, recorded_whole
+from ascend_compile.devices.host.native import Native
 
 
+@Native
 def write_kv(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    if library():
-        launch("write_kv", [cache], [key, value, slots], [], [])
-    else:
-        write_kv_in_torch(cache, key, value, slots)
+    (rows,) = (slots[: len(key)] >= 0).nonzero(as_tuple=True)
+    cache[slots[rows] // cache.shape[1], slots[rows] % cache.shape[1]] = torch.cat(
+        (key[rows], value[rows]), -1
+    )
 
 
+@Native
 def attend(
     out: Tensor,
     query: Tensor,
@@ -38,36 +39,6 @@ def attend(
     and a last position. With no table, keys and values are one block of the batch's own rows, and a token
     sees both ways. A `window` or a `cap` of 0 is none.
     """
-    if library():
-        launch(
-            "attention", [out], [query, keys, values, table, lengths, starts, spans], [window], [scale, cap]
-        )
-    else:
-        attend_in_torch(out, query, keys, values, table, lengths, starts, spans, scale, window, cap)
-
-
-@recorded_whole(writes="cache")
-def write_kv_in_torch(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    (rows,) = (slots[: len(key)] >= 0).nonzero(as_tuple=True)
-    cache[slots[rows] // cache.shape[1], slots[rows] % cache.shape[1]] = torch.cat(
-        (key[rows], value[rows]), -1
-    )
-
-
-@recorded_whole(writes="out")
-def attend_in_torch(
-    out: Tensor,
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor | None,
-    lengths: Tensor,
-    starts: Tensor,
-    spans: Tensor | None,
-    scale: float,
-    window: int,
-    cap: float,
-) -> None:
     out.zero_()
     bounds = itertools.pairwise(starts.tolist())
     for i, (length, (start, stop)) in enumerate(zip(lengths.tolist(), bounds, strict=False)):

@@ -22,13 +22,9 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """Builds and loads the C kernels with `CC` and `CFLAGS`. It warns once and gives None if it cannot."""
-    command = [
-        *shlex.split(os.environ.get("CC") or "cc"),
-        *_FLAGS,
-        *shlex.split(os.environ.get("CFLAGS", "")),
-    ]
+    compiler, flags = shlex.split(os.environ.get("CC") or "cc"), shlex.split(os.environ.get("CFLAGS", ""))
     try:
-        return _load(command)
+        return _load([*compiler, *_FLAGS, *flags])
     except (OSError, subprocess.CalledProcessError) as error:
         detail = getattr(error, "stderr", None) or error
         logger.warning(
@@ -48,16 +44,7 @@ def _load(command: list[str]) -> ctypes.CDLL:
             return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, "kernels.so")
-        _run(
-            [
-                *command,
-                "-shared",
-                "-o",
-                str(built),
-                *(str(path) for path in sources if path.suffix == ".c"),
-                "-lm",
-            ]
-        )
+        _run([*command, "-shared", "-o", str(built), *map(str, sorted(_SOURCES.glob("*.c"))), "-lm"])
         try:
             write_atomically(folder / _name(built.read_bytes()), built.read_bytes())
         except OSError as error:

@@ -23,15 +23,28 @@ OPS.define("launch(str kernel, Tensor(a!)[] outputs, Tensor?[] inputs, int[] int
 launch = torch.ops.ascend_compile.launch.default
 
 
-def recorded_whole(writes: str) -> Callable[[Callable[..., None]], Any]:
-    """Makes a function one op, as a device's kernel is: a replay runs it again, whatever it reads."""
+def recorded_whole(function: Callable[..., None], outputs: int = 1) -> Any:
+    """Makes a function that writes its first arguments one op: a replay runs it again, whatever it reads."""
+    written = list(function.__annotations__)[:outputs]
+    name = OPS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=written))
+    OPS.impl(name, function, "CPU")
+    return getattr(torch.ops.ascend_compile, name).default
 
-    def register(function: Callable[..., None]) -> Any:
-        name = OPS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=[writes]))
-        OPS.impl(name, function, "CPU")
-        return getattr(torch.ops.ascend_compile, name).default
 
-    return register
+class Native:
+    """Launches the C kernel of a function's name. Where none could be built, it runs the function."""
+
+    def __init__(self, function: Callable[..., None], outputs: int = 1) -> None:
+        self._function, self._outputs, self.in_torch = function, outputs, recorded_whole(function, outputs)
+
+    def __call__(self, *args: Any) -> Any:
+        if not library():
+            return self.in_torch(*args)
+        kinds: dict[Any, list[Any]] = {Tensor: [], int: [], float: []}
+        for kind, value in zip(self._function.__annotations__.values(), args, strict=False):
+            kinds.get(kind, kinds[Tensor]).append(value)
+        tensors, *numbers = kinds.values()
+        return launch(self._function.__name__, tensors[: self._outputs], tensors[self._outputs :], *numbers)
 
 
 def encode(

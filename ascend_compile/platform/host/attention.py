@@ -114,23 +114,13 @@ class HostAttention(AttentionImpl):
     ) -> Tensor:
         if (batch := attn_metadata) is None:  # a run that only compiles
             return output.zero_()
+        entries: tuple[Tensor | None, ...]
         if self._is_cached:
-            keys, values = kv_cache.transpose(1, 2).tensor_split([self.head_size], -1)
+            entries = *kv_cache.transpose(1, 2).tensor_split([self.head_size], -1), batch.table
         else:
-            keys, values = key[None], value[None]
-        attend(
-            output,
-            query,
-            keys,
-            values,
-            batch.table if self._is_cached else None,
-            batch.lengths,
-            batch.starts,
-            batch.spans,
-            self.scale,
-            self._window,
-            self._cap,
-        )
+            entries = key[None], value[None], None
+        how = self.scale, self._window, self._cap
+        attend(output, query, *entries, batch.lengths, batch.starts, batch.spans, *how)
         return output
 
 
@@ -169,19 +159,8 @@ class HostLatentAttention(MLAAttentionImpl):
         batch, keys = attn_metadata, self._one_head(kv_c_and_k_pe_cache)
         query = torch.cat(q, -1) if isinstance(q, tuple) else q
         out, values = query.new_empty(*query.shape[:2], self.kv_lora_rank), keys[..., : self.kv_lora_rank]
-        attend(
-            out,
-            query.contiguous(),
-            keys,
-            values,
-            batch.table,
-            batch.lengths,
-            batch.starts,
-            None,
-            self.scale,
-            0,
-            0,
-        )
+        positions = batch.table, batch.lengths, batch.starts, None
+        attend(out, query.contiguous(), keys, values, *positions, self.scale, 0, 0)
         return out, None
 
     def _one_head(self, kv_cache: Tensor) -> Tensor:

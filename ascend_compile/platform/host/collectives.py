@@ -13,7 +13,7 @@ from ascend_compile.devices.host.native import recorded_whole
 from ascend_compile.platform.patching import patch
 
 
-@recorded_whole(writes="x")
+@recorded_whole
 def sum_over_ranks(x: Tensor, group: str) -> None:
     torch.distributed.all_reduce(x, group=_resolve_process_group(GroupName(group)))
 

@@ -1,5 +1,6 @@
 """Mixture-of-experts layers on the host. Every token is routed alone, so no expert has a capacity."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.triton_utils.dispatcher import register_kernels
 
-from ascend_compile.devices.host.experts import routed_linear
+from ascend_compile.devices.host.experts import route, routed_linear, weighted_sum
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": F.silu,
     "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
 
 
@@ -36,42 +37,35 @@ class HostExperts(UnquantizedFusedMoEMethod):
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: object, **__: object
     ) -> Tensor:
         local = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-        experts = local.to(torch.int32)
-        inputs = x.contiguous()[:, None].expand(-1, experts.shape[1], -1)
-        gate, up = routed_linear(inputs, layer.w13_weight, experts).chunk(2, -1)
-        results = routed_linear(_ACTIVATIONS[layer.activation.value](gate) * up, layer.w2_weight, experts)
-        return (results * topk_weights[..., None]).sum(1).to(x.dtype)
+        experts, inputs = local.to(torch.int32).contiguous(), x.contiguous()[:, None]
+        hidden = x.new_empty(*experts.shape, layer.w13_weight.shape[1])
+        results = x.new_empty(*experts.shape, layer.w2_weight.shape[1])
+        routed_linear(hidden, inputs.expand(-1, experts.shape[1], -1), layer.w13_weight, experts)
+        gate, up = hidden.chunk(2, -1)
+        routed_linear(results, _ACTIVATIONS[layer.activation.value](gate) * up, layer.w2_weight, experts)
+        weighted_sum(y := x.new_empty(len(x), results.shape[-1]), results, topk_weights.contiguous())
+        return y
 
 
 def register() -> None:
     UnquantizedFusedMoEMethod.register_oot(HostExperts)
     routers = "vllm.model_executor.layers.fused_moe.router"
-    register_kernels(
-        {
-            f"{routers}.{module}.vllm_topk_{name}": _router(score)
-            for module in ("fused_topk_router", "fused_topk_bias_router")
-            for name, score in (("softmax", lambda x: x.softmax(-1)), ("sigmoid", torch.sigmoid))
-        }
-    )
+    for module in "fused_topk_router", "fused_topk_bias_router":
+        for score in "softmax", "sigmoid":
+            register_kernels({f"{routers}.{module}.vllm_topk_{score}": partial(_route, score == "sigmoid")})
 
 
-def _router(score: Any) -> Any:
-    def route(
-        topk_weights: Tensor,
-        topk_indices: Tensor,
-        token_expert_indices: Tensor,
-        gating_output: Tensor,
-        renormalize: bool = False,
-        e_score_correction_bias: Tensor | None = None,
-        routed_scaling_factor: float = 1.0,
-    ) -> tuple[Tensor, Tensor]:
-        """Picks each token's experts. Even a row of NaN gets distinct ones that exist."""
-        scores = score(gating_output.float())
-        ranked = scores if e_score_correction_bias is None else scores + e_score_correction_bias
-        experts = ranked.topk(topk_indices.shape[1]).indices
-        weights = scores.gather(-1, experts)
-        if renormalize:
-            weights = weights / weights.sum(-1, keepdim=True)
-        return weights * routed_scaling_factor, experts.to(topk_indices.dtype)
-
-    return route
+def _route(
+    is_sigmoid: bool,
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    token_expert_indices: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    e_score_correction_bias: Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    weights, experts = (torch.empty_like(topk_indices, dtype=each) for each in (torch.float32, torch.int32))
+    how = int(is_sigmoid), int(renormalize), routed_scaling_factor
+    route(weights, experts, gating_output.contiguous(), e_score_correction_bias, *how)
+    return weights, experts.to(topk_indices.dtype)

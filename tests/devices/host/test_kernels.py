@@ -79,7 +79,7 @@ def test_paged_attention_equals_plain_attention(requests, window, cap, dtype):
     query = torch.cat([*queries, torch.full((2, 4, 12), torch.nan, dtype=dtype)])
     lengths = torch.tensor([sum(request) for request in requests]).int()
     starts = torch.tensor([0, *map(len, queries)]).cumsum(0).int()
-    for attend in attention.attend, attention.attend_in_torch:
+    for attend in attention.attend, attention.attend.in_torch:
         out = torch.empty_like(query)
         attend(
             out, query, *cache.chunk(2, -1), table[: len(requests)], lengths, starts, None, 0.3, window, cap
@@ -105,7 +105,7 @@ def test_a_prefill_gives_each_token_the_bits_of_its_own_step(old, new, group, wi
     assert whole[-1].isnan().all()
 
 
-@pytest.mark.parametrize("attend", [attention.attend, attention.attend_in_torch], ids=["c", "torch"])
+@pytest.mark.parametrize("attend", [attention.attend, attention.attend.in_torch], ids=["c", "torch"])
 def test_an_encoder_sees_both_ways_and_a_span_sees_all_of_itself(attend):
     (query, key, value), out = torch.randn(3, 7, 2, 10), torch.empty(7, 2, 10)
     lengths, starts = torch.tensor([7]).int(), torch.tensor([0, 7]).int()
@@ -142,7 +142,24 @@ def test_each_row_meets_its_own_expert(tokens, inner, outer, dtype):
     x, weights = torch.randn(tokens, 2, inner).to(dtype), torch.randn(3, outer, inner).to(dtype)
     chosen = torch.randint(-1, 3, (tokens, 2)).int()
     wanted = torch.einsum("tki,tkoi->tko", x.float(), weights[chosen].float()) * (chosen >= 0)[..., None]
-    assert_same(experts.routed_linear(x, weights, chosen), wanted.to(dtype))
+    shares = torch.rand(tokens, 2)
+    for form in lambda op: op, lambda op: op.in_torch:
+        y, mixed = (torch.full(shape, torch.nan, dtype=dtype) for shape in (wanted.shape, (tokens, outer)))
+        form(experts.routed_linear)(y, x, weights, chosen)
+        form(experts.weighted_sum)(mixed, y, shares)
+        assert_same([y, mixed], [wanted.to(dtype), torch.einsum("tko,tk->to", y.float(), shares).to(dtype)])
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 9), st.integers(4, 70), st.booleans(), st.booleans(), st.booleans())
+def test_routing_equals_torchs_and_a_row_of_nan_gets_distinct_experts(tokens, count, has_bias, sigmoid, unit):
+    logits, bias = torch.randn(tokens + 1, count), torch.randn(count) if has_bias else None
+    logits[-1] = torch.nan
+    ours, theirs = ((torch.empty(tokens + 1, 4), torch.empty(tokens + 1, 4).int()) for _ in range(2))
+    experts.route(*ours, logits, bias, sigmoid, unit, 2.5)
+    experts.route.in_torch(*theirs, logits, bias, sigmoid, unit, 2.5)
+    assert_same([x[:-1] for x in ours], [x[:-1] for x in theirs])
+    assert len(set(ours[1][-1].tolist()) & set(range(count))) == 4
 
 
 PATHS = {
@@ -161,7 +178,7 @@ def test_each_narrower_path_that_this_processor_runs(path):
     assert done.status == 0 and "12 passed" in done.out, done.out
 
 
-@pytest.mark.parametrize("write", [attention.write_kv, attention.write_kv_in_torch], ids=["c", "torch"])
+@pytest.mark.parametrize("write", [attention.write_kv, attention.write_kv.in_torch], ids=["c", "torch"])
 def test_slot_minus_one_is_no_slot_and_zero_is_a_real_one(write):
     cache = torch.zeros(2, 4, 1, 4)
     write(cache, torch.ones(2, 1, 2), torch.ones(2, 1, 2), torch.tensor([0, -1]))

@@ -75,7 +75,7 @@ def test_stale_metadata(llm):
         metadata.lengths.sub_(1)
         return moved
 
-    finding = "The FULL graph .*kernel attention.*changed its address.*stale metadata"
+    finding = "The FULL graph .*kernel attend.*changed its address.*stale metadata"
     with replaced(builder, "build", build_elsewhere), failing(llm, CheckFailure, finding):
         step()
 

@@ -3,6 +3,7 @@
 
 enum { OUT, QUERY, KEYS, VALUES, TABLE, LENGTHS, STARTS, SPANS };
 #define CHUNK 16   /* positions that are converted to fp32 together, for all the queries that share them */
+#define AHEAD 32   /* how many positions later the rows are that get prefetched */
 #define QUERIES 48 /* how many to gather for that, from the heads of a request's neighbouring tokens */
 
 void write_kv(Launch *l) {
@@ -21,44 +22,29 @@ void write_kv(Launch *l) {
     }
 }
 
-INLINE i64 whole_vectors(i64 n) { return (n + LANES - 1) / LANES * LANES; }
+INLINE i64 whole_tiles(i64 n) { return (n + 4 * LANES - 1) / (4 * LANES) * 4 * LANES; }
 
-/* CHUNK rows of `to` from position `first` on. Zeros fill each row's last vector, and the rows after `last`. */
+/* CHUNK rows of `to` from position `first` on. Zeros fill each row's last tile, and the rows after `last`.
+ * One head's rows lie too far apart for the processor to see what comes next, so it is told. */
 INLINE void load_chunk(float *to, const Tensor *t, const int32_t *blocks, i64 head, i64 first, i64 last, const int dtype) {
-    const i64 n = width(t), stride = whole_vectors(n);
-    i64 block = first / t->size[1], place = first % t->size[1];
+    const i64 n = width(t), stride = whole_tiles(n), size = t->size[1], step = t->step[1];
     if (stride != n || last - first + 1 < CHUNK) memset(to, 0, CHUNK * stride * 4);
-    for (i64 p = first; p <= MIN(last, first + CHUNK - 1); p++, to += stride) {
-        load_as(to, at(t, blocks ? blocks[block] : 0, place, head), n, dtype);
-        if (++place == t->size[1]) place = 0, block++;
+    for (i64 p = first, end = MIN(last + 1, first + CHUNK), run; p < end; p += run) {
+        const char *from = at(t, blocks ? blocks[p / size] : 0, p % size, head);
+        const char *later = blocks && p + AHEAD <= last ? at(t, blocks[(p + AHEAD) / size], (p + AHEAD) % size, head) : from;
+        run = MIN(end - p, size - p % size);
+        for (i64 r = 0; r < run; r++, to += stride) {
+            for (i64 line = 0; line < n * t->step[3]; line += 64) __builtin_prefetch(later + r * step + line);
+            load_as(to, from + r * step, n, dtype);
+        }
     }
-}
-
-/* One head's rows lie too far apart for the processor to see what comes next. */
-INLINE void prefetch_chunk(const Tensor *t, const int32_t *blocks, i64 head, i64 first, i64 last) {
-    i64 block = first / t->size[1], place = first % t->size[1];
-    for (i64 p = first; blocks && p <= MIN(last, first + CHUNK - 1); p++) {
-        for (i64 line = 0; line < width(t) * t->step[3]; line += 64) __builtin_prefetch(at(t, blocks[block], place, head) + line);
-        if (++place == t->size[1]) place = 0, block++;
-    }
-}
-
-INLINE void softmax(float *scores, i64 length, float scale, float cap) {
-    float largest = -INFINITY, total = 0;
-    if (cap)
-        for (i64 i = 0; i < length; i++) scores[i] = cap / scale * tanhf(scores[i] * scale / cap);
-#pragma omp simd reduction(max : largest)
-    for (i64 i = 0; i < length; i++) largest = scores[i] > largest ? scores[i] : largest;
-#pragma omp simd reduction(+ : total)
-    for (i64 i = 0; i < length; i++) total += scores[i] = fast_exp((scores[i] - largest) * scale);
-    for (i64 i = 0; i < length; i++) scores[i] *= 1 / total;
 }
 
 /* The query heads that share a KV head, of `count` tokens. Token t sees `first` to `lasts[t]`, which never fall.
  * Its result is the same, bit for bit, whichever tokens are beside it. */
-INLINE void attend(Launch *l, i64 token, i64 count, i64 head, const int32_t *blocks, i64 first, const i64 *lasts, const int dtype) {
+INLINE void attend_together(Launch *l, i64 token, i64 count, i64 head, const int32_t *blocks, i64 first, const i64 *lasts, const int dtype) {
     const Tensor *out = &l->t[OUT], *query = &l->t[QUERY], *keys = &l->t[KEYS], *values = &l->t[VALUES];
-    const i64 n = whole_vectors(width(keys)), m = whole_vectors(width(values)), widest = MAX(n, m);
+    const i64 n = whole_tiles(width(keys)), m = whole_tiles(width(values)), widest = MAX(n, m);
     const i64 group = query->size[2] / keys->size[2], queries = count * group;
     const i64 last = lasts[count - 1], room = (last - first + CHUNK) / CHUNK * CHUNK;
     float *q = scratch((queries + CHUNK) * widest + queries * room), *chunk = q + queries * widest, *scores = chunk + CHUNK * widest;
@@ -67,14 +53,13 @@ INLINE void attend(Launch *l, i64 token, i64 count, i64 head, const int32_t *blo
     for (i64 g = 0; g < queries; g++) load_as(q + g * n, at(query, 0, token + g / group, head * group + g % group), width(query), dtype);
     for (i64 p = 0; p < room; p += CHUNK) {
         load_chunk(chunk, keys, blocks, head, first + p, last, dtype);
-        prefetch_chunk(keys, blocks, head, first + p + 2 * CHUNK, last);
-        prefetch_chunk(values, blocks, head, first + p, last);
-        for (i64 g = 0; g < queries; g++) {
-            Floats dots[CHUNK] = {0};
-            for (i64 i = 0; i < n; i += LANES)
-                for (int j = 0; j < CHUNK; j++) dots[j] += *(Floats *)(q + g * n + i) * *(Floats *)(chunk + j * n + i);
-            for (int j = 0; j < CHUNK; j += 4) sum_lanes_of_four(scores + g * room + p + j, dots + j);
-        }
+        for (i64 g = 0; g < queries; g++)
+            for (i64 half = 0; half < CHUNK; half += 8) { /* eight sums fit any processor's registers */
+                Floats dots[8] = {0};
+                for (i64 i = 0; i < n; i += LANES)
+                    for (int j = 0; j < 8; j++) dots[j] += *(Floats *)(q + g * n + i) * *(Floats *)(chunk + (half + j) * n + i);
+                for (int j = 0; j < 8; j += 4) sum_lanes_of_four(scores + g * room + p + half + j, dots + j);
+            }
     }
     for (i64 g = 0; g < queries; g++) {
         const i64 length = lasts[g / group] - first + 1;
@@ -87,10 +72,11 @@ INLINE void attend(Launch *l, i64 token, i64 count, i64 head, const int32_t *blo
         for (i64 t = count - 1, seen; t >= 0 && (seen = lasts[t] - first - p + 1) > 0; t--) {
             if (seen < CHUNK) memset(chunk + seen * m, 0, (CHUNK - seen) * m * 4); /* a weight of 0 would not stop a NaN */
             for (i64 g = t * group; g < (t + 1) * group; g++)
-                for (i64 i = 0; i < m; i += LANES) {
-                    Floats parts[4] = {*(Floats *)(sums + g * m + i)};
-                    for (int j = 0; j < CHUNK; j++) parts[j % 4] += scores[g * room + p + j] * *(Floats *)(chunk + j * m + i);
-                    *(Floats *)(sums + g * m + i) = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+                for (i64 i = 0; i < m; i += 4 * LANES) {
+                    Floats parts[2][4] = {0}, *total = (Floats *)(sums + g * m + i);
+                    UNROLLED for (int j = 0; j < CHUNK; j++)
+                        UNROLLED for (int v = 0; v < 4; v++) parts[j % 2][v] += scores[g * room + p + j] * ((Floats *)(chunk + j * m + i))[v];
+                    UNROLLED for (int v = 0; v < 4; v++) total[v] += parts[0][v] + parts[1][v];
                 }
         }
     }
@@ -114,7 +100,7 @@ INLINE void find_positions(const Launch *l, i64 request, i64 token, i64 *first, 
     }
 }
 
-/* Takes `count` tokens of one request in runs that `attend` can take together. */
+/* Takes `count` tokens of one request in runs that `attend_together` can take. */
 static void attend_in_runs(Launch *l, i64 request, i64 token, i64 count, i64 head) {
     const Tensor *out = &l->t[OUT], *keys = &l->t[KEYS], *table = &l->t[TABLE];
     const i64 group = out->size[2] / keys->size[2];
@@ -128,11 +114,11 @@ static void attend_in_runs(Launch *l, i64 request, i64 token, i64 count, i64 hea
         while (end < count && firsts[end] == firsts[t] && lasts[end] >= lasts[end - 1]) end++;
         const int32_t *blocks = table->data ? (const int32_t *)row(table, request) : NULL;
         if (lasts[end - 1] >= (blocks ? width(table) : 1) * keys->size[1]) l->bad_index = 1;
-        else BY_DTYPE(out->dtype, attend, l, token + t, end - t, head, blocks, firsts[t], lasts + t);
+        else BY_DTYPE(out->dtype, attend_together, l, token + t, end - t, head, blocks, firsts[t], lasts + t);
     }
 }
 
-void attention(Launch *l) {
+void attend(Launch *l) {
     const Tensor *out = &l->t[OUT], *starts = &l->t[STARTS];
     const i64 tokens = out->size[1], heads = l->t[KEYS].size[2], requests = width(&l->t[LENGTHS]);
     const i64 together = MAX(1, QUERIES * heads / out->size[2]);

@@ -20,6 +20,7 @@
 #define EXTEND(shorts) __builtin_convertvector(shorts, Words)
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -117,4 +118,15 @@ INLINE float fast_exp(float x) {
     float r = clamped - n * 0.693359375f + n * 2.12194440e-4f;
     float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
     return x < -87.f ? 0 : x > 88.f ? INFINITY : series * as_float((as_bits(shifted) << 23) + 0x3f800000);
+}
+
+INLINE void softmax(float *scores, i64 length, float scale, float cap) {
+    float largest = -INFINITY, total = 0;
+    if (cap)
+        for (i64 i = 0; i < length; i++) scores[i] = cap / scale * tanhf(scores[i] * scale / cap);
+#pragma omp simd reduction(max : largest)
+    for (i64 i = 0; i < length; i++) largest = scores[i] > largest ? scores[i] : largest;
+#pragma omp simd reduction(+ : total)
+    for (i64 i = 0; i < length; i++) total += scores[i] = fast_exp((scores[i] - largest) * scale);
+    for (i64 i = 0; i < length; i++) scores[i] *= 1 / total;
 }

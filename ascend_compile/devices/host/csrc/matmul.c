@@ -3,7 +3,6 @@
 
 #define BLOCK_ROWS 96 /* rows of x that stay in cache while the weight streams past */
 #define PANEL (2 * LANES)
-#define UNROLLED _Pragma("GCC unroll 12")
 /* Tiles fill the vector registers: TALLEST x 2 sums for a panel, and half as many rows x 4 otherwise. */
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define TALLEST 12
@@ -34,7 +33,7 @@ typedef struct { i64 expert, count, n; float *x; char *y[BLOCK_ROWS]; } Block;
 static __attribute__((noinline)) void store_sums(const Launch *l, char *to, i64 column, float *sums, i64 count) {
     const Tensor *y = &l->t[0], *bias = &l->t[3];
     count = MIN(count, width(y) - column);
-    if (bias->data)
+    if (bias->data && bias->dtype != I32)
         for (i64 j = 0; j < count; j++) sums[j] += BY_DTYPE(bias->dtype, load_one, bias->data, column + j);
     if (count == PANEL) store(to + column * y->step[3], sums, PANEL, y->dtype); /* a constant length unrolls */
     else if (count == 4) store(to + column * y->step[3], sums, 4, y->dtype);
@@ -111,16 +110,18 @@ INLINE void multiply_block(const Launch *l, const Block *b, const int packed, co
 }
 
 INLINE void multiply(Launch *l, const int packed, const int dtype) {
-    const Tensor *y = &l->t[0], *x = &l->t[1], *experts = &l->t[4];
+    const Tensor *y = &l->t[0], *x = &l->t[1], *experts = &l->t[3];
+    const int32_t *routes = experts->dtype == I32 ? (const int32_t *)experts->data : NULL;
     Block b = {.n = dtype == PAIRS ? width(x) / 2 : width(x)};
     b.x = scratch(BLOCK_ROWS * b.n);
-    for (; b.expert < (experts->data ? l->t[2].size[1] : 1); b.expert++)
+    for (; b.expert < (routes ? l->t[2].size[1] : 1); b.expert++)
         for (i64 r = 0; r < rows(x);) {
             for (b.count = 0; r < rows(x) && b.count < BLOCK_ROWS; r++) {
-                if (experts->data && ((const int32_t *)experts->data)[r] != b.expert) continue;
+                if (routes && routes[r] < 0 && !b.expert && !omp_get_thread_num()) memset(row(y, r), 0, width(y) * y->step[3]);
+                if (routes && routes[r] != b.expert) continue;
                 if (dtype == PAIRS) memcpy(b.x + b.count * b.n, row(x, r), 4 * b.n);
                 else load_as(b.x + b.count * b.n, row(x, r), b.n, dtype);
-                b.y[b.count++] = y->data + r * y->step[2];
+                b.y[b.count++] = row(y, r);
             }
             if (b.count) multiply_block(l, &b, packed, dtype);
         }
@@ -132,7 +133,7 @@ INLINE void multiply_any(Launch *l, const int packed) {
     else BY_DTYPE(x->dtype, multiply, l, packed);
 }
 
-/* The tensors are y, x, the weight and the bias. If a fifth gives each row's expert, the weight is one matrix
- * for each expert, and a row whose expert is not among them is left unwritten. */
+/* The tensors are y, x, the weight, and either the bias or each row's expert. */
 void linear(Launch *l) { multiply_any(l, 0); }
+void routed_linear(Launch *l) { linear(l); }
 void packed_linear(Launch *l) { multiply_any(l, 1); }

@@ -104,3 +104,36 @@ void rope_lookup(Launch *l) {
         store(row(y, r), v, n, y->dtype);
     }
 }
+
+/* experts.py describes these two. */
+void route(Launch *l) {
+    const Tensor *weights = &l->t[0], *experts = &l->t[1], *logits = &l->t[2], *bias = &l->t[3];
+    const i64 n = width(logits);
+    float *scores = scratch(3 * n), *ranks = scores + n, *taken = scores + 2 * n;
+    EACH_ROW(r, logits) {
+        float *picked = (float *)row(weights, r), total = 0;
+        load(scores, logits, r), memset(ranks, 0, 2 * n * 4);
+        if (bias->data) load(ranks, bias, 0);
+        if (!l->ints[0]) softmax(scores, n, 1, 0);
+        for (i64 i = 0; i < n; i++) ranks[i] += scores[i] = l->ints[0] ? 1 / (1 + fast_exp(-scores[i])) : scores[i];
+        for (i64 k = 0, best = -1; k < width(experts); k++, best = -1) {
+            for (i64 i = 0; i < n; i++) best = !taken[i] && (best < 0 || ranks[i] > ranks[best]) ? i : best;
+            taken[best] = 1, ((int32_t *)row(experts, r))[k] = best, total += picked[k] = scores[best];
+        }
+        for (i64 k = 0; k < width(experts); k++) picked[k] *= l->floats[0] / (l->ints[1] ? total : 1);
+    }
+}
+
+void weighted_sum(Launch *l) {
+    const Tensor *y = &l->t[0], *results = &l->t[1], *weights = &l->t[2];
+    const i64 n = width(y), count = width(weights);
+    float *sums = scratch(2 * n + count), *v = sums + n, *w = v + n;
+    EACH_ROW(r, y) {
+        memset(sums, 0, 4 * n), load(w, weights, r);
+        for (i64 k = 0; k < count; k++) {
+            load(v, results, r * count + k);
+            for (i64 i = 0; i < n; i++) sums[i] += w[k] * v[i];
+        }
+        store(row(y, r), sums, n, y->dtype);
+    }
+}
