@@ -112,6 +112,14 @@ class CaptureFuser:
                 self._fold(plans, record)
         return guides
 
+    def can_add_to_dynamo(self, what: str, forward: Forward) -> bool:
+        """Whether a compiled forward has anything left to fuse, so that planning it is worth the time."""
+        if self._compiler.device.generator:  # its smaller groups pay only inside a graph
+            return True
+        with self._report.timed("rehearsals"):
+            record = self._rehearse(what, forward, ())
+        return bool(self._agree("it can" if record and record.hides_work() else None))
+
     def refuse(self, what: str, tokens: tuple[int, int] | None, why: str) -> None:
         """Says that some graphs are captured unfused."""
         sizes = f" for {' to '.join(map(str, dict.fromkeys(tokens)))} tokens" if tokens else ""

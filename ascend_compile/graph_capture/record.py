@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
+from ascend_compile.ops.effects import only_allocates
+
 
 class Ref(NamedTuple):
     """A tensor among a step's arguments or results, by its position in the record's values."""
@@ -88,6 +90,13 @@ class Record:
     """For each segment, how many stream switches, events and graph breaks came before it."""
     fences: list[Fence] = field(default_factory=list)
 
+    def hides_work(self) -> bool:
+        """Whether an opaque op launches anything besides its fences."""
+        return any(
+            origin.inside and not (step.op.is_view or only_allocates(step.op) or i in self.idle)
+            for i, (step, origin) in enumerate(zip(self.steps, self.origins, strict=True))
+        )
+
     def outline(self) -> tuple[Any, ...]:
         """Everything but the sizes. Records with one outline may share their plans."""
         sets = self.idle, self.escaped, self.lent, self.exposed, self.kept, self.weights
@@ -143,9 +152,8 @@ def generalise(records: Sequence[Record]) -> list[tuple[Record, Sequence[Record]
     try:
         steps = list(map(merged, *(record.steps for record in records)))
         values = list(map(merged, *(record.values for record in records)))
-    except _Unlike:
-        half = len(records) // 2
-        return generalise(records[:half]) + generalise(records[half:])
+    except _Unlike:  # the smallest is the likeliest to differ, and the rest should stay together
+        return generalise(records[:1]) + generalise(records[1:])
     return [(replace(records[0], tokens=(tokens[0], tokens[-1]), steps=steps, values=values), records)]
 
 

@@ -124,6 +124,11 @@ def test_few_of_many_sizes_are_rehearsed(step):
     assert all(fused.launches(n) == 1 and not fused.guided.departure for n in fused.forwards)
 
 
+def test_a_single_row_with_other_arguments_does_not_split_the_other_sizes():
+    fused = Fused(lambda x: norm(x).roll(min(len(x), 2), 1), sizes=range(1, 31))
+    assert sum(hasattr(forward, "result") for forward in fused.forwards.values()) == 5
+
+
 def test_the_size_at_which_the_path_changes_is_found():
     fused = Fused(lambda x: norm(x) if len(x) < 23 else norm(x).sin(), sizes=range(2, 34))
     assert [(fused.launches(n), fused.guided.departure) for n in (22, 23)] == [(1, None), (2, None)]

@@ -26,9 +26,7 @@ Method = Callable[..., Any]
 def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
     """Whether this model's graphs are to be rehearsed. The report names any obstacle."""
     options, config = session.options, session.vllm_config
-    model = _model(session, runner)
-    # A vLLM that has dropped torch.compile has dropped this function too.
-    is_compiled = getattr(cudagraph_utils, "has_compiled_submodule", lambda model: False)(model)
+    is_compiled = _is_compiled(_model(session, runner))
     is_ours = not user_settings(config).config["backend"]
     if not (options.capture_fusion and is_ours and options.level >= (3 if is_compiled else 1)):
         return False
@@ -43,6 +41,11 @@ def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
     if why:
         user_settings(config).reasons["capture_fusion"] = why
     return not why
+
+
+def _is_compiled(model: Any) -> bool:
+    # A vLLM that has dropped torch.compile has dropped this function too.
+    return bool(getattr(cudagraph_utils, "has_compiled_submodule", lambda model: False)(model))
 
 
 def _model(session: Session, runner: ModelRunner) -> Any:
@@ -154,8 +157,9 @@ class FusedCapture:
         batches = self._manager._capture_descs[first.cg_mode]
         forwards = {batch: self._forward(batch) for batch in batches if kind(batch) == kind(first)}
         self._forwards |= forwards
-        plan = self._session.fuser.plan
-        self._guides |= plan(self._name(first), [*forwards.values()], self._model, self._is_thorough)
+        fuser, name = self._session.fuser, self._name(first)
+        if not _is_compiled(self._model) or fuser.can_add_to_dynamo(name, forwards[first]):
+            self._guides |= fuser.plan(name, [*forwards.values()], self._model, self._is_thorough)
 
     def _departed(self, guesses: bool) -> dict[BatchDescriptor, str]:
         """The graphs that left their record's path on any rank, and how."""
