@@ -9,7 +9,6 @@ import json
 import re
 import shlex
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -129,13 +128,10 @@ def main() -> None:
     print("| Model | Launches, stock | Ours | Estimated ms, stock | Ours | Estimated ms saved |")
     print("|---|---|---|---|---|---|")
     names = args.names or list(DEPLOYMENTS)
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        results = args.results or Path(scratch)
-        steps = [
-            [pool.submit(estimate, name, choice, results) for choice in ("off", "auto")] for name in names
-        ]
-        for name, (theirs, ours) in zip(names, steps, strict=True):
-            print(row(name, theirs.result(), ours.result()), flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names:
+            steps = (estimate(name, choice, args.results or Path(scratch)) for choice in ("off", "auto"))
+            print(row(name, *steps), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.device import settings
@@ -57,9 +58,19 @@ def run_engine(
 
 
 def start(
-    folder: Path, model: str | Path, config: Any = None, options: Any = None, **engine_args: Any
+    folder: Path,
+    model: str | Path,
+    config: Any = None,
+    options: Any = None,
+    trusting: bool = False,
+    **engine_args: Any,
 ) -> Any:
-    """`model` is a folder or a name in `models.py`, whose config `config` changes. `options` are ours."""
+    """`model` is a folder or a name in `models.py`, whose config `config` changes. `options` are ours.
+
+    With `trusting`, generated kernels are used unchecked. The null NPU computes nothing to check them by.
+    """
+    if trusting:
+        mock.patch("ascend_compile.backend.pipeline.Pipeline._refusal", return_value=None).start()
     os.environ |= {"NULL_NPU_LOG": str(folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ["VLLM_CACHE_ROOT"] = private_vllm_cache(folder / "cache")
     folder.mkdir(parents=True, exist_ok=True)
@@ -92,8 +103,13 @@ def start(
 
 
 def _time_the_compiler(seconds: list[float]) -> None:
-    """The same way for both compilers: their pass manager's set-up, and every call to compile a piece."""
+    """The same way for both compilers: their pass manager's set-up, and every call to compile a piece.
+
+    Ours also compiles segments at capture.
+    """
     from vllm.compilation.backends import CompilerManager, VllmBackend
+
+    from ascend_compile.backend.compiler import Compiler
 
     def timed(method: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -104,6 +120,7 @@ def _time_the_compiler(seconds: list[float]) -> None:
 
         return call
 
+    Compiler.compile_segment = timed(Compiler.compile_segment)  # type: ignore[method-assign]
     CompilerManager.compile = timed(CompilerManager.compile)
     VllmBackend.configure_post_pass = timed(VllmBackend.configure_post_pass)
 

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"all by default: {', '.join(MODELS)}")
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--kernels", action="store_true", help="also list our launches")
-    parser.add_argument("--dynamo-only", action="store_true", help="without fusion at capture")
+    parser.add_argument("--dynamo-only", action="store_true", help="without fusion at capture or generated kernels")
     args = parser.parse_args()
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
@@ -33,6 +33,7 @@ def main() -> None:
                     model,
                     {"ASCEND_COMPILE": choice},
                     options={"dump_dir": None, "capture_fusion": not args.dynamo_only},  # a dump takes time
+                    trusting=not args.dynamo_only,
                     config={"num_hidden_layers": args.layers},
                 )
                 for choice in ("off", "auto")

@@ -1,17 +1,15 @@
 """Launches in a layer with generated kernels, and those kernels in the vendor's compiler."""
 
-from unittest import mock
-
 import pytest
 
 from tests.compiling import Outcome
 from tests.lowering import assert_all_lower
 from tests.workloads import slow
-from tools.forked import run_forked
-from tools.null_npu.engine import SIMULATED, Run, run_engine, start
+from tools.null_npu.engine import SIMULATED, run_engine
 from tools.null_npu.models import FLEET, fleet_folder
 
 _FLOAT16, _PARTIAL = {"dtype": "float16"}, {"partial_rotary_factor": 0.5}
+_AROUND_GDN = ["full_attention", "linear_attention", "full_attention"]
 SMALL = {
     "llama": ("llama", {}, 9),
     "llama, head 64, float16": ("llama-head-64", _FLOAT16, 9),
@@ -25,18 +23,13 @@ SMALL = {
     "qwen3-moe": ("qwen3-moe", {}, 14),
     "deepseek-v3": ("deepseek-v3", {}, 22),
     "qwen3-next": ("qwen3-next", {"layer_types": ["linear_attention", *["full_attention"] * 2]}, 20),
+    "qwen3-next, an attention and a GDN layer": ("qwen3-next", {"layer_types": _AROUND_GDN}, 20 + 26),
 }
 WIDE = {"qwen3-32b": 9, "qwen3-32b-w8a8": 10, "qwen3-vl-30b": 14}
 
 
-def _start_unchecked(folder, model, engine_args):
-    with mock.patch("ascend_compile.backend.pipeline.Pipeline._refusal", return_value=None):
-        start(folder, model, **engine_args)
-
-
 def on_the_null_npu(folder, model, **engine_args):
-    """It computes nothing to check, so every kernel is taken to pass."""
-    return Run(folder, run_forked(_start_unchecked, folder, model, {"max_num_seqs": 2, **engine_args}).output)
+    return run_engine(folder, model, trusting=True, **{"max_num_seqs": 2, **engine_args})
 
 
 def generated(run):
