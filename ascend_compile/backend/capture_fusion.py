@@ -158,6 +158,9 @@ class CaptureFuser:
     def _program(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> Program:
         """A segment whose sizes follow the batch is compiled for all `sizes`, and any other for its one."""
         least, most = tokens
+        if least > 1 and self._compiler.device.generator:
+            # One row needs no copy to be contiguous, so a kernel that wins at other sizes may lose there.
+            sizes = max(sizes[0], 2), sizes[1]
         key = part.segment, tokens if least == most else sizes
         if key not in self._programs:
             for (segment, (first, last)), program in self._programs.items():

@@ -32,8 +32,8 @@ class Checker:
     def __init__(self, device: Device, report: Report, cache: Cache | None, agree: Agree) -> None:
         self._device, self._report, self._cache, self._agree = device, report, cache, agree
         self._passed: set[str] = set()
-        self._generated: dict[str, int] = {}
-        """The largest batch at which each generated kernel has passed."""
+        self._generated: dict[str, set[int]] = {}
+        """The batches at which each generated kernel has passed."""
         self.rejected: dict[str, str] = {}
         """The kernels that may not be used, and why."""
 
@@ -56,15 +56,16 @@ class Checker:
         else:
             self._passed.add(key)
             if check.generated:
-                self._generated[check.kernel] = _most_tokens(check)
+                self._generated.setdefault(check.kernel, set()).update(_batches(check))
 
     def _has_covered(self, check: KernelCheck) -> bool:
-        """A generated kernel's name fixes its shapes, so only a larger batch can change its verdict.
+        """A generated kernel's name fixes its shapes, so only a larger or smaller batch can change its verdict.
 
         Under batch invariance not even that may, or some batches would have the kernel and others not.
         """
-        most = self._generated.get(check.kernel)
-        return most is not None and (self._device.batch_invariant or most >= _most_tokens(check))
+        if not (passed := self._generated.get(check.kernel)):
+            return False
+        return self._device.batch_invariant or all(min(passed) <= n <= max(passed) for n in _batches(check))
 
     def _failure(self, trial: Trial, check: KernelCheck, key: str) -> str | None:
         first, *others = check.cases
@@ -93,8 +94,8 @@ class Checker:
         return self._agree(next(filter(None, (_slowness(timing, allowed) for timing in timings)), None))
 
 
-def _most_tokens(check: KernelCheck) -> int:
-    return max(case.tokens or 0 for case in check.cases)
+def _batches(check: KernelCheck) -> list[int]:
+    return [case.tokens or 0 for case in check.cases]
 
 
 def _compare(trial: Trial, case: Case, loud: bool = False) -> str | None:

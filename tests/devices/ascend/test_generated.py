@@ -248,6 +248,14 @@ def test_the_self_check_refuses_a_kernel_that_is_slower_at_all(simulated):
     assert "was slower in its self-check" in compiled.outcome.why("generate")
 
 
+def test_a_kernel_is_checked_again_only_at_a_batch_outside_those_that_it_passed(simulated):
+    function, args = attention_gate()
+    compiler = compile_for_npu(function, on_npu(args), (2, 8)).compiler
+    for tokens in (3, 8), (1, 8):
+        compile_for_npu(function, on_npu(args), tokens, compiler=compiler)
+    assert [timing.tokens for timing in compiler.report.timings] == [8, 2, 8, 1]
+
+
 def test_the_cache_holds_a_program_and_no_source(simulated, tmp_path):
     cold, warm = (compiled_like_eager(*attention_gate(), cache=Cache(tmp_path, "gate", {})) for _ in range(2))
     assert warm.compiler.report.cache.status == "hit" and warm.kernels == cold.kernels
