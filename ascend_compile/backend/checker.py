@@ -59,7 +59,7 @@ class Checker:
                 self._generated.setdefault(check.kernel, set()).update(_batches(check))
 
     def _has_covered(self, check: KernelCheck) -> bool:
-        """A generated kernel's name fixes its shapes, so only a larger or smaller batch can change its verdict.
+        """A generated kernel's name fixes its shapes, so only a new extreme of batch can change its verdict.
 
         Under batch invariance not even that may, or some batches would have the kernel and others not.
         """

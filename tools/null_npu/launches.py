@@ -18,7 +18,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"all by default: {', '.join(MODELS)}")
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--kernels", action="store_true", help="also list our launches")
-    parser.add_argument("--dynamo-only", action="store_true", help="without fusion at capture or generated kernels")
+    parser.add_argument(
+        "--dynamo-only", action="store_true", help="without fusion at capture or generated kernels"
+    )
     args = parser.parse_args()
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
