@@ -94,7 +94,7 @@ PINS = {
     "data_parallel": (408, 510),
     "eagle_with_async_scheduling": (622, 1066),
     "multimodal[mrope]": (178, 374),
-    "sequence_parallelism_with_a_dense_drafter": (1844, 2151),
+    "sequence_parallelism_with_a_dense_drafter": (1908, 2151),
     "multimodal[prefix_lm]": (282, 354),
     "workload[sequence_parallel]": (516, 765),
 }
@@ -103,14 +103,15 @@ PINS = {
 
 @pytest.fixture
 def compare(tmp_path, request):
-    def compare(model, env=None, traffic=True, **engine_args):
+    def compare(model, env=None, traffic=True, redone=0, **engine_args):
+        """`redone` graphs are captured twice, since their sizes are unlike the rehearsed neighbours."""
         peer, ours = (
             run_engine(
                 tmp_path / choice, model, {"ASCEND_COMPILE": choice, **(env or {})}, traffic, **engine_args
             )
             for choice in ("off", "auto")
         )
-        assert len(ours.log.graphs()) <= len(peer.log.graphs()) and ours.report["graphs"]
+        assert len(ours.log.graphs()) - redone <= len(peer.log.graphs()) and ours.report["graphs"]
         assert not Outcome(ours.report).why("compile") and "Capturing the graphs again" not in ours.output
         assert "captured without capture-time fusion" not in ours.output
         if traffic:
@@ -231,7 +232,9 @@ def test_sequence_parallelism_with_a_dense_drafter(compare, tmp_path):
         "speculative_config": config | {"num_speculative_tokens": 3},
         "compilation_config": DECODE_ONLY,
     }
-    compare("qwen3-moe", config={"num_hidden_layers": 7}, **engine_args, **SEQUENCE_PARALLEL)
+    # The drafter pads 3 and 5 tokens to a multiple of the ranks.
+    ours = compare("qwen3-moe", redone=2, config={"num_hidden_layers": 7}, **engine_args, **SEQUENCE_PARALLEL)
+    assert len(ours.report["graphs"]) == len(ours.log.graphs()) - 2
 
 
 @pytest.mark.parametrize("breakable", [False, True])
