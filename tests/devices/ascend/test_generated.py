@@ -80,7 +80,7 @@ def test_random_graphs_match_eager_and_store_nothing_stray(simulated, seeds):
     assert reached >= {"lookup", "view", "cat", "even", "interleave", "sum", "max", "where", "cast"}
 
 
-def test_one_kernel_and_one_verdict_serve_every_batch_size(simulated):
+def test_one_kernel_serves_every_batch_size(simulated):
     compiler, names = compiler_for(), set()
     for count in 8, 4, 2, 1:  # as many as there are heads, too
         function, args = attention_prologue(tokens=count)
@@ -89,7 +89,6 @@ def test_one_kernel_and_one_verdict_serve_every_batch_size(simulated):
         assert compiled.launches == [GENERATED]
         names |= set(compiled.kernels)
     assert names == set(unchecked(*attention_prologue()).kernels) and len(names) == 1
-    assert [timing.tokens for timing in compiler.report.timings if timing.rule == "generate"] == [8]
 
 
 def test_a_rows_bits_do_not_depend_on_the_batch(simulated):

@@ -1,6 +1,5 @@
 """The time model against the vendor's measured kernel times."""
 
-import dataclasses
 import statistics
 
 import pytest
@@ -15,8 +14,12 @@ def test_the_curves_in_use_are_the_fit_and_hold_on_the_other_half():
     fitted, held_out = split(download_samples())
     curves = fit(fitted)
     assert curves.keys() == FITTED.keys()
+    # The two fixed times trade against each other, so CPUs stop at other numbers that give the same times.
+    assert [each.ratio(curves) for each in fitted] == pytest.approx(
+        [x.ratio(FITTED) for x in fitted], rel=0.05
+    )
     for kind, curve in curves.items():
-        assert dataclasses.astuple(curve) == pytest.approx(dataclasses.astuple(FITTED[kind]), abs=0.05)
+        assert (curve.low, curve.high) == pytest.approx((FITTED[kind].low, FITTED[kind].high), rel=0.1)
     assert len(held_out) > 100 and statistics.median(errors(held_out, FITTED)) < 0.25
 
 
