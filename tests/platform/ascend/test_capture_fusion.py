@@ -89,3 +89,10 @@ def test_a_vllm_ascend_without_its_compiler_starts_and_fuses(tmp_path):
         assert server.metric('ascend_compile_steps_total{mode="FULL"}') > 0
     assert len(LaunchLog.read(tmp_path).layer()) == 10
     assert "no torch.compile path" in settings_in(report_in(tmp_path))["mode"][2]
+
+
+@slow
+def test_it_is_off_under_batch_invariance(tmp_path):
+    run = run_engine(tmp_path, "qwen3", {"VLLM_BATCH_INVARIANT": "1"})
+    _, effective, reason = settings_in(run.report)["capture_fusion"]
+    assert effective is False and "VLLM_BATCH_INVARIANT" in reason

@@ -95,7 +95,6 @@ def _serve(folder, model, engine_args):
     [
         ({"options": {"capture_fusion": False}}, None),
         ({"options": {"check": True}}, "check=true"),
-        ({"env": {"VLLM_BATCH_INVARIANT": "1"}}, "VLLM_BATCH_INVARIANT"),
     ],
 )
 def test_it_can_be_off(tmp_path, llama, engine_args, why):
