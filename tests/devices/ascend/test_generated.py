@@ -89,6 +89,7 @@ def test_one_kernel_serves_every_batch_size(simulated):
         assert compiled.launches == [GENERATED]
         names |= set(compiled.kernels)
     assert names == set(unchecked(*attention_prologue()).kernels) and len(names) == 1
+    assert [timing.tokens for timing in compiler.report.timings if timing.rule == "generate"] == [8, 4, 2, 1]
 
 
 def test_a_rows_bits_do_not_depend_on_the_batch(simulated):

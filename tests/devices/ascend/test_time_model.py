@@ -1,5 +1,6 @@
 """The time model against the vendor's measured kernel times."""
 
+import dataclasses
 import statistics
 
 import pytest
@@ -19,7 +20,9 @@ def test_the_curves_in_use_are_the_fit_and_hold_on_the_other_half():
         [x.ratio(FITTED) for x in fitted], rel=0.05
     )
     for kind, curve in curves.items():
-        assert (curve.low, curve.high) == pytest.approx((FITTED[kind].low, FITTED[kind].high), rel=0.1)
+        assert dataclasses.astuple(curve)[2:] == pytest.approx(
+            dataclasses.astuple(FITTED[kind])[2:], abs=0.05
+        )
     assert len(held_out) > 100 and statistics.median(errors(held_out, FITTED)) < 0.25
 
 

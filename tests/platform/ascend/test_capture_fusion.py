@@ -93,6 +93,6 @@ def test_a_vllm_ascend_without_its_compiler_starts_and_fuses(tmp_path):
 
 @slow
 def test_it_is_off_under_batch_invariance(tmp_path):
-    run = run_engine(tmp_path, "qwen3", {"VLLM_BATCH_INVARIANT": "1"})
+    run = run_engine(tmp_path, "qwen3", {"VLLM_BATCH_INVARIANT": "1"}, compilation_config={"mode": 0})
     _, effective, reason = settings_in(run.report)["capture_fusion"]
-    assert effective is False and "VLLM_BATCH_INVARIANT" in reason
+    assert not run.report["remarks"] and effective is False and "VLLM_BATCH_INVARIANT" in reason
