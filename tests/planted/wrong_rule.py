@@ -2,8 +2,8 @@
 
 from ascend_compile.devices.host import kernels
 
-_gated = kernels.gated
-kernels.gated = lambda gate, up, activation: _gated(up, gate, activation)
+_combine = kernels.combine
+kernels.combine = lambda a, b, *how: _combine(b, a, *how)
 
 
 class Extension:

@@ -14,7 +14,7 @@ from ascend_compile.devices.host import lowerings
 from ascend_compile.devices.host.build import library
 from ascend_compile.devices.host.graph import HostPool
 from ascend_compile.devices.host.memory import Arena
-from ascend_compile.devices.host.native import panel_width
+from ascend_compile.devices.host.native import constant
 from ascend_compile.graph_capture.derived import TorchVersions
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import declared_in
@@ -67,7 +67,7 @@ class HostDevice(Device):
         return {
             "device": self.name,
             "availability of the C kernels": library() is not None,
-            "vector width": panel_width(),
+            "vector width": constant("panel_width"),
             "VLLM_BATCH_INVARIANT": self.batch_invariant,
         }
 

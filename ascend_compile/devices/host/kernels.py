@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ascend_compile.devices.host.native import is_rowwise, launch, multiplies_pairs, panel_width
+from ascend_compile.devices.host.native import constant, is_rowwise, launch
 from ascend_compile.fx.sizes import static
 
-_ACTIVATIONS = ("silu", "none", "tanh")
+_COMBINATIONS = ("silu", "none", "tanh", "scale_add")
 """As csrc/rowwise.c numbers them. GELU goes by its `approximate`."""
 _MOST_ROWS_TO_BEAT_TORCH = 32
 
@@ -63,9 +63,10 @@ def add_rms_norm(
 
 
 @_kernel(_like)
-def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    y = _like(gate)
-    launch("gated", [_rowwise(y)], [_rowwise(gate), _rowwise(up)], [_ACTIVATIONS.index(activation)], [])
+def combine(a: Tensor, b: Tensor, how: str, scale: float = 1.0) -> Tensor:
+    """`a * scale + b`, or the activation `how` of a, times b."""
+    y = _like(a)
+    launch("combine", [_rowwise(y)], [_rowwise(a), _rowwise(b)], [_COMBINATIONS.index(how)], [scale])
     return y
 
 
@@ -90,7 +91,7 @@ def rope_lookup(x: Tensor, positions: Tensor, table: Tensor, head_size: int, int
 
 
 def _in_pairs(x: Tensor) -> bool:
-    return x.dtype == torch.bfloat16 and x.shape[-1] % 2 == 0 and multiplies_pairs()
+    return x.dtype == torch.bfloat16 and x.shape[-1] % 2 == 0 and bool(constant("multiplies_pairs"))
 
 
 def _torch_is_faster(x: Tensor, is_packed: bool) -> bool:
@@ -127,12 +128,10 @@ def packed_linear(x: Tensor, weight: Tensor, packed: Tensor, bias: Tensor | None
     return _multiply("packed_linear", x, weight, packed, bias, any_rows)
 
 
-@_kernel(
-    lambda weight: weight.new_empty(-(-weight.shape[0] // panel_width()), weight.shape[1], panel_width())
-)
+@_kernel(lambda w: w.new_empty(-(-w.shape[0] // (width := constant("panel_width"))), w.shape[1], width))
 def pack(weight: Tensor) -> Tensor:
     """The layout that csrc/matmul.c's `panel_tile` reads."""
-    width, inner = panel_width(), weight.shape[1]
+    width, inner = constant("panel_width"), weight.shape[1]
     if spare := -len(weight) % width:
         weight = F.pad(weight, (0, 0, 0, spare))
     if weight.dtype == torch.float32:

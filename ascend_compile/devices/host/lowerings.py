@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ascend_compile import ops
@@ -49,17 +48,17 @@ def add_rms_norm(bias: None, **args: Any) -> Results:
 
 @_c_kernel(ops.swiglu, ["x", "up"])
 def swiglu(x: Tensor, up: Tensor | None) -> Results:
-    return (kernels.gated(*gate_and_up(x, up), "silu"),)
+    return (kernels.combine(*gate_and_up(x, up), "silu"),)
 
 
 @_c_kernel(ops.geglu, ["x", "up"])
 def geglu(x: Tensor, up: Tensor | None, approximate: str) -> Results:
-    return (kernels.gated(*gate_and_up(x, up), approximate),)
+    return (kernels.combine(*gate_and_up(x, up), approximate),)
 
 
 @_c_kernel(ops.scale_add, ["x", "y"])
 def scale_add(x: Tensor, y: Tensor, scale: float) -> Results:
-    return (torch.add(y, x, alpha=scale),)
+    return (kernels.combine(x, y, "scale_add", scale),)
 
 
 @_c_kernel(ops.rope, ["x", "cos", "sin"])

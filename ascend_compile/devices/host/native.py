@@ -86,16 +86,9 @@ class Batch:
             raise IndexError("a position or a KV cache slot is out of range")
 
 
-def panel_width() -> int:
-    """How many of a packed weight's rows are interleaved, for this processor's vectors."""
-    loaded = library()
-    return ctypes.c_int64.in_dll(loaded, "panel_width").value if loaded else 0
-
-
-def multiplies_pairs() -> bool:
-    """Whether this processor multiplies two bf16 values in each lane."""
-    loaded = library()
-    return bool(loaded and ctypes.c_int64.in_dll(loaded, "multiplies_pairs").value)
+def constant(name: str) -> int:
+    """A fact about this processor that the C kernels export, or 0 if they could not be built."""
+    return ctypes.c_int64.in_dll(loaded, name).value if (loaded := library()) else 0
 
 
 OPS.impl("launch", lambda *args: Batch([encode(*args)])(), "CPU")

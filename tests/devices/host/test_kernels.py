@@ -185,6 +185,20 @@ def test_slot_minus_one_is_no_slot_and_zero_is_a_real_one(write):
     assert cache.sum((2, 3)).flatten().tolist() == [4, 0, 0, 0, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize(
+    "kernel", [k for k in DEVICE.kernels if k.op is not ops.packed_linear], ids=lambda kernel: kernel.name
+)
+def test_a_kernel_replays_with_no_return_to_torch(kernel):
+    """`packed_linear` needs a compilation to take its packing out of the graph."""
+    args = kernel.op.bind(**layouts(kernel.op, 3, 8, 5, torch.bfloat16))
+    args |= {name: torch.ones(x.shape, dtype=x.dtype) for name, x in args.items() if isinstance(x, Layout)}
+    with DEVICE.new_pool().capture() as graph:
+        kernel.run(**args)
+    with torch.profiler.profile() as profile:
+        graph.replay()
+    assert [event.name for event in profile.events()] == []
+
+
 def test_an_index_out_of_range_is_an_error():
     with pytest.raises(IndexError):
         attention.write_kv(
@@ -195,7 +209,7 @@ def test_an_index_out_of_range_is_an_error():
 
 
 def test_a_wrong_kernel_fails_its_self_check_and_is_not_used(trial, monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "gated", lambda gate, up, activation: gate * up)
+    monkeypatch.setattr(kernels, "combine", lambda gate, up, how: gate * up)
     outcome = trial(Block(), *torch.randn(2, 3, 64).unbind())
     assert (
         "host::swiglu failed its self-check" in outcome.why("swiglu") and "Rule swiglu is off" in caplog.text

@@ -49,17 +49,20 @@ INLINE float normal_cdf(float x) {
     return x < 0 ? tail : 1 - tail;
 }
 
-enum { SILU, GELU, GELU_TANH };
+enum { SILU, GELU, GELU_TANH, SCALE_ADD };
 
-void gated(Launch *l) {
-    const Tensor *y = &l->t[0], *gate = &l->t[1], *up = &l->t[2];
-    const i64 n = width(y), activation = l->ints[0];
+void combine(Launch *l) {
+    const Tensor *y = &l->t[0], *first = &l->t[1], *second = &l->t[2];
+    const i64 n = width(y), how = l->ints[0];
+    const float scale = l->floats[0];
     float *g = scratch(2 * n), *u = g + n;
     EACH_ROW(r, y) {
-        load(g, gate, r), load(u, up, r);
-        if (activation == SILU)
+        load(g, first, r), load(u, second, r);
+        if (how == SCALE_ADD)
+            for (i64 i = 0; i < n; i++) u[i] += g[i] * scale;
+        else if (how == SILU)
             for (i64 i = 0; i < n; i++) u[i] *= g[i] / (1 + fast_exp(-g[i]));
-        else if (activation == GELU)
+        else if (how == GELU)
             for (i64 i = 0; i < n; i++) u[i] *= g[i] * normal_cdf(g[i]);
         else
             for (i64 i = 0; i < n; i++) u[i] *= g[i] / (1 + fast_exp(-1.59576912f * (g[i] + 0.044715f * g[i] * g[i] * g[i])));

@@ -3,7 +3,7 @@
 
 #include "common.h"
 
-const i64 panel_width = 2 * LANES;
+const i64 panel_width = 2 * LANES; /* how many of a packed weight's rows are interleaved */
 
 float *scratch(i64 count) {
     static __thread float *memory;
