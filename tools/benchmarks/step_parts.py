@@ -17,7 +17,7 @@ REQUESTS, STEPS, INTERVAL = 10, 100, 1e-3
 OWNERS = {
     "/ascend_compile/platform/host/": "ours: NumPy for vLLM's Triton kernels, and attention metadata",
     "/ascend_compile/devices/host/": "ours: launching the graph and the LM head",
-    "/ascend_compile/": "ours: replay safety",
+    "/ascend_compile/": "ours: the rest, such as replay safety",
     "/vllm/": "vLLM's scheduler, runner and sampler",
 }
 
