@@ -30,12 +30,13 @@ def test_every_host_kernel_passes():
 
 
 def test_a_wrong_kernel_is_a_finding(doctor, monkeypatch):
-    monkeypatch.setattr(kernels, "gated", lambda gate, up, activation: gate * up)
+    monkeypatch.setattr(kernels, "combine", lambda a, b, *how: a * b)
     status, out, _ = doctor()
     assert status == 1
     assert [line.split()[0] for line in out.splitlines() if line.split()[1:2] == ["failed"]] == [
         "host::swiglu",
         "host::geglu",
+        "host::scale_add",
     ]
 
 
