@@ -80,17 +80,31 @@ class Cache:
 
     def load_timings(self, key: str) -> list[Timing] | None:
         """What an earlier self-check measured of a kernel that gave right results; None if there was none."""
-        if not os.path.exists(path := self._folder / f"verdict-{key}.json"):  # noqa: PTH110  (never raises)
-            return None
-        try:
-            return as_type(list[Timing], read_versioned(path, "verdict", FORMAT).get("timings"), str(path))
-        except InputError as error:
-            logger.warning("Checking a kernel again, because %s", error)
-            return None
+        return self._load_verdict(key, "timings", list[Timing])
 
     def store_timings(self, key: str, timings: list[Timing]) -> None:
         content = {"format": FORMAT, "timings": list(map(dataclasses.asdict, timings))}
         self._write(self._folder / f"verdict-{key}.json", content)
+
+    def load_fault(self, key: str) -> str | None:
+        """How a kernel stopped an earlier start, if it did."""
+        fault = self._load_verdict(key, "fault", str)
+        return (
+            fault
+            and f"{fault}, at an earlier start. Delete {self._folder / f'verdict-{key}.json'} to try it again"
+        )
+
+    def store_fault(self, key: str, fault: str) -> None:
+        self._write(self._folder / f"verdict-{key}.json", {"format": FORMAT, "fault": fault})
+
+    def _load_verdict(self, key: str, field: str, kind: type[T]) -> T | None:
+        if not os.path.exists(path := self._folder / f"verdict-{key}.json"):  # noqa: PTH110  (never raises)
+            return None
+        try:
+            return as_type(kind, read_versioned(path, "verdict", FORMAT).get(field), str(path))
+        except InputError as error:
+            logger.warning("Checking a kernel again, because %s", error)
+            return None
 
     def _remember(self, factors: Mapping[str, Any]) -> None:
         record = {"format": FORMAT, "factors": factors, "context": self._context}

@@ -10,9 +10,11 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ascend_compile.backend import leftovers
-from ascend_compile.backend.compiler import Compiler, Program
-from ascend_compile.backend.pipeline import PassCrash
+from ascend_compile.backend.compiler import Compiler
+from ascend_compile.backend.crash import CompilerError
+from ascend_compile.backend.program import Program
 from ascend_compile.backend.segment_job import SegmentJob, source_of
+from ascend_compile.backend.setbacks import differs
 from ascend_compile.backend.trust import treatment_on
 from ascend_compile.devices.self_check import Agree, alone
 from ascend_compile.fx.nodes import is_model_code
@@ -67,6 +69,7 @@ class CaptureFuser:
         self._device, self._report = compiler.device.torch_device, compiler.report
         self._treatment = treatment_on(compiler.device)
         self._programs: dict[tuple[Segment, tuple[int, int]], Program] = {}
+        self._counted: set[Program] = set()
         self._described: set[Program] = set()
         self._leftovers: dict[int, list[Leftover]] = {}
         """For each model, by its id, those of the graphs that were planned last."""
@@ -109,7 +112,7 @@ class CaptureFuser:
             for i in *family.rehearsed, *family.between:
                 guides[forwards[i]] = functools.partial(self._guide_capture, plans, family, i, tokens[i])
             for record in family.rehearsed.values():
-                self._fold(plans, record)
+                self._pack(plans, record)
         return guides
 
     def can_add_to_dynamo(self, what: str, forward: Forward) -> bool:
@@ -137,23 +140,33 @@ class CaptureFuser:
 
     def _ranks_agree(self, what: str, choice: Any) -> bool:
         """Every run of a forward may hold collectives, so the ranks must choose the same runs."""
-        differ = self._agree(None if self._agree(repr(choice)) == repr(choice) else "differ")
+        differ = differs(self._agree, choice)
         if differ:
             self.refuse(what, None, "the ranks' rehearsals differ, so they could not be checked together")
         return not differ
 
     def _compile(self, record: Record, sizes: tuple[int, int]) -> tuple[_Plans | None, str | None]:
-        compiler = self._compiler
-        moves_buffers = "forward_copies" in compiler.rules or "dead_fills" in compiler.rules
-        with self._report.timed("reading the rehearsal"):
-            script = write_script(record, moves_buffers, shares_work="repeated_work" in compiler.rules)
+        compiler, scripts = self._compiler, list[Script]()
+
+        def attempt() -> list[Program]:
+            self._programs = {key: each for key, each in self._programs.items() if not each.is_withdrawn}
+            scripts.append(self._script(record))
+            return [self._program(part, record.tokens, sizes) for part in scripts[-1].parts]
+
         try:
-            programs = [self._program(part, record.tokens, sizes) for part in script.parts]
-        except PassCrash as crash:
-            logger.exception("The pass %s crashed", crash.name)
-            return None, f"the pass {crash.name} crashed with {crash.__cause__!r}"
+            programs = compiler.together(attempt)
+        except CompilerError as error:
+            return None, str(error)
+        self._report.segments += len({*programs} - self._counted)
+        self._counted.update(programs)
         stand_ins = StandIns(self._device, {value.dtype for value in record.values}, compiler.device.forbid)
-        return _Plans(record, script, programs, stand_ins), None
+        return _Plans(record, scripts[-1], programs, stand_ins), None
+
+    def _script(self, record: Record) -> Script:
+        rules = self._compiler.rules
+        moves_buffers = "forward_copies" in rules or "dead_fills" in rules
+        with self._report.timed("reading the rehearsal"):
+            return write_script(record, moves_buffers, shares_work="repeated_work" in rules)
 
     def _program(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> Program:
         """A segment whose sizes follow the batch is compiled for all `sizes`, and any other for its one."""
@@ -169,13 +182,12 @@ class CaptureFuser:
                     return program
             job = SegmentJob.of(part.segment, part.origins, self._device, key[1])
             self._programs[key] = self._compiler.compile_segment(job)
-            self._report.segments += 1
         return self._programs[key]
 
-    def _fold(self, plans: _Plans, record: Record) -> None:
-        """Derives from this size's weights now. Inside the capture that work would only be recorded."""
+    def _pack(self, plans: _Plans, record: Record) -> None:
+        """Packs this size's weights now. Inside the capture that work would only be recorded."""
         for part, program in zip(plans.script.parts, plans.programs, strict=True):
-            program.folded([None, *map(record.weights.get, part.inputs)])
+            program.packed([None, *map(record.weights.get, part.inputs)])
 
     def _guide_capture(self, plans: _Plans, family: Family, position: int, tokens: int) -> Guided:
         guided = self._guided(plans, family.rehearsed.get(position) or family.predicted(tokens))
@@ -192,7 +204,7 @@ class CaptureFuser:
 
     def _try(self, plans: _Plans, record: Record, forward: Forward) -> str | None:
         """Runs the plans once before they are captured, and under the self-check compares them."""
-        self._fold(plans, record)
+        self._pack(plans, record)
         if not self._compiler.options.self_check:
             return self._run(forward, self._guided(plans, record))
         errors: dict[int, float] | None = None

@@ -2,19 +2,17 @@
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Interpreter, Node
 
 from ascend_compile.backend.generated_checks import as_kernel
 from ascend_compile.backend.kernel_checks import Case, KernelCheck
 from ascend_compile.cache import Cache, digest
 from ascend_compile.devices.base import Device
-from ascend_compile.devices.self_check import Agree, StepFailed, Trial
+from ascend_compile.devices.self_check import RESTART, Agree, DeviceFault, StepFailed, Trial, alone
 from ascend_compile.fx import codec
-from ascend_compile.fx.nodes import placeholders
 from ascend_compile.ops import Args, Results
 from ascend_compile.report import Report, Timing
 
@@ -29,13 +27,22 @@ _CALLS_IN_A_SMALL_GRAPH = 8
 class Checker:
     """Tries each kernel once. The costly part of a passed check is stored, so that restarts choose alike."""
 
-    def __init__(self, device: Device, report: Report, cache: Cache | None, agree: Agree) -> None:
-        self._device, self._report, self._cache, self._agree = device, report, cache, agree
+    def __init__(
+        self, device: Device, report: Report, cache: Cache | None, agree: Agree, rejected: dict[str, str]
+    ) -> None:
+        """It adds to `rejected` the kernels that may not be used, and why.
+
+        Only a kernel that holds a collective is tried in step with the other ranks, through `agree`.
+        """
+        self._device, self._report, self._cache = device, report, cache
+        self._agree, self.rejected = agree, rejected
         self._passed: set[str] = set()
         self._generated: dict[str, set[int]] = {}
         """The batches at which each generated kernel has passed."""
-        self.rejected: dict[str, str] = {}
-        """The kernels that may not be used, and why."""
+
+    def untried(self, checks: Sequence[KernelCheck], factors: Mapping[str, Any]) -> list[KernelCheck]:
+        keyed = {digest([check.to_json(), factors]): check for check in checks}
+        return [check for key, check in keyed.items() if key not in self._passed]
 
     def check(self, check: KernelCheck, factors: Mapping[str, Any]) -> None:
         """Tries one kernel, unless it has a verdict. `factors` is whatever else can change that verdict."""
@@ -45,18 +52,27 @@ class Checker:
             return
         listed = (kernel for kernel in self._device.kernels if kernel.name == check.kernel)
         kernel = as_kernel(check) if check.generated else next(listed)
-        # Dynamo may have left its tracing context active, in which ops would not really run.
-        with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
-            failure = self._failure(
-                Trial(self._device, check.rule, kernel, check.repeats, self._agree), check, key
-            )
+        agree = self._agree if check.is_collective else alone
+        trial, fault_key = (
+            Trial(self._device, check.rule, kernel, check.repeats, agree),
+            digest([kernel.name, factors]),
+        )
+        failure = agree(self._cache.load_fault(fault_key) if self._cache else None)
+        try:
+            # Dynamo may have left its tracing context active, in which ops would not really run.
+            with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
+                failure = failure or self._failure(trial, check, key)
+        except DeviceFault as fault:  # this process is lost, but a restart need not be
+            if self._cache:
+                self._cache.store_fault(fault_key, str(fault).partition(RESTART)[0])
+            raise
         if failure:
             logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure)
             self.rejected[check.kernel] = failure
         else:
             self._passed.add(key)
             if check.generated:
-                self._generated.setdefault(check.kernel, set()).update(_batches(check))
+                self._generated.setdefault(check.kernel, set()).update(check.batches)
 
     def _has_covered(self, check: KernelCheck) -> bool:
         """A generated kernel's name fixes its shapes, so only a new extreme of batch can change its verdict.
@@ -65,7 +81,7 @@ class Checker:
         """
         if not (passed := self._generated.get(check.kernel)):
             return False
-        return self._device.batch_invariant or all(min(passed) <= n <= max(passed) for n in _batches(check))
+        return self._device.batch_invariant or all(min(passed) <= n <= max(passed) for n in check.batches)
 
     def _failure(self, trial: Trial, check: KernelCheck, key: str) -> str | None:
         first, *others = check.cases
@@ -76,7 +92,7 @@ class Checker:
         except StepFailed as cause:
             return f"{check.kernel} has no self-check, because the nodes that it replaces failed: {cause}"
         timings = self._cache.load_timings(key) if self._cache else None
-        if self._agree("some rank has no verdict stored" if timings is None else None) or timings is None:
+        if trial.agree("some rank has no verdict stored" if timings is None else None) or timings is None:
             for case in others:
                 try:
                     if failure := _compare(trial, case):
@@ -91,11 +107,7 @@ class Checker:
                 self._cache.store_timings(key, timings)
         self._report.timings += timings
         allowed = 1 if check.generated else _CLEARLY_SLOWER
-        return self._agree(next(filter(None, (_slowness(timing, allowed) for timing in timings)), None))
-
-
-def _batches(check: KernelCheck) -> list[int]:
-    return [case.tokens or 0 for case in check.cases]
+        return trial.agree(next(filter(None, (_slowness(timing, allowed) for timing in timings)), None))
 
 
 def _compare(trial: Trial, case: Case, loud: bool = False) -> str | None:
@@ -109,9 +121,7 @@ def _compare(trial: Trial, case: Case, loud: bool = False) -> str | None:
 def _time(trial: Trial, check: KernelCheck, case: Case) -> Timing | None:
     if not case.replacement:
         return None
-    contenders = [
-        functools.partial(_step_of, graph, check.weights) for graph in (case.replacement, case.original)
-    ]
+    contenders = [functools.partial(_step_of, graph) for graph in (case.replacement, case.original)]
     is_small = case is check.cases[0] or (case.tokens or 0) <= _SMALL_BATCH
     try:
         times = trial.time(case.layouts, contenders, _CALLS_IN_A_SMALL_GRAPH if is_small else 1)
@@ -123,22 +133,8 @@ def _time(trial: Trial, check: KernelCheck, case: Case) -> Timing | None:
     return Timing(check.rule, check.kernel, case.tokens, *times)
 
 
-def _step_of(encoded: list[Any], weights: Collection[str], args: Args) -> Callable[[], Any]:
-    """The graph as a step runs it: without the work that depends on weights alone."""
-    module, tensors = codec.decode(encoded), _tensors(args)
-    inputs = dict(zip(placeholders(module.graph), tensors.items(), strict=True))
-    interpreter = Interpreter(module)
-    folded: dict[Node, Any] = {node: value for node, (name, value) in inputs.items() if name in weights}
-    interpreter.env = folded
-    for node in module.graph.nodes:
-        if (
-            node.op == "call_function"
-            and node.all_input_nodes
-            and all(n in folded for n in node.all_input_nodes)
-        ):
-            folded[node] = interpreter.run_node(node)
-    known = {node: value for node, (_, value) in inputs.items()} | folded
-    return lambda: interpreter.run(initial_env=dict(known))
+def _step_of(encoded: list[Any], args: Args) -> Callable[[], Any]:
+    return functools.partial(codec.decode(encoded).forward, *_tensors(args).values())
 
 
 def _slowness(timing: Timing, allowed: float) -> str | None:

@@ -16,9 +16,8 @@ class Compilation:
     """One compiled graph, with what the report, the self-check and a replay need to know of it."""
 
     module: GraphModule
-    """Takes the graph's inputs, and then one for each fold."""
-    folds: list[tuple[int, list[Any]]] = field(default_factory=list)
-    """The position of a weight, and the encoded graph that derives a value from it."""
+    """Takes the graph's inputs, and then a packed copy of each that `packed` lists."""
+    packed: list[int] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     checks: list[KernelCheck] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
@@ -30,6 +29,8 @@ class Compilation:
     unchanged: bool = False
     """Whether `module` is Dynamo's own graph."""
     history: History | None = None
+    collectives: list[str] = field(default_factory=list)
+    """Its kernels that hold a collective, in order. Every rank must launch the same."""
 
     @classmethod
     def leaving_unchanged(cls, dynamo: GraphModule, reason: str) -> "Compilation":

@@ -12,50 +12,35 @@ from torch.fx import Graph
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.checker import Checker
 from ascend_compile.backend.compilation import Compilation
-from ascend_compile.backend.crash import save_crash
+from ascend_compile.backend.crash import CompilerError, save_crash
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
 from ascend_compile.backend.kernel_checks import KernelCheck
-from ascend_compile.backend.pipeline import PassCrash, Pipeline
+from ascend_compile.backend.pipeline import CUSTOM_PASS, PassCrash, Pipeline
+from ascend_compile.backend.program import Program
 from ascend_compile.backend.segment_job import SegmentJob
+from ascend_compile.backend.setbacks import Setbacks, differs
 from ascend_compile.cache import Cache, digest, source_digest
 from ascend_compile.devices.base import Device
-from ascend_compile.devices.self_check import Agree, alone
+from ascend_compile.devices.self_check import Agree, DeviceFault, alone
 from ascend_compile.fx import codec
 from ascend_compile.fx.admission import Untraceable, admit
 from ascend_compile.fx.fingerprint import Unidentifiable, fingerprint
-from ascend_compile.graph_capture.derived import DerivedWeights
 from ascend_compile.options import Options
 from ascend_compile.passes.rule import Gate
-from ascend_compile.report import CacheStatus, Report
+from ascend_compile.report import CacheStatus, Remark, Report
 
 logger = logging.getLogger(__name__)
 
-
-class Program:
-    """A compilation, ready to run."""
-
-    def __init__(self, job: Any, compilation: Compilation, derived: DerivedWeights) -> None:
-        self.job, self._derived = job, derived
-        self.use(compilation)
-
-    def use(self, compilation: Compilation) -> None:
-        self.compilation = compilation
-        self.run: Callable[..., Any] = compilation.module.forward
-        self._folds = [(i, digest(recipe), _runnable(recipe)) for i, recipe in compilation.folds]
-
-    def folded(self, args: Sequence[Any]) -> list[torch.Tensor]:
-        return [self._derived.get(args[i], name, recipe) for i, name, recipe in self._folds]
-
-    def fake_folded(self, fakes: Sequence[Any]) -> list[torch.Tensor]:
-        return [recipe(fakes[i]) for i, _, recipe in self._folds]
-
-    def __call__(self, *args: Any) -> Any:
-        return self.run(*args, *self.folded(args))
+_GENERATING = {"generate", "fold_weights"}
 
 
 class Compiler:
-    """Turns the Dynamo graphs of one model into programs, and records what became of each."""
+    """Turns the graphs of one model into programs, and records what became of each.
+
+    A failure of ours never stops the model. A pass that crashes and a kernel that fails its check are left
+    out from then on, and a graph that still cannot be compiled runs as it is.
+    """
 
     def __init__(
         self,
@@ -68,41 +53,45 @@ class Compiler:
         agree: Agree = alone,
         dump: Dump | None = None,
     ) -> None:
-        """`rules` overrides the level's. `agree` turns this rank's self-check failure into any rank's."""
-        self.options, self.device, self.report, self.cache = options, device, report, cache
-        self.dump, self.derived = dump, DerivedWeights(device.weight_versions, device.keep)
-        self.rules = enabled_rules(options) if rules is None else rules
-        self._factors, self._checker = factors or {}, Checker(device, report, cache, agree)
+        """`rules` overrides the level's. `agree` spans the ranks that compile together."""
+        self.options, self.device, self.report, self.cache, self.dump = options, device, report, cache, dump
+        self._chosen = enabled_rules(options) if rules is None else set(rules)
+        self._factors, self._agree, self._setbacks = factors or {}, agree, Setbacks()
+        self._checker = Checker(device, report, cache, agree, self._setbacks.kernels)
         self._programs: dict[str, Program] = {}
+        self._in_use: dict[Program, None] = {}
         self._uncached: str | None = None
         self._checks: list[KernelCheck] = []
+        self._reported_crashes: set[str] = set()
+
+    @property
+    def rules(self) -> set[str]:
+        return self._chosen - self._setbacks.passes.keys()
 
     def verdicts(self) -> list[tuple[KernelCheck, str | None]]:
         """Each self-check so far, and why its kernel was turned off, if it was."""
-        return [(check, self._checker.rejected.get(check.kernel)) for check in self._checks]
+        return [(check, self._setbacks.kernels.get(check.kernel)) for check in self._checks]
 
     def compile(self, job: Job, extra_pass: Callable[[Graph], None] | None = None) -> Program:
-        start = time.process_time()
-        piece = self.report.pieces
+        """Compiles one of Dynamo's graphs. All ranks must call this together."""
+        start, piece = time.process_time(), self.report.pieces
         try:
-            key = digest(
-                [
-                    fingerprint(job.dynamo, job.inputs),
-                    sorted(job.weights),
-                    sorted(job.attributes),
-                    job.tokens,
-                    job.exact_results,
-                ]
-            )
+            inputs = sorted(job.weights), sorted(job.attributes)
+            key = digest([fingerprint(job.dynamo, job.inputs), *inputs, job.tokens, job.exact_results])
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
-        if key not in self._programs:
-            program = Program(
-                job, self._checked(lambda: self._load_or_build(job, key, extra_pass)), self.derived
-            )
-            self._programs[key or f"piece {piece}"] = program
-        else:
-            program = self._programs[key]
+
+        def attempt() -> list[Program]:
+            name = key or f"piece {piece}"
+            if name not in self._programs or self._programs[name].is_withdrawn:
+                self._programs[name] = self._program(job, lambda: self._load_or_build(job, key, extra_pass))
+            return [self._programs[name]]
+
+        try:
+            (program,) = self.together(attempt)
+        except CompilerError as error:
+            program = Program(job, self._unchanged(job, str(error)), (), None)
+        self._in_use[program] = None
         self._record(program.compilation, piece, job)
         if self.dump and program.compilation.history:
             with self.report.timed("this dump"):
@@ -111,44 +100,129 @@ class Compiler:
         return program
 
     def compile_segment(self, job: SegmentJob) -> Program:
-        """Compiles a segment of a rehearsed forward. Nothing is stored. Raises PassCrash."""
+        """Compiles a segment of a rehearsed forward, inside `together`. Nothing is stored."""
 
         def build() -> Compilation:
             with job.traced(self.report) as traced:
                 return self._pipeline(keeps_history=bool(self.dump)).optimise(traced)
 
         start = time.process_time()
-        program = Program(job, self._checked(build), self.derived)
+        program = self._program(job, build)
         self.report.compile_cpu_seconds += time.process_time() - start
         return program
+
+    def together(self, attempt: Callable[[], list[Program]]) -> list[Program]:
+        """Has each rank compile its own graphs, again and again until none uses what another has given up.
+
+        The ranks' graphs may differ in any way, so they talk only here, between attempts. If one cannot
+        compile at all, each raises the same CompilerError or DeviceFault.
+        """
+        while True:
+            programs = self._on_every_rank(attempt)
+            self._check_collectives(programs)
+            news, rules = self._setbacks.share(self._agree), self.rules
+            for program in programs:
+                compilation = program.compilation
+                program.is_withdrawn = (
+                    program.rules != rules
+                    or any(check.kernel in news for check in compilation.checks)
+                    or any(kernel in self._setbacks.kernels for kernel in compilation.collectives)
+                )
+            if not self._agree("again" if any(program.is_withdrawn for program in programs) else None):
+                self._report_crashes()
+                return programs
 
     def recompile(self, gate: Gate) -> list[Job]:
         """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
         pipeline = self._pipeline(gate=gate)
-        programs = [program for program in self._programs.values() if not program.compilation.unchanged]
+        programs = [program for program in self._in_use if not program.compilation.unchanged]
         for program in programs:
             with program.job.traced(self.report) as traced:
                 program.use(pipeline.optimise(traced))
         return [program.job for program in programs]
 
+    def _on_every_rank(self, attempt: Callable[[], list[Program]]) -> list[Program]:
+        programs, fault, failure = [], None, None
+        try:
+            programs = attempt()
+        except DeviceFault as error:
+            fault = str(error)
+        except CompilerError as error:
+            failure = str(error)
+        except PassCrash as crash:  # the user's own pass, without which the model may not be right
+            raise crash.__cause__ or crash from None
+        except Exception as error:
+            failure = self._save_crash(error, {})
+        if self._agree(fault or failure):
+            if fault := self._agree(fault):
+                raise DeviceFault(fault)
+            raise CompilerError(self._agree(failure))
+        return programs
+
+    def _check_collectives(self, programs: Sequence[Program]) -> None:
+        """A kernel that holds a collective runs on all ranks at once, in its check as in the model."""
+        kernels = [kernel for program in programs for kernel in program.compilation.collectives]
+        checks = [check for program in programs for check in program.compilation.checks]
+        checks = self._checker.untried([each for each in checks if each.is_collective], self._software())
+        if differs(self._agree, (kernels, [(each.kernel, each.batches) for each in checks])):
+            for kernel in sorted({*kernels} - self._setbacks.kernels.keys()):
+                self._setbacks.kernels[kernel] = f"{kernel} must run on all ranks, and their graphs differ"
+                logger.warning("A fusion is off, because %s", self._setbacks.kernels[kernel])
+        else:
+            self._self_check(checks)
+
     def _pipeline(self, **how: Any) -> Pipeline:
-        rejected = self._checker.rejected
+        rejected = self._setbacks.kernels
         return Pipeline(self.device, self.rules, self.options.self_check, self.report, rejected, **how)
 
-    def _checked(self, build: Callable[[], Compilation]) -> Compilation:
+    def _program(self, job: Job | SegmentJob, build: Callable[[], Compilation]) -> Program:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
         while True:
-            rejected = len(self._checker.rejected)
-            compilation = build()
-            self._self_check(compilation)
-            if len(self._checker.rejected) == rejected:
-                return compilation
+            rejected = len(self._setbacks.kernels)
+            try:
+                compilation = build()
+                self._self_check([check for check in compilation.checks if not check.is_collective])
+            except DeviceFault:
+                raise
+            except Exception as error:
+                self._give_up(error, job)
+                continue
+            if len(self._setbacks.kernels) == rejected:
+                return Program(job, compilation, self.rules, self.device.packed)
 
-    def _self_check(self, compilation: Compilation) -> None:
-        self._checks += compilation.checks
-        for check in compilation.checks:
+    def _give_up(self, error: Exception, job: Job | SegmentJob) -> None:
+        """Leaves out the pass that crashed, or raises CompilerError if no compilation can do without it."""
+        name = error.name if isinstance(error, PassCrash) else None
+        if name == CUSTOM_PASS:
+            raise error
+        what = self._save_crash(error, job.sources())
+        if name not in self.rules:
+            raise CompilerError(what) from error
+        logger.warning("Going on without %s, because %s", name, what)
+        self._setbacks.passes[name] = what
+
+    def _save_crash(self, error: Exception, sources: Mapping[str, str]) -> str:
+        context = {"device": self.device.name, "rules": sorted(self.rules), **self._factors}
+        return save_crash(error, sources, self.options, context)
+
+    def _report_crashes(self) -> None:
+        for name in sorted(self._setbacks.passes.keys() - self._reported_crashes):
+            advice = f"Send us that folder. The option disable={name} leaves the pass out from the start."
+            self.report.remarks.append(
+                Remark(name, "missed", self._setbacks.passes[name], None, advice=advice)
+            )
+            self._reported_crashes.add(name)
+
+    def _self_check(self, checks: Sequence[KernelCheck]) -> None:
+        self._checks += checks
+        for check in checks:
             with self.report.timed("the self-check"):
                 self._checker.check(check, self._software())
+
+    def _unchanged(self, job: Job, reason: str) -> Compilation:
+        logger.warning("A graph runs unchanged, because %s", reason)
+        self._uncached = "a graph runs unchanged"
+        return Compilation.leaving_unchanged(job.dynamo, reason)
 
     def _load_or_build(
         self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None
@@ -165,13 +239,8 @@ class Compiler:
                 return stored
             with job.traced(self.report) as traced:
                 compilation = pipeline.optimise(traced)
-        except PassCrash as crash:
-            context = {"device": self.device.name, "rules": sorted(self.rules), **self._factors}
-            raise save_crash(crash, job, self.options, context) from crash.__cause__
         except Untraceable as obstacle:
-            logger.warning("A graph runs unchanged, because %s", obstacle)
-            self._uncached = "a graph runs unchanged"
-            return Compilation.leaving_unchanged(job.dynamo, str(obstacle))
+            return self._unchanged(job, str(obstacle))
         if self.cache and key:
             try:
                 self.cache.store(key, factors, compilation.to_json())
@@ -184,7 +253,7 @@ class Compiler:
         return {
             **{name: value for name, value in options.items() if not name.endswith("_dir")},
             **self._software(),
-            **{f"the self-check verdict of {kernel}": "failed" for kernel in self._checker.rejected},
+            **{f"the self-check verdict of {kernel}": "failed" for kernel in self._setbacks.kernels},
             "the set of rules": sorted(self.rules),
         }
 
@@ -194,7 +263,7 @@ class Compiler:
 
     def _record(self, compilation: Compilation, piece: int, job: Job) -> None:
         report = self.report
-        report.pieces, report.distinct_pieces = piece + 1, len(self._programs)
+        report.pieces, report.distinct_pieces = piece + 1, len(self._in_use)
         report.remarks += [
             dataclasses.replace(remark, piece=piece, tokens=job.tokens) for remark in compilation.remarks
         ]
@@ -206,13 +275,9 @@ class Compiler:
             report.cache = self.cache.status
 
 
-def _runnable(recipe: list[Any]) -> Callable[[torch.Tensor], torch.Tensor]:
-    forward = codec.decode(recipe).forward
-    return lambda weight: forward(weight)[0]
-
-
 def enabled_rules(options: Options) -> set[str]:
     by_level = {name for name, level in catalogue().levels.items() if level <= options.level}
     if options.executor == "torchair":  # which has no converter for a generated kernel
-        by_level.discard("generate")
-    return (by_level | options.enable) - options.disable if options.level else set()
+        by_level -= _GENERATING
+    disabled = options.disable | (_GENERATING if "generate" in options.disable else set())
+    return (by_level | options.enable) - disabled if options.level else set()

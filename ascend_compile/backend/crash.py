@@ -1,32 +1,36 @@
-"""What is kept when a pass crashes."""
+"""What is kept when the compiler crashes."""
 
 import json
 import traceback
 import uuid
-from typing import Any
+from collections.abc import Mapping
 
-from ascend_compile.backend.catalogue import catalogue
-from ascend_compile.backend.job import Job
 from ascend_compile.backend.pipeline import PassCrash
 from ascend_compile.files import user_cache_dir, write_atomically
 from ascend_compile.options import Options
 
 
 class CompilerError(RuntimeError):
-    """A pass crashed. The message says where the evidence was saved."""
+    """A graph could not be compiled, on this rank or another. The message says where the evidence is."""
 
 
-def save_crash(crash: PassCrash, job: Job, options: Options, context: dict[str, Any]) -> CompilerError:
-    """The error to raise, which says where the graph and the options went."""
+def save_crash(
+    error: Exception, sources: Mapping[str, str], options: Options, context: Mapping[str, object]
+) -> str:
+    """Saves a folder for a bug report, and says what happened. `sources` are files that show the input."""
+    name, cause = (error.name, error.__cause__) if isinstance(error, PassCrash) else (None, error)
+    facts = {"format": 1, "pass": name, "options": options.as_json(), **context}
+    files = {
+        **sources,
+        **({"graph_at_crash.txt": str(error.graph)} if isinstance(error, PassCrash) else {}),
+        "options.json": json.dumps(facts, indent=1),
+        "traceback.txt": "".join(traceback.format_exception(cause)),
+    }
     folder = (options.dump_dir or user_cache_dir()) / f"crash_{uuid.uuid4().hex[:8]}"
-    facts = {"format": 1, "pass": crash.name, "options": options.as_json(), **context}
     try:
-        write_atomically(folder / "options.json", json.dumps(facts, indent=1))
-        write_atomically(folder / "dynamo_graph.py", job.dynamo.graph.python_code("self", verbose=True).src)
-        write_atomically(folder / "graph_at_crash.txt", str(crash.graph))
-        write_atomically(folder / "traceback.txt", "".join(traceback.format_exception(crash.__cause__)))
-        where = f"The graph and the options are in {folder}."
-    except OSError as error:
-        where = f"The graph could not be saved: {error}."
-    way_round = f" The option disable={crash.name} leaves it out." if crash.name in catalogue().levels else ""
-    return CompilerError(f"The pass {crash.name} crashed with {crash.__cause__!r}. {where}{way_round}")
+        for file, text in files.items():
+            write_atomically(folder / file, text)
+        where = f"The graph and the options are in {folder}"
+    except OSError as failure:
+        where = f"The graph could not be saved: {failure}"
+    return f"{f'the pass {name}' if name else 'the compiler'} crashed with {cause!r}. {where}"

@@ -15,10 +15,10 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ascend_compile import devices
 from ascend_compile.backend.catalogue import catalogue
-from ascend_compile.backend.compiler import Compiler, Program
-from ascend_compile.backend.crash import CompilerError
+from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.job import Job
+from ascend_compile.backend.program import Program
 from ascend_compile.backend.torchair import TorchairError, run_with_torchair
 from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
@@ -96,16 +96,16 @@ class _CompiledFunction:
                 raise  # the device is lost, or the user asked for an executor that cannot run
             except Exception as error:
                 logger.warning("A graph runs unchanged, because compiling it failed: %s", error)
-                cause = error if isinstance(error, CompilerError) else repr(error)
-                self._miss("compile", f"compiling failed. {cause}")
+                self._miss("compile", f"compiling failed with {error!r}")
         self._write_report()
 
     def __call__(self, *args: Any) -> Any:
-        if not self._run or self._writes_to_a_folded_weight(args):
+        if not self._run or self._writes_to_a_packed_weight(args):
             return self._unchanged(*args)
         with self._mode():
-            self._derived.refresh()
-            return self._run(*args, *self._program.folded(args))
+            if self._packed:
+                self._packed.refresh()
+            return self._run(*args, *self._program.packed(args))
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], device: Device) -> None:
         options, nodes = self._options, placeholders(graph.graph)
@@ -115,19 +115,17 @@ class _CompiledFunction:
             return
         fakes = [node.meta.get("example_value", real) for node, real in zip(nodes, inputs, strict=True)]
         state = [i for i, node in enumerate(nodes) if _is_model_state(node, inputs[i])]
-        # Nothing announces a weight update here, and torch's version counter misses some writes.
-        is_trusted = not options.enable.isdisjoint(("fold_weights", "pack_weights"))
-        followed = [i for i in state if is_trusted and _has_version(inputs[i])]
+        weights = [i for i in state if _has_version(inputs[i])]
         compiler = Compiler(options, device, self._report, _cache(graph, fakes, options), dump=self._dump)
-        self._program = compiler.compile(Job(graph, fakes, weights=followed, exact_results=True))
-        self._derived = compiler.derived
+        self._program = compiler.compile(Job(graph, fakes, weights=weights, exact_results=True))
+        self._packed = device.packed
         if not self._program.compilation.unchanged:
             self._run = self._executor(self._program, device, state, fakes)
 
-    def _writes_to_a_folded_weight(self, args: Sequence[Any]) -> bool:
-        """Whether the graph writes to an input that shares memory with a weight that we folded."""
+    def _writes_to_a_packed_weight(self, args: Sequence[Any]) -> bool:
+        """Whether the graph writes to an input that shares memory with a weight that we packed."""
         compilation = self._program.compilation
-        return overlap([args[i] for i in compilation.written], [args[i] for i, _ in compilation.folds])
+        return overlap([args[i] for i in compilation.written], [args[i] for i in compilation.packed])
 
     def _executor(
         self, program: Program, device: Device, state: list[int], fakes: list[Any]
@@ -143,7 +141,7 @@ class _CompiledFunction:
         return Replayer(
             program.run,
             self._pool,
-            weights=[*state, *range(len(fakes), len(fakes) + len(compilation.folds))],
+            weights=[*state, *range(len(fakes), len(fakes) + len(compilation.packed))],
             written=compilation.written,
             on_capture=self._captured,
             on_refusal=lambda reason: self._miss("capture", reason),

@@ -21,6 +21,10 @@ class Job(GraphInfo):
     inputs: Sequence[Any]
     """Dynamo's fake inputs."""
 
+    def sources(self) -> dict[str, str]:
+        """Files that show the job, for a crash folder."""
+        return {"dynamo_graph.py": self.dynamo.graph.python_code("self", verbose=True).src}
+
     @contextlib.contextmanager
     def traced(self, report: Report) -> Iterator[TracedGraph]:
         """The graph's fake values are good only inside the `with` block."""

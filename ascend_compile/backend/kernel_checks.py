@@ -38,10 +38,16 @@ class KernelCheck:
     cases: list[Case]
     """The first is small, and is tried at every start."""
     repeats: dict[str, str]
-    weights: list[str]
-    """The arguments whose own arithmetic is folded, and so takes no time in a step."""
     generated: dict[str, Any] | None = None
     """For a generated kernel, which no device lists: what `generated_checks.as_kernel` needs."""
+
+    @property
+    def batches(self) -> list[int]:
+        return [case.tokens or 0 for case in self.cases]
+
+    @property
+    def is_collective(self) -> bool:
+        return "group" in self.cases[0].layouts
 
     def to_json(self) -> dict[str, Any]:
         cases = [{**vars(case), "layouts": _each(codec.encode_value, case.layouts)} for case in self.cases]
@@ -71,7 +77,7 @@ def kernel_checks(
                 else {None: True}
             )
             cases = [case_of(use, count, timed and is_timed) for count, timed in counts.items()]
-            checks[key] = KernelCheck(use.rule, use.kernel.name, cases, use.repeats, sorted(use.weights))
+            checks[key] = KernelCheck(use.rule, use.kernel.name, cases, use.repeats)
     return list(checks.values())
 
 

@@ -1,4 +1,4 @@
-"""Optimises one ATen graph, whichever front end it came from: lift, fuse, lower, fold, plan memory."""
+"""Optimises one ATen graph, whichever front end it came from: lift, fuse, lower, generate, plan memory."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph
 from torch.types import py_sym_types
 
 from ascend_compile.backend.catalogue import catalogue
@@ -17,24 +17,25 @@ from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.generated_checks import generated_checks
 from ascend_compile.backend.kernel_checks import kernel_checks
 from ascend_compile.backend.pass_recorder import PassRecorder
-from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.backend.traced import TracedGraph
 from ascend_compile.devices.base import Device
-from ascend_compile.fx import aliasing, codec, sizes
+from ascend_compile.fx import aliasing, sizes
 from ascend_compile.fx.liveness import peak_bytes
 from ascend_compile.fx.nodes import describe, is_aten, is_launch, placeholders, val
-from ascend_compile.ops import Args, Op, quantise
+from ascend_compile.ops import Args, Op
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
 from ascend_compile.passes.buffers import drop_dead_fills, forward_copies
-from ascend_compile.passes.fold_weights import fold_weights
 from ascend_compile.passes.generate.rewrite import Generated, Terms, generate
+from ascend_compile.passes.hoist_packing import hoist_packing
 from ascend_compile.passes.lower import lower
 from ascend_compile.passes.noops import remove_noops
 from ascend_compile.passes.plan_memory import plan_memory
 from ascend_compile.passes.rule import Context, Gate, Rule, open_gate
 from ascend_compile.report import Report
 
+CUSTOM_PASS = "custom pass"
 _ACTIVITIES = {"lifted": "lifting", "fused": "fusing", "lowered": "lowering"}
 _CLEAN_UPS = {"noops": remove_noops, "forward_copies": forward_copies, "dead_fills": drop_dead_fills}
 
@@ -87,8 +88,7 @@ class Pipeline:
             with step(name, "lifted"):
                 remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]
 
-        weights = _weights(graph, info) - written if self._runs("fold_weights") else set()
-        context = dataclasses.replace(context, weights=weights)
+        context = dataclasses.replace(context, weights={nodes[i] for i in info.weights} - written)
         for name, (rule,) in self._rules("fuse"):
             with step(name, "fused"):
                 remarks += driver.apply(rule, graph, context)
@@ -97,19 +97,18 @@ class Pipeline:
             uses, lowering_remarks = lower(graph, context)
             if self._runs("noops"):
                 remove_noops(graph, info.exact_results)
-        with step("fold_weights", "lowered"):
-            folds = fold_weights(graph, weights)
+            packed = hoist_packing(graph)
         generated: list[Generated] = []
-        if self.device.generator and "generate" in self.rules:
-            with step("generate", "lowered"):
-                terms = Terms(
-                    self.device.generator, self._refusal, info.captured, self.device.batch_invariant
-                )
-                fixed = {nodes[i] for i in (*info.weights, *info.attributes)} | {
-                    *placeholders(graph)[len(nodes) :]
-                }
-                generated, found = generate(graph, context, terms, fixed)
-                lowering_remarks += found
+        if generator := self.device.generator:
+            generates, folds = "generate" in self.rules, self._runs("fold_weights")
+            terms = Terms(
+                generator, self._refusal, info.captured, self.device.batch_invariant, folds, generates
+            )
+            if generates or folds:
+                with step("generate" if generates else "fold_weights", "lowered"):
+                    fixed = {nodes[i] for i in (*info.weights, *info.attributes)}
+                    generated, found = generate(graph, context, terms, fixed)
+                    lowering_remarks += found
         before = peak_bytes(graph, most)
         if self._runs("plan_memory"):
             with step("plan_memory", "lowered"):
@@ -118,7 +117,7 @@ class Pipeline:
         uncapturable = self._why_uncapturable(graph)
         sizes.bind(graph)
         if self.extra_pass:
-            with step("custom pass", "lowered"):
+            with step(CUSTOM_PASS, "lowered"):
                 self.extra_pass(graph)
         graph.lint()
         module.recompile()
@@ -126,13 +125,14 @@ class Pipeline:
         checks += generated_checks(generated, info.tokens)
         return Compilation(
             module,
-            [(fold.source, codec.encode(GraphModule({}, fold.recipe))) for fold in folds],
+            packed,
             remarks + lowering_remarks,
             checks,
             [i for i, node in enumerate(nodes) if node in written],
             uncapturable,
             peaks,
             history=history.finish() if history else None,
+            collectives=[use.kernel.name for use in uses if "group" in use.args],
         )
 
     def _runs(self, whole_graph_pass: str) -> bool:
@@ -193,10 +193,3 @@ class Pipeline:
             if is_aten(node, "item", "_local_scalar_dense"):
                 return f"{describe(node)} reads a value back to the CPU"
         return None
-
-
-def _weights(graph: Graph, info: GraphInfo) -> set[Node]:
-    inputs = placeholders(graph)
-    calls = graph.find_nodes(op="call_function", target=quantise)
-    scales = {call.kwargs[name] for call in calls for name in ("scale", "reciprocal", "zero")}
-    return {inputs[i] for i in info.weights} | ({inputs[i] for i in info.attributes} & scales)

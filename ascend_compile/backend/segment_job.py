@@ -43,6 +43,10 @@ class SegmentJob(GraphInfo):
             exact_results=segment.exact,
         )
 
+    def sources(self) -> dict[str, str]:
+        """Files that show the job, for a crash folder."""
+        return {"segment.txt": "\n".join(map(str, (*self.segment.steps, *self.segment.values)))}
+
     @contextlib.contextmanager
     def traced(self, report: Report) -> Iterator[TracedGraph]:
         """The graph's fake values are good only inside the `with` block."""

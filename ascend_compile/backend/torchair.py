@@ -5,9 +5,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch._guards import detect_fake_mode
-
-from ascend_compile.backend.compiler import Program
+from ascend_compile.backend.program import Program
 
 
 class TorchairError(RuntimeError):
@@ -20,10 +18,8 @@ def run_with_torchair(program: Program, fakes: Sequence[Any]) -> Callable[..., A
         from torch_npu.dynamo import torchair
 
         backend = torchair.get_npu_backend(compiler_config=torchair.CompilerConfig())
-    with detect_fake_mode(fakes) or contextlib.nullcontext():
-        folded = program.fake_folded(fakes)
     with _blamed("failed to compile the fused graph"):
-        compiled = backend(copy.deepcopy(program.compilation.module), [*fakes, *folded])
+        compiled = backend(copy.deepcopy(program.compilation.module), list(fakes))
 
     def run(*args: Any) -> Any:
         with _blamed("failed to run the fused graph"):

@@ -12,9 +12,9 @@ class GraphInfo:
     """What a graph's caller knows about it. Inputs go by their positions."""
 
     weights: Collection[int] = ()
-    """The inputs from which values may be derived ahead of time."""
+    """The parameters."""
     attributes: Collection[int] = ()
-    """Other tensors that modules hold. They count as weights only where they are quantisation scales."""
+    """Other tensors that modules hold. Like the parameters they have no tokens, but they are never packed."""
     tokens: tuple[int, int] | None = None
     """The range of every symbolic size, where the caller knows it."""
     exact_results: bool = False

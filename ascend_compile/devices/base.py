@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ascend_compile.graph_capture.derived import WeightVersions
+from ascend_compile.devices.packing import PackedWeights
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
@@ -22,7 +22,7 @@ class Device(ABC):
     kernels: list[Kernel]
     """In order of preference. Those of extensions come first."""
     batch_invariant: bool
-    weight_versions: WeightVersions
+    packed: PackedWeights | None = None
     graph_limit: int | None = None
     """How many captured graphs the device can hold, where that is known."""
     has_stopwatch = False
@@ -57,10 +57,6 @@ class Device(ABC):
         """A generated weight, in the storage format that the model's weights of its shape have."""
         return weight
 
-    def keep(self, derived: torch.Tensor) -> torch.Tensor:
-        """The same values, wherever a tensor that every step reads is best kept."""
-        return derived
-
     def is_best_kernel(self, op: Op, target: OpOverload) -> bool:
         return False
 
@@ -80,14 +76,15 @@ class Device(ABC):
         for value in args.values():
             if isinstance(value, torch.Tensor) and value.device.type != self.torch_device.type:
                 raise Declined(f"an input is on {value.device}, not on {self.torch_device}")
-        refusals = []
+        refusals, kind = [], Declined
         for kernel in self.candidates(op, args):
             try:
                 self.require_usable(kernel, args, site)
             except Declined as refusal:
                 refusals.append(f"{kernel.name}: {refusal}")
+                kind = type(refusal) if kind is Declined else kind
             else:
                 return kernel
         variant = f" with {args['scheme']} scales" if "scheme" in args else ""
         variant += " and no residual" if args.get("residual", True) is None else ""
-        raise Declined("; ".join(refusals) or f"{self.name} has no kernel for {op}{variant}")
+        raise kind("; ".join(refusals) or f"{self.name} has no kernel for {op}{variant}")

@@ -14,6 +14,8 @@ Agree = Callable[[str | None], str | None]
 """Takes this rank's finding, and gives the first finding of any rank. All ranks must call it together."""
 T = TypeVar("T")
 _ROUNDS = 3
+RESTART = ". Start again"
+"""Parts a fault's cause from its advice."""
 
 
 def alone(finding: str | None) -> str | None:
@@ -110,7 +112,8 @@ class Trial:
 
     def _fault(self, what: str) -> DeviceFault:
         return DeviceFault(
-            f"{self.kernel.name} {what} in its self-check. Start again without it: "
+            f"{self.kernel.name} {what} in its self-check{RESTART}: the cache remembers to leave it out. "
+            "Without a cache, pass "
             f"-cc.inductor_compile_config.ascend_compile.disable={self.rule} in vLLM, "
             f'or options={{"disable": ["{self.rule}"]}} in torch.compile'
         )

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch._ops import OpOverload
@@ -30,6 +30,7 @@ _REINTERPRETATIONS = (torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.
 
 Buffer = Node | str
 """A block of memory, named by the node that allocates it."""
+_INPUTS = _ANY_INPUT, _READ_ONLY_INPUT = "inputs", "read-only inputs"
 
 
 def written(node: Node) -> list[Node]:
@@ -89,11 +90,16 @@ class Memory:
     def __init__(self, graph: Graph, exact_results: bool = False) -> None:
         self._buffers: dict[Node, frozenset[Buffer]] = {}
         self._writers: dict[Buffer, list[Node]] = defaultdict(list)
+        self._opaque = [
+            node
+            for node in graph.nodes
+            if isinstance(node.target, OpOverload) and not has_trusted_schema(node)
+        ]
         sources = {node: aliased(node) for node in graph.nodes}
         for node, shared in sources.items():
             # A caller may pass one tensor as any two inputs.
-            own = frozenset(["inputs" if node.op == "placeholder" else node])
-            own = frozenset(["read-only inputs"]) if facts(node).is_read_only else own
+            own = frozenset([_ANY_INPUT if node.op == "placeholder" else node])
+            own = frozenset([_READ_ONLY_INPUT]) if facts(node).is_read_only else own
             self._buffers[node] = self.buffers(shared) or own
             for buffer in self.buffers(written(node)):
                 self._writers[buffer].append(node)
@@ -124,6 +130,21 @@ class Memory:
         for found in (self._writers.get(buffer, []) for buffer in buffers):
             at = bisect.bisect_left(found, start) if start else 0
             yield from found[at : at + 1]
+
+    def hidden_writer(self, nodes: Iterable[Node], start: Node, end: Node) -> Node | None:
+        """An op between two nodes that may write to these values without being given them.
+
+        That can be any op that we do not know, and any of the graph's inputs: vLLM's weight offload refills a
+        layer's weights in an op that takes only the hidden states.
+        """
+        if self.buffers(nodes).isdisjoint(_INPUTS):
+            return None
+        return next((node for node in self._opaque if start < node < end), None)
+
+    def may_change(self, nodes: Collection[Node], start: Node, end: Node) -> bool:
+        """Whether anything from `start` to `end` may write to these values."""
+        writers = self.writers(self.buffers(nodes), start)
+        return any(node <= end for node in writers) or bool(self.hidden_writer(nodes, start, end))
 
     def note_replacement(self, old: Node, new: Node) -> None:
         """Keeps the answers safe when `new` takes over the users of `old`."""

@@ -77,7 +77,7 @@ def batch_matmul(copy: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.batch_matmul, [copy], x=x, weight=product.args[1])
 
 
-@fuse("pack_weights", ops.linear, level=3)
+@fuse("pack_weights", ops.linear, level=OPT_IN)
 def pack_weights(linear: Node, context: Context) -> Rewrite | None:
     """`linear(x, w)` -> `packed_linear(x, w)`, for which a device may keep `w` in a layout of its own"""
     if not context.target.offers(ops.packed_linear):

@@ -1,6 +1,6 @@
 """Replaces each of our ops by a device's kernel or, where that is no gain, by the nodes that it came from."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,6 @@ class Lowered:
     original: Fragment
     replacement: Fragment
     repeats: dict[str, str]
-    weights: Collection[str]
 
 
 def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
@@ -55,17 +54,24 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
             except Declined as refusal:
                 remarks.append(context.miss(rule, str(refusal), source, steps))
             else:
-                remarks.append(Remark(rule, "fused", None, source, kernel.name, includes=includes))
+                is_kept = replacement is not None and _launches(replacement) == _launches(original)
+                remarks.append(
+                    Remark(rule, "fused", None, source, kernel.name, includes=includes, is_kept=is_kept)
+                )
                 if replacement is None:
                     note(call, fusion=fusion, kernel=kernel.name)
                     continue
-                uses.append(
-                    Lowered(rule, kernel, args, original, replacement, _repeats(call.kwargs), site.weights)
-                )
+                uses.append(Lowered(rule, kernel, args, original, replacement, _repeats(call.kwargs)))
                 for node in replacement.graph.nodes:
                     note_origin(node, call, fusion=fusion)
+        for node in steps if facts(call).converts_a_weight else ():
+            note(node, converts_a_weight=True)
         _replace(call, replacement or original)
     return uses, remarks
+
+
+def _launches(fragment: Fragment) -> list[str]:
+    return sorted(map(op_name, fragment.launching()))
 
 
 def _repeats(arguments: Args) -> dict[str, str]:

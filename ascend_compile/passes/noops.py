@@ -105,6 +105,8 @@ def _may_share(source: Node, copy: Node, memory: Memory) -> bool:
     """Whether neither the rest of the graph nor its caller could tell a view from the copy."""
     if copy in memory.layout_reader or any(memory.writers(memory.buffers([source, copy, first_input(copy)]))):
         return False
+    if memory.hidden_writer([source], copy, memory.last_reader[copy]):
+        return False
     if not memory.is_returned(copy):
         return True
     chain = [copy, first_input(copy)] if is_cast(copy) else [copy]

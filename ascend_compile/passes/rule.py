@@ -34,7 +34,7 @@ class Context:
 
     target: Target
     weights: Collection[Node] = ()
-    """Inputs whose changes we can follow, so that values may be derived from them ahead of time."""
+    """The parameters that the graph does not write to."""
     tokens: tuple[int, int] | None = None
     launches: Callable[[Node], int] = is_launch
     gate: Gate = open_gate

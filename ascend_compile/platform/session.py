@@ -226,11 +226,14 @@ def first_of_any_rank(finding: str | None) -> str | None:
     return _first_in(get_tp_group(), finding)
 
 
+def first_of_the_replica(finding: str | None) -> str | None:
+    """The same for the ranks that take each step together, on one batch."""
+    return _first_in(get_pcp_group(), first_of_any_rank(finding))
+
+
 def first_of_any_replica(finding: str | None) -> str | None:
     """The same for all the ranks that run a forward together."""
-    for group in get_tp_group(), get_pcp_group(), get_dp_group():
-        finding = _first_in(group, finding)
-    return finding
+    return _first_in(get_dp_group(), first_of_the_replica(finding))
 
 
 def _first_in(group: Any, finding: str | None) -> str | None:

@@ -11,21 +11,12 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from ascend_compile.platform import metrics
 from ascend_compile.platform.ascend.integration import AscendIntegration
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.graphs import full, full_v1, guard
+from ascend_compile.platform.graphs import full, full_v1, guard, visitors
 from ascend_compile.platform.graphs.step_check import StepChecker
 from ascend_compile.platform.patching import apply
 from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Integration, Session
 from ascend_compile.platform.vllm_types import SchedulerOutput
-
-_CHANGE_WEIGHTS = (
-    "reload_weights",
-    "reset_weights",
-    "update_weights",
-    "finish_weight_update",
-    "wake_up",
-    "apply_model",
-)
 
 
 def __getattr__(name: str) -> type:
@@ -45,7 +36,7 @@ def __getattr__(name: str) -> type:
             )
             # Each step's mode and padding then reach the front end, for our metrics.
             self.model_runner.observability_config.cudagraph_metrics = True
-            apply([guard.note_remote_calls])
+            apply([visitors.note_direct_calls, visitors.note_queued_calls])
             apply([guard.plan_sizes, guard.capture_model], self.ascend_compile, to=self.model_runner)
 
         def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -65,21 +56,12 @@ def __getattr__(name: str) -> type:
             self.ascend_compile.before_step(has_new_requests=False)
             return super().execute_dummy_batch()
 
-    def announce_new_weights(method: str) -> Any:
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            self.ascend_compile.weights_may_have_changed = True
-            return getattr(base, method)(self, *args, **kwargs)
-
-        return call
-
-    announcing = {method: announce_new_weights(method) for method in _CHANGE_WEIGHTS if hasattr(base, method)}
-    return type(base.__name__, (Worker,), announcing)
+    return type(base.__name__, (Worker,), {})
 
 
 def _attach_to_the_model(graphs: guard.GraphGuard) -> None:
     session, runner = graphs.session, graphs.runner
     config = session.vllm_config
-    apply([guard.note_new_weights], graphs, to=runner.get_model())
     session.integration.observe_kernel_libraries()
     if not graphs.has_managers:
         apply([full_v1.checked_call])

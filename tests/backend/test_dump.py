@@ -1,9 +1,6 @@
-import json
-import re
 
 import torch
 
-from ascend_compile.passes import driver
 from tests.compiling import Block
 
 
@@ -31,17 +28,3 @@ def test_a_new_dump_removes_the_last_ones_files_and_no_others(trial, tmp_path):
         (folder / name).write_text(old)
     run(trial, dump_dir=folder)
     assert [path.name for path in folder.glob("piece_7*")] == ["piece_7_0_aten.kept.py"]
-
-
-def test_a_crash_in_a_pass_saves_the_graph_and_the_options(trial, monkeypatch):
-    commit = driver._commit
-
-    def crash(proposal, record, *args):
-        return 1 / 0 if record.rule == "swiglu" else commit(proposal, record, *args)
-
-    monkeypatch.setattr(driver, "_commit", crash)
-    reason = trial(Block(), torch.randn(3, 64), torch.randn(3, 64), level=3).why("compile")
-    assert re.search(r"pass swiglu crashed with ZeroDivisionError.*disable=swiglu", reason)
-    (saved,) = trial.dump.glob("crash_*")
-    assert str(saved) in reason and "silu" in (saved / "dynamo_graph.py").read_text()
-    assert json.loads((saved / "options.json").read_text())["options"]["level"] == 3

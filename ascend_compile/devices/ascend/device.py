@@ -13,7 +13,6 @@ from ascend_compile.devices.ascend.generated.generator import BUFFER_BYTES, Trit
 from ascend_compile.devices.ascend.kernels import activations, matmuls, norms, rotary
 from ascend_compile.devices.ascend.limits import A2, A3, A950, P310
 from ascend_compile.devices.base import Device
-from ascend_compile.graph_capture.derived import TorchVersions
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op, Results, declared_in
 from ascend_compile.ops.kernel import Kernel, Site, require
@@ -55,7 +54,6 @@ class AscendDevice(Device):
         """
         self.chip, self.name, self.torch_device = chip, f"Ascend {chip}", torch_device
         self.graph_limit = _GRAPH_LIMITS.get(chip)
-        self.weight_versions = TorchVersions()
         self.batch_invariant, self._is_preview = batch_invariant, is_preview
         self._ruled_out, self._weights = ruled_out or {}, weights
         self._extended = {kernel.op for kernel in extra_kernels if kernel.device == "ascend"}

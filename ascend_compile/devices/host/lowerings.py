@@ -13,9 +13,7 @@ from ascend_compile.fx.sizes import static
 from ascend_compile.ops import Args, Op, Results, gate_and_up
 from ascend_compile.ops.kernel import Kernel, Limit, Site, kernel, require
 
-_UNSEEN_WRITES = (
-    "we cannot see every write to the weight; for a parameter outside vLLM, see the option enable"
-)
+_NOT_A_WEIGHT = "the matrix is not a parameter whose changes torch counts, or the graph writes to it"
 
 
 def _c_kernel(op: Op, alike: list[str], *limits: Limit) -> Callable[[Callable[..., Results]], Kernel]:
@@ -83,7 +81,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, any_rows: bool) -> Re
 @_c_kernel(
     ops.packed_linear,
     ["x", "weight", "bias"],
-    lambda args, site: require("weight" in site.weights, _UNSEEN_WRITES),
+    lambda args, site: require("weight" in site.weights, _NOT_A_WEIGHT),
 )
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, any_rows: bool) -> Results:
     return (kernels.packed_linear(x, weight, kernels.pack(weight), bias, any_rows),)

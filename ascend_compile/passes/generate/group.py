@@ -18,6 +18,7 @@ from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.ops.rows.builder import Value
 from ascend_compile.ops.rows.program import DTYPES, dtype_name
 from ascend_compile.passes.generate import fused_ops, torch_ops
+from ascend_compile.passes.generate.folds import weight_of
 from ascend_compile.passes.generate.meaning import Meaning
 from ascend_compile.passes.generate.reader import Reader
 from ascend_compile.passes.matching import is_reshape, only_user
@@ -41,8 +42,16 @@ def is_view(node: Node) -> bool:
 class Group:
     """The launches from a first one on, up to the first node that they can neither take in nor pass."""
 
-    def __init__(self, nodes: Sequence[Node], tokens: Size, fixed: Collection[Node], memory: Memory) -> None:
-        self.reader, self._memory, self._fixed = Reader(tokens, fixed), memory, fixed
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        tokens: Size,
+        fixed: Collection[Node],
+        folds: Collection[Node],
+        memory: Memory,
+    ) -> None:
+        self.reader, self._memory = Reader(tokens, fixed, folds), memory
+        self._fixed, self.folds = fixed, folds
         self.members: list[Node] = []
         self.marks: list[tuple[int, int]] = []
         """How many cache writes and topics the reader had after each member."""
@@ -117,7 +126,7 @@ class Group:
         if not writes_a_cache:
             require(all(_is_last_use(x, node) for x in written), "others see what it writes in place")
             written = []
-        reads = aliasing.owners(x for x in node.all_input_nodes if x not in written)
+        reads = aliasing.owners(weight_of(x, self.folds) for x in node.all_input_nodes if x not in written)
         caches = aliasing.owners(written)
         require((self._reads | reads).isdisjoint(self._caches | caches), "a cache is also read")
         require(self._caches.isdisjoint(caches), "a cache is written twice")

@@ -11,11 +11,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from ascend_compile.fx.nodes import describe, val
+from ascend_compile.fx.nodes import describe, first_input, val
 from ascend_compile.fx.sizes import Size, evaluate, static
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.ops.rows.builder import Builder, Shape, Value
 from ascend_compile.ops.rows.program import DTYPES, Dims, Operand, Store, coalesce, dtype_name
+from ascend_compile.passes.generate.folds import compute_fold
 
 _UNNAMED = "x"
 
@@ -35,15 +36,15 @@ class Given:
 class Reader:
     """Gives each node as a value: what the group computes, or else an operand of its kernel."""
 
-    def __init__(self, tokens: Size, fixed: Collection[Node]) -> None:
-        """`fixed` are the model's own tensors, which have no tokens."""
+    def __init__(self, tokens: Size, fixed: Collection[Node], folds: Collection[Node]) -> None:
+        """`fixed` are the model's own tensors, which have no tokens. The kernel computes `folds`."""
         self.builder = Builder()
         self.given: dict[Given, int] = {}
         self.inside: dict[Node, Any] = {}
         """The value or values of each node that the group computes, or why a view of one has none."""
         self.cache_writes: list[Store] = []
         self.topics: list[str] = []
-        self._fixed, self._count = fixed, static(tokens)
+        self._fixed, self._folds, self._count = fixed, folds, static(tokens)
         self._symbols = set() if self._count else {_factors(tokens)[1]}
 
     # Tensors
@@ -67,6 +68,8 @@ class Reader:
         return value
 
     def shared(self, node: Node, name: str = "weight") -> Value:
+        if node in self._folds:
+            return compute_fold(node, self.shared(first_input(node), name))
         shape = _static(val(node).shape)
         return self._renamed(self.builder.load(self._operand(Given(node, "shared"), shape), shape), name)
 
@@ -198,6 +201,7 @@ class Reader:
     def _operand(self, given: Given, shape: Shape, name: str = _UNNAMED) -> int:
         if given not in self.given:
             require(given.node not in self.inside, "every token needs the whole of a value")
+            require(given.node not in self._folds, "a table is computed from a weight")
             tensor, dtype = val(given.node), dtype_name(val(given.node).dtype)
             require(dtype in DTYPES, f"generated kernels have no {dtype}")
             require(not tensor.is_conj() and not tensor.is_neg(), "a tensor is lazily negated")

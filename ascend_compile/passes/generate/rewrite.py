@@ -13,12 +13,22 @@ from torch.fx.node import map_arg
 from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment
-from ascend_compile.fx.nodes import arguments, erase_unused, op_name, placeholders, reachable, results, val
+from ascend_compile.fx.nodes import (
+    arguments,
+    erase_unused,
+    is_launch,
+    op_name,
+    placeholders,
+    reachable,
+    results,
+    val,
+)
 from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.ops.rows.call import ROWS, Generator
 from ascend_compile.ops.rows.program import READ, Program, Store, coalesce, dtype_name, parse
+from ascend_compile.passes.generate.folds import find_folds
 from ascend_compile.passes.generate.group import MEANINGS, Group, is_view, meaning_of, tokens_at
 from ascend_compile.passes.generate.reader import Given, is_leading
 from ascend_compile.passes.rule import Context
@@ -38,6 +48,10 @@ class Terms:
     """Why the kernel of this name may not be used."""
     captured: bool
     batch_invariant: bool
+    folds: bool
+    """Whether a kernel may take in the arithmetic on the weights that it reads."""
+    any_group: bool
+    """Otherwise a group gets a kernel only if that does such arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,12 @@ class _Plan:
     """For each operand. A result has none."""
     outputs: dict[Node, int]
     """The nodes that the results stand for, each with the dimension of its tokens."""
+    folds: Collection[Node]
+    """The arithmetic on weights that the kernel does too."""
+
+    @property
+    def folds_a_weight(self) -> bool:
+        return bool(self.folds) or any(facts(node).converts_a_weight for node in self.members)
 
     @property
     def inputs(self) -> list[Node]:
@@ -71,8 +91,8 @@ class _Plan:
         return [*dict.fromkeys(x for node in inside for x in node.all_input_nodes if x not in inside)]
 
     def nodes(self) -> dict[Node, None]:
-        """The launches, and the views of their results that stand before the last."""
-        views = _with_views(self.members)
+        """The launches with their folds, and the views of their results that stand before the last."""
+        views = {*_with_views(self.members), *self.folds}
         last = self.members[-1]
         return dict.fromkeys(sorted(node for node in views if node <= last or node in self.outputs))
 
@@ -82,17 +102,24 @@ def generate(
 ) -> tuple[list[Generated], list[Remark]]:
     """`fixed` are the inputs that belong to the model, and so have no tokens."""
     uses, remarks, chosen = [], list[Remark](), []
-    for plan in _plans(graph, context, terms.generator, fixed, remarks):
+    for plan in _plans(graph, context, terms, fixed, remarks if terms.any_group else []):
         name, source = plan.program.name, _source(plan.members)
-        if not terms.captured and (reason := _launcher_costs_more(plan, terms.generator)):
+        # Each step would otherwise launch that arithmetic, in PIECEWISE graphs too.
+        is_fold = terms.folds and plan.folds_a_weight
+        if not (is_fold or terms.any_group):
+            continue
+        if not (is_fold or terms.captured) and (reason := _launcher_costs_more(plan, terms.generator)):
             remarks.append(Remark(RULE, "missed", reason, source, advice=_ONLY_WHEN_CAPTURED))
             continue
         if reason := _refusal(plan, terms):
-            remarks.append(context.miss(RULE, reason, source, plan.members))
+            remarks.append(
+                context.miss(RULE, reason, source, [*filter(is_launch, plan.folds), *plan.members])
+            )
             continue
         use = _use_of(plan, terms.generator)
         if context.gate(RULE, f"{source} ({name})" if source else name, use.original):
             rules = [made["rule"] for node in plan.members if (made := facts(node).fusion)]
+            rules += ["fold_weights"] * is_fold
             remarks.append(Remark(RULE, "fused", None, source, name, includes=[*dict.fromkeys(rules)]))
             uses.append(use)
             chosen.append(plan)
@@ -102,10 +129,13 @@ def generate(
 
 
 def _plans(
-    graph: Graph, context: Context, generator: Generator, fixed: Collection[Node], misses: list[Remark]
+    graph: Graph, context: Context, terms: Terms, fixed: Collection[Node], misses: list[Remark]
 ) -> Iterator[_Plan]:
-    nodes, memory = list(graph.nodes), Memory(graph)
-    fixed = _with_views(fixed)
+    nodes, memory, generator = list(graph.nodes), Memory(graph), terms.generator
+    folds = find_folds(graph, _with_views(fixed), memory)
+    fixed, folds = _with_views([*fixed, *folds]), folds if terms.folds else set()
+    if not (terms.any_group or folds or any(facts(node).converts_a_weight for node in nodes)):
+        return
     tensors = [val(node) for node in placeholders(graph) if isinstance(val(node), Tensor)]
     is_symbolic = any(static(size) is None for tensor in tensors for size in tensor.shape)
     known = context.tokens[0] if context.tokens and context.tokens[0] == context.tokens[1] else None
@@ -115,10 +145,10 @@ def _plans(
             continue
         if (tokens := tokens_at(first, known, is_symbolic)) is None:
             continue
-        group = Group(nodes[i:], tokens, fixed, memory)
+        group = Group(nodes[i:], tokens, fixed, folds, memory)
         for count in range(len(group.members), 0, -1):
             members = group.members[:count]
-            if _launches(members, generator) < 2:
+            if _launches([*members, *_only_for(members, folds)], generator) < 2:
                 break
             try:
                 plan = _plan(group, count, generator)
@@ -148,9 +178,23 @@ def _plan(group: Group, count: int, generator: Generator) -> _Plan:
     program, used = reader.builder.program([*dict.fromkeys(reader.topics[:topics])] or ["copy"], stores)
     require(program.of_kind("rows"), "no input has a row for each token")
     given = {index: each for each, index in reader.given.items()}
-    plan = _Plan(members, program, generator.tiling(program), [given.get(i) for i in used], outputs)
+    folds = _folds_of(members, group.folds)
+    plan = _Plan(members, program, generator.tiling(program), [given.get(i) for i in used], outputs, folds)
     require(all(isinstance(val(node), Tensor) for node in plan.inputs), "a size depends on the data")
     return plan
+
+
+def _folds_of(members: Sequence[Node], folds: Collection[Node]) -> list[Node]:
+    found = reachable(members, lambda node: (x for x in node.all_input_nodes if x in folds))
+    return sorted(found - {*members})
+
+
+def _only_for(members: Sequence[Node], folds: Collection[Node]) -> list[Node]:
+    """The launches among the folds that nothing else needs."""
+    gone = {*members}
+    for node in reversed(_folds_of(members, folds)):
+        gone |= {node} if gone >= node.users.keys() else set()
+    return [node for node in gone - {*members} if is_launch(node)]
 
 
 def _launcher_costs_more(plan: _Plan, generator: Generator) -> str | None:
@@ -281,13 +325,15 @@ def _commit(plan: _Plan, generator: Generator) -> None:
         call, outputs = _call(graph, plan, generator, lambda node: node)
     last = after.prev
     covers = [
-        name for node in plan.members for name in (facts(node).fusion or {"covers": [node.name]})["covers"]
+        name
+        for node in (*plan.folds, *plan.members)
+        for name in (facts(node).fusion or {"covers": [node.name]})["covers"]
     ]
     kernel = {"program": plan.program.text, "buffer_bytes": generator.buffer_bytes}
     note(call, fusion={"rule": RULE, "id": call.name, "covers": covers, **kernel})
     replaced = _with_views(plan.members)
     for node, output in zip(plan.outputs, outputs, strict=True):
         node.replace_all_uses_with(output)
-    erase_unused(replaced)
-    for view in reversed([node for node in nodes if not node._erased]):  # those that others still read
-        last.append(view)
+    erase_unused([*replaced, *plan.folds])
+    for view in reversed([node for node in nodes if not node._erased and node not in plan.folds]):
+        last.append(view)  # others still read it

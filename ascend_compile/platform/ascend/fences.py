@@ -11,8 +11,8 @@ Method = Callable[..., Any]
 
 
 @patch(
-    "torch:npu.is_current_stream_capturing",
-    "vllm-ascend asks this to choose the code that a capture runs, and a rehearsal must run the same.",
+    "torch_npu.npu.graphs:_npu_isCurrentStreamCapturing",
+    "vLLM and vllm-ascend ask this, under two names, to choose the code that a capture runs.",
 )
 def as_if_capturing(original: Method) -> Method:
     return lambda: True

@@ -16,8 +16,9 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ascend_compile.backend.catalogue import catalogue
-from ascend_compile.backend.compiler import Compiler, Program
+from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
+from ascend_compile.backend.program import Program
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.devices.base import Device
 from ascend_compile.platform import compat
@@ -39,7 +40,7 @@ class _DryCompiler(Compiler):
         program: Program = super().compile(*args, **kwargs)
         return program.job.dynamo.forward
 
-    def _self_check(self, compilation: Any) -> None:
+    def _self_check(self, checks: Any) -> None:
         """Takes every kernel to pass, since a check would need memory the size of a weight."""
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.offloader.base import get_offloader
 from vllm.v1.worker.gpu import cudagraph_utils
 
 from ascend_compile.backend.capture_fusion import MakeGuide
@@ -85,7 +86,9 @@ class _Forward:
         with contextlib.ExitStack() as stack:
             if seed is not None:
                 stack.enter_context(self.trial.filled(self.tokens, seed))
+            get_offloader().sync_prev_onload()  # a capture starts and ends in the same way
             stack.enter_context(self.session.integration.rehearsing())
+            stack.callback(get_offloader().join_after_forward)
             if self.batch.cg_mode == CUDAGraphMode.PIECEWISE:
                 self.manager.breakable_cg_runner.is_rehearsing = True
                 stack.callback(setattr, self.manager.breakable_cg_runner, "is_rehearsing", False)

@@ -1,13 +1,13 @@
 """Keeps a model runner's graphs true to its weights and buffers, by capturing again when one moves."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.platforms import current_platform
 
+from ascend_compile.devices.packing import is_marked
 from ascend_compile.graph_capture.errors import StaleGraphError
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
@@ -15,14 +15,14 @@ from ascend_compile.platform.graphs import full
 from ascend_compile.platform.graphs.inputs import GraphInputs, runner_slots
 from ascend_compile.platform.graphs.piecewise import PiecewiseGraphs
 from ascend_compile.platform.graphs.step_check import StepChecker
+from ascend_compile.platform.graphs.visitors import Visitors
 from ascend_compile.platform.patching import applied, patch
-from ascend_compile.platform.session import Session, first_of_any_rank
+from ascend_compile.platform.session import Session, first_of_the_replica
 from ascend_compile.platform.vllm_types import ModelRunner
 
 logger = logging.getLogger(__name__)
 
 Method = Callable[..., Any]
-_OF_EVERY_STEP = ("execute_model", "execute_dummy_batch", "sample_tokens", "take_draft_token_ids")
 
 
 class GraphGuard:
@@ -31,7 +31,8 @@ class GraphGuard:
     def __init__(self, session: Session, runner: ModelRunner) -> None:
         self.session, self.runner = session, runner
         self.has_managers = compat.has_graph_managers(runner)
-        self.weights_may_have_changed = self.was_called = False
+        self.visitors, self._must_look = Visitors(), False
+        self._packed = session.integration.device.packed
         self.checker: StepChecker | None = None
         self.inputs: GraphInputs | None = None
         """None while there are no graphs to guard."""
@@ -49,7 +50,7 @@ class GraphGuard:
         yield
         observers = [observer for observers in self.session.observers().values() for observer in observers]
         read = {storage for observer in observers for storage in observer.used}
-        sources = self.session.compiler.derived.weights()
+        sources = self._packed.weights() if self._packed else []
         self.inputs = (
             GraphInputs(before, runner_slots(self.runner, ours), read, sources) if observers else None
         )
@@ -57,36 +58,33 @@ class GraphGuard:
     def before_step(self, has_new_requests: bool) -> None:
         """Brings the graphs up to date. Between steps is the one time when capturing again is safe.
 
-        Other code runs in a worker only by a remote call or, with an engine in the caller's own process,
-        between generations. So a plain decode step can skip the look at every weight.
+        A write to a weight needs no look, since the graphs read the weight itself. A look at where each one
+        lies would cost a small model 3% of its step, so it waits for a sign that one may have moved.
         """
-        announced, inputs = self.weights_may_have_changed, self.inputs
-        changes = self.moved_buffers()
-        if has_new_requests or self.was_called or announced:
-            derived, weight_versions = (
-                self.session.compiler.derived,
-                self.session.integration.device.weight_versions,
-            )
-            if announced or not inputs or not weight_versions.untouched(inputs.sources):
-                derived.refresh(everything=announced and not weight_versions.sees_every_write)
-            changes += inputs.changed_weights(thorough=announced) if inputs else []
-        self.weights_may_have_changed = self.was_called = False
+        inputs, (was_called, came_back) = self.inputs, self.visitors.since_last_step()
+        looks = was_called or came_back or has_new_requests or self._must_look
+        if self._packed and (looks or not inputs or not all(map(is_marked, inputs.sources))):
+            self._packed.refresh()
+        if not inputs:
+            return
+        changes = inputs.buffers.changes()
+        if looks or inputs.has_lost_memory:
+            changes += inputs.changed_weights(thorough=was_called or (came_back and has_new_requests))
         cause = "; ".join(changes[:4]) or None
-        if announced and inputs:
-            cause = first_of_any_rank(cause)
-        if cause:
-            self._replace_stale_graphs(cause, announced)
+        all_ranks_look = was_called if self.visitors.has_own_process else came_back
+        if cause := first_of_the_replica(cause) if all_ranks_look else cause:
+            self._replace_stale_graphs(cause, all_ranks_look)
 
     def _replace_stale_graphs(self, cause: str, all_ranks_know: bool) -> None:
         """Captures again, or else gives up graphs. Ranks that share collectives can capture only together."""
         parallel = self.session.vllm_config.parallel_config
-        replica = parallel.world_size // parallel.pipeline_parallel_size
-        if replica > (parallel.tensor_parallel_size if all_ranks_know else 1):
-            self.was_called = True  # so that every later step fails too
+        self._must_look = (
+            not all_ranks_know and parallel.tensor_parallel_size * parallel.prefill_context_parallel_size > 1
+        )
+        if self._must_look:  # so that every later step fails too
             raise StaleGraphError(
                 f"The graphs cannot replay, and this rank cannot tell the others: {cause}. Write to such a "
-                "tensor "
-                "in place, or replace it inside apply_model, reload_weights or update_weights"
+                "tensor in place, or replace it inside collective_rpc"
             )
         if self.has_managers and parallel.data_parallel_size == 1:
             logger.warning("Capturing the graphs again, because %s", cause)
@@ -166,29 +164,3 @@ def capture_model(guard: GraphGuard, original: Method) -> Method:
             return original(*args, **kwargs)
 
     return capture
-
-
-@patch(
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.__getattr__",
-    "Any remote call may change weights, and nothing announces one.",
-)
-def note_remote_calls(original: Method) -> Method:
-    """Notes each remote call. By name or as a function, it must get something through the wrapper."""
-
-    def __getattr__(wrapper: Any, name: str) -> Any:
-        guard = getattr(vars(wrapper).get("worker"), "ascend_compile", None)
-        if guard and name not in _OF_EVERY_STEP:
-            guard.was_called = True
-        return original(wrapper, name)
-
-    return __getattr__
-
-
-@patch(":load_weights", "Training frameworks call this method without telling the worker.")
-def note_new_weights(guard: GraphGuard, original: Method) -> Method:
-    @functools.wraps(original)
-    def load_weights(*args: Any, **kwargs: Any) -> Any:
-        guard.weights_may_have_changed = True
-        return original(*args, **kwargs)
-
-    return load_weights

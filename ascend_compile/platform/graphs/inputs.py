@@ -1,5 +1,6 @@
 """The inputs of a model runner's graphs: the arguments of a call, and the tensors that the runner keeps."""
 
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -44,13 +45,23 @@ class GraphInputs:
     def __init__(
         self, before: Sequence[Slot], after: Sequence[Slot], read: Collection[int], sources: Iterable[Tensor]
     ) -> None:
-        """`sources` are the weights from which we derived tensors that the graphs read."""
+        """`sources` are the weights of which we packed copies that the graphs read."""
         self.sources = list(sources)
         slots = slots_to_guard(before, after, {*read, *map(storage_id, self.sources)})
         self.weights = SlotGuard([slot for slot in slots if slot.is_in_module])
         """Parameters, KV caches, and whatever else a layer keeps."""
         self.buffers = SlotGuard([slot for slot in slots if not slot.is_in_module], memory_of)
         """What the runner fills at each step: tokens, positions, block tables, and the like."""
+        self._freed = freed = list[object]()
+        self._watches = [
+            weakref.ref(slot.value.untyped_storage(), freed.append) for slot in slots if slot.is_in_module
+        ]
+
+    @property
+    def has_lost_memory(self) -> bool:
+        """Whether a weight's memory was freed since the last look, by any code on any thread."""
+        return bool(self._freed)
 
     def changed_weights(self, thorough: bool) -> list[str]:
+        self._freed.clear()
         return self.weights.changes(thorough) or self.weights.replaced(self.sources)

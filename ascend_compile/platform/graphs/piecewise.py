@@ -99,6 +99,7 @@ class PiecewiseGraphs:
                 logger.warning("%s does not replay in steps where %s", self._describe(context), changes[0])
             self._session.has_skipped_a_graph = True
             return self.runnable(*args, **kwargs)
+        get_offloader().sync_prev_onload()  # the graph cannot wait for weights that an earlier step fetches
         if self._compares:
             self._replay_and_compare(entry, context, args)
         else:

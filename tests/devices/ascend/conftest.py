@@ -81,7 +81,7 @@ class AscendTrial(Trial):
             )
             program = compiler.compile(Job(graph, fakes, weights=weights, tokens=tokens))
             report.write(self.dump)
-            return lambda *args: (compiler.derived.refresh(), program(*args))[1]
+            return program
 
         torch._dynamo.reset()
         return torch.compile(function, backend=backend, fullgraph=True)

@@ -1,4 +1,4 @@
-"""One engine at -O3, whose weights and buffers are changed under it."""
+"""One engine at -O3 with packed weights, whose weights and buffers are changed under it."""
 
 import contextlib
 
@@ -16,7 +16,8 @@ def start_with_planted_op(folder, model):
     from vllm.model_executor.models.qwen3 import Qwen3MLP
 
     plant_op(Qwen3MLP)
-    return start(folder, model, compilation_config={"cudagraph_capture_sizes": [2, 4, 8, 48]})
+    sizes = {"cudagraph_capture_sizes": [2, 4, 8, 48]}
+    return start(folder, model, {"enable": "pack_weights"}, compilation_config=sizes)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +83,7 @@ def test_a_steady_engine_neither_repacks_nor_recaptures(llm, qwen3):
     ):
         assert_serves(llm, qwen3)
     changes = guarded.inputs.changed_weights(thorough=True) + guarded.inputs.buffers.changes(thorough=True)
-    assert (guarded.session.compiler.derived.refresh(), changes, captures) == (0, [], [])
+    assert (guarded.session.integration.device.packed.refresh(), changes, captures) == (0, [], [])
 
 
 def test_decoding_to_the_models_maximum(llm, qwen3):
@@ -211,22 +212,67 @@ def negate_a_weight(worker):
     worker.get_model().model.layers[0].mlp.down_proj.weight.data.neg_()
 
 
-def test_packed_weights_follow_a_remote_call_in_the_middle_of_a_generation(llm, qwen3):
+def rebind_a_weight(worker):
+    """The old memory stays alive, so nothing but a look at the weight can tell."""
+    weight = worker.get_model().model.layers[0].post_attention_layernorm.weight
+    worker.old_weight, weight.data = weight.data, -weight.data
+
+
+@contextlib.contextmanager
+def after_the_second_step(llm, action):
     engine, steps = llm.llm_engine, []
     step = engine.step
 
     def step_and_interfere():
         steps.append(step())
         if len(steps) == 2:
-            llm.collective_rpc(negate_a_weight)
+            action()
         return steps[-1]
 
-    assert llm.reset_prefix_cache()
     with replaced(engine, "step", step_and_interfere):
-        tokens = generate(llm, PROMPTS, 6)
-    llm.collective_rpc(negate_a_weight)
-    wanted = expected_tokens(qwen3, PROMPTS, 6)
-    assert [row[:2] for row in tokens] == [row[:2] for row in wanted] and tokens != wanted
+        yield
+
+
+@pytest.mark.parametrize("change", [negate_a_weight, rebind_a_weight])
+@pytest.mark.parametrize("how", ["by a remote call", "directly"])
+def test_a_change_between_two_steps_of_a_request_counts_at_once(llm, qwen3, change, how):
+    def tokens(act):
+        assert llm.reset_prefix_cache()
+        with after_the_second_step(llm, act):
+            return generate(llm, PROMPTS, 6)
+
+    def act():
+        return change(worker_of(llm)) if how == "directly" else llm.collective_rpc(change)
+
+    got = tokens(act)
+    act()
+    wanted = tokens(lambda: (change(worker_of(llm)), worker_of(llm).ascend_compile.recapture()))
+    act()
+    assert got == wanted != expected_tokens(qwen3, PROMPTS, 6)
+    assert_serves(llm, qwen3)
+
+
+def test_a_weight_that_is_replaced_from_inside_the_engine_is_seen_when_its_memory_goes(llm, qwen3):
+    weight, calls = runner_of(llm).get_model().model.norm.weight, []
+
+    def replace_at_the_second_step(module, args, logits):
+        calls.append(module)
+        if len(calls) == 2:
+            weight.data = weight.data.clone()
+
+    with (
+        runner_of(llm).get_model().logits_processor.register_forward_hook(replace_at_the_second_step),
+        warnings_logged() as warnings,
+    ):
+        assert_serves(llm, qwen3)
+    assert len(warnings) == 1 and "model.norm.weight changed its address" in warnings[0]
+
+
+def test_a_plain_decode_step_does_not_look_at_every_weight(llm):
+    generate(llm, PROMPTS, 2)
+    with spying(worker_of(llm).ascend_compile.inputs, "changed_weights", []) as looks:
+        generate(llm, PROMPTS[:1], 12)
+    assert len(looks) == 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import torch
 from tests.engines import PROMPTS, report_in
 from tests.workloads import LEVELS, QWEN3_MOE, greedy, serve, slow
 from tools import served
-from tools.forked import ForkedError
 from tools.host import expected_tokens, write_tiny_model
 
 pytestmark = slow
@@ -30,8 +29,10 @@ def move_a_weight(model):
         old.fill_(torch.nan)
 
 
-def move_one_unannounced(worker):
-    move_a_weight(worker.get_model())
+def move_the_second_ranks(worker):
+    """The first rank does not even touch its worker."""
+    if torch.distributed.get_rank() == 1:
+        move_a_weight(worker.get_model())
 
 
 def after_weights_move(llm):
@@ -47,16 +48,15 @@ def test_two_ranks_capture_again_after_weights_move(tmp_path, qwen3, split, monk
     assert result.output.count("Capturing the graphs again") == 2
 
 
-def after_an_unannounced_move(llm):
-    llm.collective_rpc(move_one_unannounced)
-    greedy(llm)
+def after_one_ranks_weights_move(llm):
+    llm.collective_rpc(move_the_second_ranks)
+    return greedy(llm)
 
 
-def test_a_rank_that_cannot_tell_the_others_stops_with_a_way_out(tmp_path, qwen3):
-    with pytest.raises(
-        ForkedError, match=r"cannot tell the others: .*weight changed its address.*apply_model"
-    ):
-        serve(tmp_path, qwen3, 3, after_an_unannounced_move, tensor_parallel_size=2)
+def test_both_ranks_capture_again_after_a_remote_call_moves_the_weights_of_one(tmp_path, qwen3):
+    result = serve(tmp_path, qwen3, 3, after_one_ranks_weights_move, tensor_parallel_size=2)
+    assert result.result == expected_tokens(qwen3, PROMPTS, 6) and result.replayed(3)
+    assert result.output.count("Capturing the graphs again") == 2
 
 
 def start_ray():

@@ -75,8 +75,15 @@ def sleep_and_wake(other, llm):
 @slow
 @LEVELS
 def test_sleep_reload_and_wake(tmp_path, level, qwen3):
-    """At -O3 the packed weights are tables that are neither parameters nor buffers."""
+    """Packed weights are tables that are neither parameters nor buffers."""
     other = write_tiny_model("qwen3", tmp_path / "other", seed=1)
-    served = serve(tmp_path, qwen3, level, functools.partial(sleep_and_wake, other), enable_sleep_mode=True)
+    served = serve(
+        tmp_path,
+        qwen3,
+        level,
+        functools.partial(sleep_and_wake, other),
+        {"enable": "pack_weights"},
+        enable_sleep_mode=True,
+    )
     assert served.result == [expected_tokens(model, PROMPTS, 6) for model in (qwen3, qwen3, qwen3, other)]
     assert served.replayed(level)

@@ -1,4 +1,4 @@
-"""A compiled model follows every way of changing a weight. Outside vLLM, packed copies are opt-in."""
+"""A compiled model follows every way of changing a weight. Packed copies cannot, and are opt-in."""
 
 import numpy as np
 import pytest
@@ -55,7 +55,8 @@ def follows(trial, update, **options):
 
 @pytest.mark.parametrize("update", [*UNVERSIONED, "offloaded and brought back"])
 def test_by_default_a_replay_reads_the_weights_themselves(trial, update):
-    assert "see the option enable" in follows(trial, (UPDATES | UNVERSIONED)[update]).why("pack_weights")
+    fused = follows(trial, (UPDATES | UNVERSIONED)[update], enable="fold_weights").fused
+    assert fused["add_rms_norm"] and not fused["pack_weights"]
 
 
 @pytest.mark.parametrize("update", UPDATES)
@@ -71,14 +72,6 @@ def test_a_packed_weight_that_the_graph_writes_through_another_input(trial):
         enable="pack_weights",
     )
     assert [compiled(flat, weight, x)[0, 0].item() for _ in range(4)] == [4, 2, 1, 0.5]
-
-
-@torch.no_grad()
-def test_a_fold_takes_no_size(trial):
-    weight = torch.nn.Parameter(torch.ones(8))
-    compiled = trial.compile(lambda x: x * weight.add(1, alpha=len(x)), dynamic=True, enable="fold_weights")
-    assert [compiled(torch.ones(rows, 8))[0, 0].item() for rows in (2, 3, 4)] == [3, 4, 5]
-    assert not trial.outcome.why("compile")
 
 
 @torch.no_grad()

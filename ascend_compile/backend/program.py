@@ -1,0 +1,33 @@
+"""What a front end gets back from the compiler."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ascend_compile.backend.compilation import Compilation
+from ascend_compile.devices.packing import PackedWeights
+
+
+class Program:
+    """A compilation, ready to run."""
+
+    def __init__(
+        self, job: Any, compilation: Compilation, rules: Collection[str], packed: PackedWeights | None
+    ) -> None:
+        """`rules` are those that were on when it was compiled."""
+        self.job, self.rules, self._packed = job, rules, packed
+        self.is_withdrawn = False
+        """Set once the ranks have given up something that it uses. No further graph may then reuse it."""
+        self.use(compilation)
+
+    def use(self, compilation: Compilation) -> None:
+        self.compilation = compilation
+        self.run: Callable[..., Any] = compilation.module.forward
+
+    def packed(self, args: Sequence[Any]) -> list[Tensor]:
+        """What `run` takes after `args`."""
+        return [self._packed.get(args[i]) for i in self.compilation.packed] if self._packed else []
+
+    def __call__(self, *args: Any) -> Any:
+        return self.run(*args, *self.packed(args))
