@@ -21,8 +21,8 @@ def runner_of(llm):
     return worker_of(llm).model_runner
 
 
-def report_in(folder):
-    return json.loads((folder / "rank_0_dp_0" / "report.json").read_text())
+def report_in(folder, rank=0):
+    return json.loads((folder / f"rank_{rank}_dp_0" / "report.json").read_text())
 
 
 def settings_in(report):

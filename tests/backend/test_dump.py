@@ -1,4 +1,3 @@
-
 import torch
 
 from tests.compiling import Block

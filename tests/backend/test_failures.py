@@ -101,7 +101,7 @@ def test_graphs_are_captured_unfused_if_a_part_that_they_need_crashes(tmp_path, 
 
 
 def on_two_ranks(work):
-    """Each rank's result. They take turns between two agreements, and one that waits alone breaks the barrier."""
+    """Each rank's result. They take turns to run, and one that waits alone breaks the barrier."""
     barrier, turn, findings = threading.Barrier(2, timeout=60), threading.Lock(), [None, None]
 
     def rank(i):
@@ -186,7 +186,7 @@ def test_after_a_kernel_faults_the_device_the_next_start_leaves_it_out(tmp_path)
         device = with_swiglu(faulting)
         return plan(layer, tmp_path, device=device, cache=Cache(tmp_path, "model", {}))
 
-    with pytest.raises(DeviceFault, match="faulted the device.*Start again"):
+    with pytest.raises(DeviceFault, match=r"faulted the device.*Start again"):
         start()
     rank = start()
     assert rank.sizes_fused == 3 and re.search("faulted the device.*Delete .*verdict", rank.why("swiglu"))

@@ -87,7 +87,9 @@ def serve_traffic(llm: Any, given: Sequence[Request] | None = None, logprobs: bo
     return served
 
 
-def serve_traffic_over_http(server: Server, logprobs: bool = True) -> list[Answer]:
+def serve_traffic_over_http(
+    server: Server, logprobs: bool = True, given: Sequence[Request] | None = None
+) -> list[Answer]:
     def ask(request: Request) -> Answer:
         time.sleep(request.step * _SECONDS_A_STEP)
         prompt = request.prompt["prompt_token_ids"]
@@ -104,7 +106,7 @@ def serve_traffic_over_http(server: Server, logprobs: bool = True) -> list[Answe
         return Answer(prompt, choice["token_ids"], values)
 
     with ThreadPoolExecutor(len(_SCHEDULE)) as pool:
-        return list(pool.map(ask, requests()))
+        return list(pool.map(ask, given or requests()))
 
 
 def _counting(record: Callable[..., None], served: Served) -> Callable[..., None]:

@@ -9,7 +9,7 @@ from tests.devices.ascend.generating import compile_for_npu, npu, on_cpu, on_npu
 GENERATED = "ascend_compile::rows"
 LIBRARY = torch.library.Library("folds_test", "DEF")
 LIBRARY.define("refill(Tensor(a!) x) -> ()")
-LIBRARY.impl("refill", lambda x: [each.neg_() for each in OFFLOADED] and None, "PrivateUse1")
+LIBRARY.impl("refill", lambda x: [None, *(each.neg_() for each in OFFLOADED)][0], "PrivateUse1")
 torch.library.register_fake("folds_test::refill", lambda x: None, lib=LIBRARY)
 OFFLOADED = []
 """What `refill` writes without being given it, as vLLM's weight offload does."""
@@ -74,12 +74,13 @@ def test_below_level_three_nothing_else_is_generated(simulated):
     assert compiled.launches == ["aten::sigmoid", "aten::mul", "aten::flip", GENERATED]
 
 
-@pytest.mark.parametrize(
-    "early", [lambda w: 1.0 + w, lambda w: w * 2, lambda w: w.clone()], ids=["lifted", "folded", "copied"]
-)
+EARLY = {"lifted": lambda w: 1.0 + w, "folded": lambda w: w * 2, "copied": lambda w: w.clone()}
+
+
+@pytest.mark.parametrize("early", EARLY)
 def test_no_read_of_a_weight_moves_past_an_op_that_may_refill_it(simulated, early):
     def function(x, residual, gamma):
-        scale, x = early(gamma), x.flip(0)
+        scale, x = EARLY[early](gamma), x.flip(0)
         torch.ops.folds_test.refill(residual.flip(0))
         return npu.npu_add_rms_norm(x, residual, scale, 1e-6)[::2]
 

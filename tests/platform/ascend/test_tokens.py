@@ -123,21 +123,22 @@ def test_a_mixture_of_experts(tmp_path):
     assert_replayed(served, BOTH)
 
 
-def over_http(folder, name, choice, *flags, env=None):
+def served_over_http(folder, name, choice, *flags, env=None):
     model = write_checkpoint(name, folder / "model")
     words_tokenizer([], 1024).save_pretrained(model)
-    with serve(
-        ["vllm", "serve", model, *FLAGS, *flags],
-        folder,
-        {**SIMULATED, "ASCEND_COMPILE": choice, **(env or {})},
-    ) as server:
+    env = {**SIMULATED, "ASCEND_COMPILE": choice, **(env or {})}
+    return serve(["vllm", "serve", model, *FLAGS, *flags], folder, env)
+
+
+def over_http(folder, name, choice, *flags, env=None):
+    with served_over_http(folder, name, choice, *flags, env=env) as server:
         answers = serve_traffic_over_http(server)
         for mode in BOTH if choice == "auto" else ():
             assert server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') > 0
         assert not re.search(
             "self-check|Capturing the graphs again|runs unchanged|captured without", server.output
         )
-    return judge(model, answers)
+    return judge(folder / "model", answers)
 
 
 def test_a_dense_model_over_http(tmp_path):
