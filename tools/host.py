@@ -11,6 +11,7 @@ import transformers
 from tools.forked import private_vllm_cache
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PACKING = "-cc.inductor_compile_config.ascend_compile.enable=pack_weights"
 MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCABULARY = 256
 _TINY = {

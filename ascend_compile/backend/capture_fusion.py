@@ -112,7 +112,7 @@ class CaptureFuser:
             for i in *family.rehearsed, *family.between:
                 guides[forwards[i]] = functools.partial(self._guide_capture, plans, family, i, tokens[i])
             for record in family.rehearsed.values():
-                self._pack(plans, record)
+                self._prepare_weights(plans, record)
         return guides
 
     def can_add_to_dynamo(self, what: str, forward: Forward) -> bool:
@@ -184,10 +184,10 @@ class CaptureFuser:
             self._programs[key] = self._compiler.compile_segment(job)
         return self._programs[key]
 
-    def _pack(self, plans: _Plans, record: Record) -> None:
-        """Packs this size's weights now. Inside the capture that work would only be recorded."""
+    def _prepare_weights(self, plans: _Plans, record: Record) -> None:
+        """Packs and hoists this size's weights now. Inside the capture that work would only be recorded."""
         for part, program in zip(plans.script.parts, plans.programs, strict=True):
-            program.packed([None, *map(record.weights.get, part.inputs)])
+            program.from_weights([None, *map(record.weights.get, part.inputs)])
 
     def _guide_capture(self, plans: _Plans, family: Family, position: int, tokens: int) -> Guided:
         guided = self._guided(plans, family.rehearsed.get(position) or family.predicted(tokens))
@@ -204,7 +204,7 @@ class CaptureFuser:
 
     def _try(self, plans: _Plans, record: Record, forward: Forward) -> str | None:
         """Runs the plans once before they are captured, and under the self-check compares them."""
-        self._pack(plans, record)
+        self._prepare_weights(plans, record)
         if not self._compiler.options.self_check:
             return self._run(forward, self._guided(plans, record))
         errors: dict[int, float] | None = None

@@ -2,10 +2,11 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Interpreter, Node
 
 from ascend_compile.backend.generated_checks import as_kernel
 from ascend_compile.backend.kernel_checks import Case, KernelCheck
@@ -13,6 +14,7 @@ from ascend_compile.cache import Cache, digest
 from ascend_compile.devices.base import Device
 from ascend_compile.devices.self_check import RESTART, Agree, DeviceFault, StepFailed, Trial, alone
 from ascend_compile.fx import codec
+from ascend_compile.fx.nodes import placeholders
 from ascend_compile.ops import Args, Results
 from ascend_compile.report import Report, Timing
 
@@ -121,7 +123,9 @@ def _compare(trial: Trial, case: Case, loud: bool = False) -> str | None:
 def _time(trial: Trial, check: KernelCheck, case: Case) -> Timing | None:
     if not case.replacement:
         return None
-    contenders = [functools.partial(_step_of, graph) for graph in (case.replacement, case.original)]
+    contenders = [
+        functools.partial(_step_of, graph, check.weights) for graph in (case.replacement, case.original)
+    ]
     is_small = case is check.cases[0] or (case.tokens or 0) <= _SMALL_BATCH
     try:
         times = trial.time(case.layouts, contenders, _CALLS_IN_A_SMALL_GRAPH if is_small else 1)
@@ -133,8 +137,22 @@ def _time(trial: Trial, check: KernelCheck, case: Case) -> Timing | None:
     return Timing(check.rule, check.kernel, case.tokens, *times)
 
 
-def _step_of(encoded: list[Any], args: Args) -> Callable[[], Any]:
-    return functools.partial(codec.decode(encoded).forward, *_tensors(args).values())
+def _step_of(encoded: list[Any], weights: Collection[str], args: Args) -> Callable[[], Any]:
+    """The graph as a step runs it: without the work on `weights` alone, which is hoisted."""
+    module, tensors = codec.decode(encoded), _tensors(args)
+    inputs = dict(zip(placeholders(module.graph), tensors.items(), strict=True))
+    interpreter = Interpreter(module)
+    folded: dict[Node, Any] = {node: value for node, (name, value) in inputs.items() if name in weights}
+    interpreter.env = folded
+    for node in module.graph.nodes:
+        if (
+            node.op == "call_function"
+            and node.all_input_nodes
+            and all(n in folded for n in node.all_input_nodes)
+        ):
+            folded[node] = interpreter.run_node(node)
+    known = {node: value for node, (_, value) in inputs.items()} | folded
+    return lambda: interpreter.run(initial_env=dict(known))
 
 
 def _slowness(timing: Timing, allowed: float) -> str | None:

@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 
 from ascend_compile.backend.kernel_checks import KernelCheck
 from ascend_compile.fx import codec
+from ascend_compile.passes.folds import Hoisted, Stage
 from ascend_compile.report import Remark
 from ascend_compile.viewer.history import History
 
@@ -16,8 +17,9 @@ class Compilation:
     """One compiled graph, with what the report, the self-check and a replay need to know of it."""
 
     module: GraphModule
-    """Takes the graph's inputs, and then a packed copy of each that `packed` lists."""
+    """Takes the graph's inputs, a packed copy of each that `packed` lists, and the hoisted values."""
     packed: list[int] = field(default_factory=list)
+    hoisted: list[Hoisted] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     checks: list[KernelCheck] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
@@ -49,6 +51,10 @@ class Compilation:
     def from_json(cls, data: dict[str, Any]) -> "Compilation":
         decoded = {
             "module": codec.decode(data["module"]),
+            "hoisted": [
+                Hoisted(source, tuple(Stage(*each) for each in stages), tuple(shape))
+                for source, stages, shape in data["hoisted"]
+            ],
             "remarks": [Remark(**remark) for remark in data["remarks"]],
             "checks": [KernelCheck.from_json(check) for check in data["checks"]],
             "history": data["history"] and History.from_json(data["history"]),

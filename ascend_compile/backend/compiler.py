@@ -1,6 +1,7 @@
 """Compiles a model's graphs: each distinct one once, through the cache, with every kernel checked."""
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,6 +15,7 @@ from ascend_compile.backend.checker import Checker
 from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.crash import CompilerError, save_crash
 from ascend_compile.backend.dump import Dump
+from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.backend.job import Job
 from ascend_compile.backend.kernel_checks import KernelCheck
 from ascend_compile.backend.pipeline import CUSTOM_PASS, PassCrash, Pipeline
@@ -31,8 +33,6 @@ from ascend_compile.passes.rule import Gate
 from ascend_compile.report import CacheStatus, Remark, Report
 
 logger = logging.getLogger(__name__)
-
-_GENERATING = {"generate", "fold_weights"}
 
 
 class Compiler:
@@ -52,14 +52,20 @@ class Compiler:
         factors: Mapping[str, Any] | None = None,
         agree: Agree = alone,
         dump: Dump | None = None,
+        hoisted: HoistedValues | None = None,
     ) -> None:
-        """`rules` overrides the level's. `agree` spans the ranks that compile together."""
+        """`rules` overrides the level's. `agree` spans the ranks that compile together.
+
+        Only a caller that keeps `hoisted` current may pass it.
+        """
+        self.hoisted = hoisted
         self.options, self.device, self.report, self.cache, self.dump = options, device, report, cache, dump
         self._chosen = enabled_rules(options) if rules is None else set(rules)
         self._factors, self._agree, self._setbacks = factors or {}, agree, Setbacks()
         self._checker = Checker(device, report, cache, agree, self._setbacks.kernels)
         self._programs: dict[str, Program] = {}
-        self._in_use: dict[Program, None] = {}
+        self._in_use: dict[Program, Callable[[], Compilation]] = {}
+        """The programs of Dynamo's graphs, and how to compile each again."""
         self._uncached: str | None = None
         self._checks: list[KernelCheck] = []
         self._reported_crashes: set[str] = set()
@@ -81,17 +87,19 @@ class Compiler:
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
 
+        build = functools.partial(self._load_or_build, job, key, extra_pass)
+
         def attempt() -> list[Program]:
             name = key or f"piece {piece}"
             if name not in self._programs or self._programs[name].is_withdrawn:
-                self._programs[name] = self._program(job, lambda: self._load_or_build(job, key, extra_pass))
+                self._programs[name] = self._program(job, build)
             return [self._programs[name]]
 
         try:
             (program,) = self.together(attempt)
         except CompilerError as error:
-            program = Program(job, self._unchanged(job, str(error)), (), None)
-        self._in_use[program] = None
+            program = Program(job, self._unchanged(job, str(error)))
+        self._in_use[program] = build
         self._record(program.compilation, piece, job)
         if self.dump and program.compilation.history:
             with self.report.timed("this dump"):
@@ -131,6 +139,15 @@ class Compiler:
             if not self._agree("again" if any(program.is_withdrawn for program in programs) else None):
                 self._report_crashes()
                 return programs
+
+    def go_without(self, name: str, why: str) -> None:
+        """Leaves a pass out of every program so far, and of those to come. All ranks call this together."""
+        logger.warning("Going on without %s, because %s", name, why)
+        self._setbacks.passes[name] = why
+        old = {program: build for program, build in self._in_use.items() if not program.compilation.unchanged}
+        fresh = self.together(lambda: [self._program(program.job, build) for program, build in old.items()])
+        for program, again in zip(old, fresh, strict=True):
+            program.use(again.compilation)
 
     def recompile(self, gate: Gate) -> list[Job]:
         """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
@@ -173,7 +190,15 @@ class Compiler:
 
     def _pipeline(self, **how: Any) -> Pipeline:
         rejected = self._setbacks.kernels
-        return Pipeline(self.device, self.rules, self.options.self_check, self.report, rejected, **how)
+        return Pipeline(
+            self.device,
+            self.rules,
+            self.options.self_check,
+            self.report,
+            rejected,
+            hoists=bool(self.hoisted),
+            **how,
+        )
 
     def _program(self, job: Job | SegmentJob, build: Callable[[], Compilation]) -> Program:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
@@ -188,7 +213,7 @@ class Compiler:
                 self._give_up(error, job)
                 continue
             if len(self._setbacks.kernels) == rejected:
-                return Program(job, compilation, self.rules, self.device.packed)
+                return Program(job, compilation, self.rules, self.device.packed, self.hoisted)
 
     def _give_up(self, error: Exception, job: Job | SegmentJob) -> None:
         """Leaves out the pass that crashed, or raises CompilerError if no compilation can do without it."""
@@ -207,10 +232,7 @@ class Compiler:
 
     def _report_crashes(self) -> None:
         for name in sorted(self._setbacks.passes.keys() - self._reported_crashes):
-            advice = f"Send us that folder. The option disable={name} leaves the pass out from the start."
-            self.report.remarks.append(
-                Remark(name, "missed", self._setbacks.passes[name], None, advice=advice)
-            )
+            self.report.remarks.append(Remark(name, "missed", self._setbacks.passes[name], None))
             self._reported_crashes.add(name)
 
     def _self_check(self, checks: Sequence[KernelCheck]) -> None:
@@ -254,6 +276,7 @@ class Compiler:
             **{name: value for name, value in options.items() if not name.endswith("_dir")},
             **self._software(),
             **{f"the self-check verdict of {kernel}": "failed" for kernel in self._setbacks.kernels},
+            "whether values can be hoisted": bool(self.hoisted),
             "the set of rules": sorted(self.rules),
         }
 
@@ -278,6 +301,5 @@ class Compiler:
 def enabled_rules(options: Options) -> set[str]:
     by_level = {name for name, level in catalogue().levels.items() if level <= options.level}
     if options.executor == "torchair":  # which has no converter for a generated kernel
-        by_level -= _GENERATING
-    disabled = options.disable | (_GENERATING if "generate" in options.disable else set())
-    return (by_level | options.enable) - disabled if options.level else set()
+        by_level.discard("generate")
+    return (by_level | options.enable) - options.disable if options.level else set()

@@ -105,7 +105,7 @@ class _CompiledFunction:
         with self._mode():
             if self._packed:
                 self._packed.refresh()
-            return self._run(*args, *self._program.packed(args))
+            return self._run(*args, *self._program.from_weights(args))
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], device: Device) -> None:
         options, nodes = self._options, placeholders(graph.graph)

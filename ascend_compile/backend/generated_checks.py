@@ -38,7 +38,7 @@ def generated_checks(uses: Sequence[Generated], tokens: tuple[int, int] | None) 
             "slots": [[use.operands[index], use.operands[cache]] for index, cache in _slots(use.program)],
         }
         cases = [_shrunk(case_of(use, count, is_timed=True), facts) for count in counts]
-        checks.append(KernelCheck(RULE, name, cases, {}, facts))
+        checks.append(KernelCheck(RULE, name, cases, {}, [], facts))
     return checks
 
 

@@ -38,6 +38,8 @@ class KernelCheck:
     cases: list[Case]
     """The first is small, and is tried at every start."""
     repeats: dict[str, str]
+    weights: list[str]
+    """The arguments whose own arithmetic is hoisted, and so takes no time in a layer."""
     generated: dict[str, Any] | None = None
     """For a generated kernel, which no device lists: what `generated_checks.as_kernel` needs."""
 
@@ -77,7 +79,7 @@ def kernel_checks(
                 else {None: True}
             )
             cases = [case_of(use, count, timed and is_timed) for count, timed in counts.items()]
-            checks[key] = KernelCheck(use.rule, use.kernel.name, cases, use.repeats)
+            checks[key] = KernelCheck(use.rule, use.kernel.name, cases, use.repeats, sorted(use.weights))
     return list(checks.values())
 
 

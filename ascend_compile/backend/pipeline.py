@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.types import py_sym_types
 
 from ascend_compile.backend.catalogue import catalogue
@@ -17,16 +17,17 @@ from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.generated_checks import generated_checks
 from ascend_compile.backend.kernel_checks import kernel_checks
 from ascend_compile.backend.pass_recorder import PassRecorder
-from ascend_compile.backend.traced import TracedGraph
+from ascend_compile.backend.traced import GraphInfo, TracedGraph
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import aliasing, sizes
 from ascend_compile.fx.liveness import peak_bytes
 from ascend_compile.fx.nodes import describe, is_aten, is_launch, placeholders, val
-from ascend_compile.ops import Args, Op
+from ascend_compile.ops import Args, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
 from ascend_compile.passes.buffers import drop_dead_fills, forward_copies
+from ascend_compile.passes.folds import hoist_folds
 from ascend_compile.passes.generate.rewrite import Generated, Terms, generate
 from ascend_compile.passes.hoist_packing import hoist_packing
 from ascend_compile.passes.lower import lower
@@ -62,6 +63,8 @@ class Pipeline:
     extra_pass: Callable[[Graph], None] | None = None
     keeps_history: bool = False
     gate: Gate = open_gate
+    hoists: bool = False
+    """Whether the caller computes hoisted values for each step."""
 
     def optimise(self, traced: TracedGraph) -> Compilation:
         module, info = traced.module, traced.info
@@ -88,7 +91,10 @@ class Pipeline:
             with step(name, "lifted"):
                 remarks += [miss for rule in spellings for miss in driver.apply(rule, graph, context)]
 
-        context = dataclasses.replace(context, weights={nodes[i] for i in info.weights} - written)
+        folds = self._runs("fold_weights")
+        hoistable = _weights(graph, info) - written if folds and self.hoists else set()
+        packable = {nodes[i] for i in info.weights} - written if self.device.packed else set()
+        context = dataclasses.replace(context, weights=hoistable | packable)
         for name, (rule,) in self._rules("fuse"):
             with step(name, "fused"):
                 remarks += driver.apply(rule, graph, context)
@@ -99,16 +105,14 @@ class Pipeline:
                 remove_noops(graph, info.exact_results)
             packed = hoist_packing(graph)
         generated: list[Generated] = []
-        if generator := self.device.generator:
-            generates, folds = "generate" in self.rules, self._runs("fold_weights")
-            terms = Terms(
-                generator, self._refusal, info.captured, self.device.batch_invariant, folds, generates
-            )
-            if generates or folds:
-                with step("generate" if generates else "fold_weights", "lowered"):
-                    fixed = {nodes[i] for i in (*info.weights, *info.attributes)}
-                    generated, found = generate(graph, context, terms, fixed)
-                    lowering_remarks += found
+        if (generator := self.device.generator) and "generate" in self.rules:
+            with step("generate", "lowered"):
+                terms = Terms(generator, self._refusal, info.captured, self.device.batch_invariant, folds)
+                fixed = {nodes[i] for i in (*info.weights, *info.attributes)}
+                generated, found = generate(graph, context, terms, fixed)
+                lowering_remarks += found
+        with step("fold_weights", "lowered"):
+            hoisted = hoist_folds(graph, hoistable) if hoistable else []
         before = peak_bytes(graph, most)
         if self._runs("plan_memory"):
             with step("plan_memory", "lowered"):
@@ -126,6 +130,7 @@ class Pipeline:
         return Compilation(
             module,
             packed,
+            hoisted,
             remarks + lowering_remarks,
             checks,
             [i for i, node in enumerate(nodes) if node in written],
@@ -193,3 +198,10 @@ class Pipeline:
             if is_aten(node, "item", "_local_scalar_dense"):
                 return f"{describe(node)} reads a value back to the CPU"
         return None
+
+
+def _weights(graph: Graph, info: GraphInfo) -> set[Node]:
+    inputs = placeholders(graph)
+    calls = graph.find_nodes(op="call_function", target=quantise)
+    scales = {call.kwargs[name] for call in calls for name in ("scale", "reciprocal", "zero")}
+    return {inputs[i] for i in info.weights} | ({inputs[i] for i in info.attributes} & scales)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ascend_compile.backend.compilation import Compilation
+from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.devices.packing import PackedWeights
 
 
@@ -13,10 +14,15 @@ class Program:
     """A compilation, ready to run."""
 
     def __init__(
-        self, job: Any, compilation: Compilation, rules: Collection[str], packed: PackedWeights | None
+        self,
+        job: Any,
+        compilation: Compilation,
+        rules: Collection[str] = (),
+        packed: PackedWeights | None = None,
+        hoisted: HoistedValues | None = None,
     ) -> None:
         """`rules` are those that were on when it was compiled."""
-        self.job, self.rules, self._packed = job, rules, packed
+        self.job, self.rules, self._packed, self._hoisted = job, rules, packed, hoisted
         self.is_withdrawn = False
         """Set once the ranks have given up something that it uses. No further graph may then reuse it."""
         self.use(compilation)
@@ -25,9 +31,13 @@ class Program:
         self.compilation = compilation
         self.run: Callable[..., Any] = compilation.module.forward
 
-    def packed(self, args: Sequence[Any]) -> list[Tensor]:
+    def from_weights(self, args: Sequence[Any]) -> list[Tensor]:
         """What `run` takes after `args`."""
-        return [self._packed.get(args[i]) for i in self.compilation.packed] if self._packed else []
+        compilation, packed, hoisted = self.compilation, self._packed, self._hoisted
+        return [
+            *([packed.get(args[i]) for i in compilation.packed] if packed else ()),
+            *([hoisted.get(args[how.source], how) for how in compilation.hoisted] if hoisted else ()),
+        ]
 
     def __call__(self, *args: Any) -> Any:
-        return self.run(*args, *self.packed(args))
+        return self.run(*args, *self.from_weights(args))

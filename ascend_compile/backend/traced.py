@@ -14,7 +14,7 @@ class GraphInfo:
     weights: Collection[int] = ()
     """The parameters."""
     attributes: Collection[int] = ()
-    """Other tensors that modules hold. Like the parameters they have no tokens, but they are never packed."""
+    """Other tensors that modules hold. They count as weights only where they are quantisation scales."""
     tokens: tuple[int, int] | None = None
     """The range of every symbolic size, where the caller knows it."""
     exact_results: bool = False

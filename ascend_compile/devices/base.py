@@ -76,15 +76,14 @@ class Device(ABC):
         for value in args.values():
             if isinstance(value, torch.Tensor) and value.device.type != self.torch_device.type:
                 raise Declined(f"an input is on {value.device}, not on {self.torch_device}")
-        refusals, kind = [], Declined
+        refusals = []
         for kernel in self.candidates(op, args):
             try:
                 self.require_usable(kernel, args, site)
             except Declined as refusal:
                 refusals.append(f"{kernel.name}: {refusal}")
-                kind = type(refusal) if kind is Declined else kind
             else:
                 return kernel
         variant = f" with {args['scheme']} scales" if "scheme" in args else ""
         variant += " and no residual" if args.get("residual", True) is None else ""
-        raise kind("; ".join(refusals) or f"{self.name} has no kernel for {op}{variant}")
+        raise Declined("; ".join(refusals) or f"{self.name} has no kernel for {op}{variant}")

@@ -1,7 +1,7 @@
 """Copies of weights in a layout of the device's own, for the opt-in rule `pack_weights`.
 
-They are the only values that we keep from a weight. No copy can follow a write through a raw pointer, which
-is why the rule is no default.
+They are the only values of a weight that outlast a step. No copy can follow a write through a raw pointer,
+which is why the rule is no default.
 """
 
 from collections.abc import Callable

@@ -37,8 +37,6 @@ class Facts:
     """Whether it is an input that is known to share no memory with anything that the graph writes."""
     is_data: bool = False
     """Whether it stands for a tensor's `.data`."""
-    converts_a_weight: bool = False
-    """Whether only the dtype of a weight kept it from being fused."""
     rewritten: Rewritten | None = None
     """Set on a call of one of our ops."""
     fusion: dict[str, Any] | None = None

@@ -86,6 +86,8 @@ class CaptureObserver(TorchDispatchMode):
 
         A weak reference keeps each id unique.
         """
+        self.written: set[int] = set()
+        """Those that it writes."""
         self._made: set[int] = set()
         self._device_key = device_key(device_type)
 
@@ -105,6 +107,7 @@ class CaptureObserver(TorchDispatchMode):
         if self.capturing and (reason := self._refusal(op, args, kwargs)):
             raise CaptureError(f"{op} at {model_line()} {reason}, which a captured graph cannot do")
         written = tensors_in(written_arguments(op, args, kwargs))
+        self.written.update(self.used.keys() & map(storage_id, written))
         outside = [signature(t) for t in inputs if not self.made_here(t)] if self.check else []
         result = self.run(op, args, kwargs, written)
 

@@ -13,10 +13,6 @@ class Declined(Exception):
     """A rewrite that nearly matched does not apply. The message becomes the remark's reason."""
 
 
-class NeedsConvertedWeight(Declined):
-    """The kernel wants a weight in another dtype. A generated kernel can convert it as it loads it."""
-
-
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Declined(reason)
@@ -29,7 +25,7 @@ class Site:
     tokens: tuple[int, int] | None = None
     """The least and the most that any symbolic size can be."""
     weights: Collection[str] = ()
-    """The arguments that are parameters, and that the graph does not write to."""
+    """The arguments that are weights whose arithmetic can be hoisted, or which can be packed."""
     chip: str | None = None
 
 

@@ -6,11 +6,11 @@ import operator
 from torch.fx import Graph, Node
 
 from ascend_compile.fx.aliasing import Memory
-from ascend_compile.fx.facts import Rewritten, facts, note, note_origin
+from ascend_compile.fx.facts import Rewritten, facts, note_origin
 from ascend_compile.fx.fragment import Fragment, between, tensor_arguments
 from ascend_compile.fx.nodes import describe, erase_unused, is_item, is_launch, op_name, val
 from ascend_compile.ops import Op
-from ascend_compile.ops.kernel import Declined, NeedsConvertedWeight, require
+from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.passes.matching import is_reshape, is_upcast
 from ascend_compile.passes.rule import Context, Rewrite, Rule, fake_arguments
 from ascend_compile.report import Remark
@@ -36,8 +36,6 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
                     _commit(proposal, _record(rule.name, original, region), memory(), root, anchor)
                     erase_unused(region)
         except Declined as refusal:
-            if isinstance(refusal, NeedsConvertedWeight):
-                note(root, converts_a_weight=True)
             found = proposal and between(tensor_arguments(proposal.args), filter(None, proposal.results))
             misses.append(context.miss(rule.name, str(refusal), source, found or None))
     return misses

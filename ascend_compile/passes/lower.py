@@ -1,6 +1,6 @@
 """Replaces each of our ops by a device's kernel or, where that is no gain, by the nodes that it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ class Lowered:
     original: Fragment
     replacement: Fragment
     repeats: dict[str, str]
+    weights: Collection[str]
 
 
 def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
@@ -54,18 +55,22 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
             except Declined as refusal:
                 remarks.append(context.miss(rule, str(refusal), source, steps))
             else:
-                is_kept = replacement is not None and _launches(replacement) == _launches(original)
+                is_kept = (
+                    not site.weights
+                    and replacement is not None
+                    and _launches(replacement) == _launches(original)
+                )
                 remarks.append(
                     Remark(rule, "fused", None, source, kernel.name, includes=includes, is_kept=is_kept)
                 )
                 if replacement is None:
                     note(call, fusion=fusion, kernel=kernel.name)
                     continue
-                uses.append(Lowered(rule, kernel, args, original, replacement, _repeats(call.kwargs)))
+                uses.append(
+                    Lowered(rule, kernel, args, original, replacement, _repeats(call.kwargs), site.weights)
+                )
                 for node in replacement.graph.nodes:
                     note_origin(node, call, fusion=fusion)
-        for node in steps if facts(call).converts_a_weight else ():
-            note(node, converts_a_weight=True)
         _replace(call, replacement or original)
     return uses, remarks
 

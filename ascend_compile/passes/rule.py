@@ -34,7 +34,7 @@ class Context:
 
     target: Target
     weights: Collection[Node] = ()
-    """The parameters that the graph does not write to."""
+    """The inputs whose arithmetic can be hoisted, or which can be packed."""
     tokens: tuple[int, int] | None = None
     launches: Callable[[Node], int] = is_launch
     gate: Gate = open_gate

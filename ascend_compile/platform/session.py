@@ -15,11 +15,14 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch.distributed
 import vllm
 from vllm import envs
+from vllm.config import CUDAGraphMode
 from vllm.distributed import get_dp_group, get_pcp_group, get_tp_group
+from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
 
 from ascend_compile.backend.capture_fusion import CaptureFuser
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
+from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
@@ -117,6 +120,7 @@ class Session:
             versions,
             first_of_any_rank,
             self.dump,
+            HoistedValues() if _can_hoist(vllm_config, integration.device) else None,
         )
         self.fuser = CaptureFuser(self.compiler, first_of_any_replica)
         self.wrappers: list[GraphOwner] = []
@@ -248,6 +252,13 @@ def _first_in(group: Any, finding: str | None) -> str | None:
         torch.distributed.all_gather(texts, mine, group.cpu_group)
         findings = [bytes(text.tolist()).decode().strip() for text in texts]
     return next(filter(None, findings), None)
+
+
+def _can_hoist(vllm_config: VllmConfig, device: Device) -> bool:
+    """Whether to take weights to hold still during a forward. Only a capture can confirm that."""
+    is_offloaded = not isinstance(get_offloader(), NoopOffloader)
+    has_graphs = vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    return bool(device.chip) and has_graphs and not is_offloaded
 
 
 def _dump_dir(vllm_config: VllmConfig) -> Path | None:

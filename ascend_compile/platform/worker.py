@@ -50,11 +50,13 @@ def __getattr__(name: str) -> type:
 
         def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
             self.ascend_compile.before_step(bool(scheduler_output.scheduled_new_reqs))
-            return super().execute_model(scheduler_output, *args, **kwargs)
+            with self.ascend_compile.with_current_values():
+                return super().execute_model(scheduler_output, *args, **kwargs)
 
         def execute_dummy_batch(self) -> Any:
             self.ascend_compile.before_step(has_new_requests=False)
-            return super().execute_dummy_batch()
+            with self.ascend_compile.with_current_values():
+                return super().execute_dummy_batch()
 
     return type(base.__name__, (Worker,), {})
 

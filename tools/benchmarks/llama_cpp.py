@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from ascend_compile.cli.remote import Remote
-from tools.host import REAL_MODEL
+from tools.host import PACKING, REAL_MODEL
 
 ROUNDS, STEPS = 5, 32
 WHOLE_STEP = "-O3, whole step"
@@ -73,7 +73,7 @@ def main() -> None:
     seconds = defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Remote("bench:BenchedEngine", REAL_MODEL, [], 3, {}, None) as ours,
+        Remote("bench:BenchedEngine", REAL_MODEL, [PACKING], 3, {}, None) as ours,
     ):
         write_gguf(model := Path(scratch, "model.gguf"))
         for _ in range(ROUNDS):

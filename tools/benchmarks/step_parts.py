@@ -11,7 +11,7 @@ from types import FrameType
 
 from ascend_compile.devices.host.native import Batch
 from ascend_compile.platform.commands.bench import BenchedEngine
-from tools.host import REAL_MODEL
+from tools.host import PACKING, REAL_MODEL
 
 REQUESTS, STEPS, INTERVAL = 10, 100, 1e-3
 OWNERS = {
@@ -31,7 +31,7 @@ def owner(frame: FrameType | None) -> str | None:
 
 
 def main() -> None:
-    benched = BenchedEngine(REAL_MODEL, [], 3, {}, None)
+    benched = BenchedEngine(REAL_MODEL, [PACKING], 3, {}, None)
     samples: Counter[str | None] = Counter()
     signal.signal(signal.SIGALRM, lambda number, frame: samples.update([owner(frame)]))
     seconds = 0.0

@@ -10,7 +10,7 @@ from collections import defaultdict
 from typing import Any
 
 from ascend_compile.cli.remote import Remote
-from tools.host import REAL_MODEL
+from tools.host import PACKING, REAL_MODEL
 
 CONTENDERS: dict[str, tuple[int, dict[str, Any]]] = {
     "-O0": (0, {}),
@@ -21,7 +21,7 @@ STARTS, ROUNDS, STEPS = 3, 7, 20
 
 
 def start(name: str) -> Remote:
-    return Remote("bench:BenchedEngine", REAL_MODEL, [], *CONTENDERS[name], None)
+    return Remote("bench:BenchedEngine", REAL_MODEL, [PACKING], *CONTENDERS[name], None)
 
 
 def show(what: str, ours: list[float], theirs: list[float]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args, Op, Results
-from ascend_compile.ops.kernel import Kernel, Limit, NeedsConvertedWeight, Site, kernel, require
+from ascend_compile.ops.kernel import Kernel, Limit, Site, kernel, require
 
 A2, A3, P310, A950 = CHIPS = ("A2", "A3", "310P", "950")
 NOT_310P = (A2, A3, A950)
@@ -117,13 +117,6 @@ def per_column(columns: Callable[[int], int]) -> Limit:
         return "per column" if shapes == {(columns(args["x"].shape[-1]),)} else f"of shape {shapes.pop()}"
 
     return one_of("the scale", measure, "per column")
-
-
-def require_dtypes(args: Args, **wanted: torch.dtype) -> None:
-    """A cast at every step would cost more launches than the fusion saves."""
-    for name, dtype in wanted.items():
-        if args[name].dtype != dtype:
-            raise NeedsConvertedWeight(f"the {name} is {args[name].dtype}, and the kernel takes only {dtype}")
 
 
 def scheme(name: str, residual: bool = True) -> Callable[[Args], bool]:

@@ -135,6 +135,23 @@ def swiglu(reader: Reader, node: Node, x: Node, dim: int) -> Value:
     return (formulas.silu(gate) * up).named("gated")
 
 
+@means("npu::npu_swiglu_quant", topic="swiglu_quant")
+def swiglu_static_quant(
+    reader: Reader,
+    node: Node,
+    x: Node,
+    *,
+    smooth_scales: Any,
+    offsets: Any,
+    activate_left: bool,
+    quant_mode: int,
+) -> Values:
+    require(quant_mode == 0 and smooth_scales, "quantisation is not static")
+    _require_int8(node)
+    gate, up = _gate_and_up(reader, x, gate_is_left=activate_left)
+    return _static_quant(reader, (formulas.silu(gate) * up).named("gated"), smooth_scales, offsets), None
+
+
 @means("npu::npu_gelu_mul", topic="geglu")
 def gelu_mul(reader: Reader, node: Node, x: Node, approximate: str) -> Value:
     gate, up = _gate_and_up(reader, x)

@@ -17,8 +17,8 @@ from ascend_compile.ops import declared_in
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.ops.rows.builder import Value
 from ascend_compile.ops.rows.program import DTYPES, dtype_name
+from ascend_compile.passes.folds import weight_of
 from ascend_compile.passes.generate import fused_ops, torch_ops
-from ascend_compile.passes.generate.folds import weight_of
 from ascend_compile.passes.generate.meaning import Meaning
 from ascend_compile.passes.generate.reader import Reader
 from ascend_compile.passes.matching import is_reshape, only_user

@@ -16,7 +16,7 @@ from ascend_compile.fx.sizes import Size, evaluate, static
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.ops.rows.builder import Builder, Shape, Value
 from ascend_compile.ops.rows.program import DTYPES, Dims, Operand, Store, coalesce, dtype_name
-from ascend_compile.passes.generate.folds import compute_fold
+from ascend_compile.passes.folds import stage_of
 
 _UNNAMED = "x"
 
@@ -69,7 +69,8 @@ class Reader:
 
     def shared(self, node: Node, name: str = "weight") -> Value:
         if node in self._folds:
-            return compute_fold(node, self.shared(first_input(node), name))
+            value, (op, number, dtype) = self.shared(first_input(node), name), stage_of(node)
+            return (value if op == "to" else value.map(op, number)).to(dtype).reshape(val(node).shape)
         shape = _static(val(node).shape)
         return self._renamed(self.builder.load(self._operand(Given(node, "shared"), shape), shape), name)
 

@@ -28,7 +28,7 @@ from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.ops.rows.call import ROWS, Generator
 from ascend_compile.ops.rows.program import READ, Program, Store, coalesce, dtype_name, parse
-from ascend_compile.passes.generate.folds import find_folds
+from ascend_compile.passes.folds import find_folds
 from ascend_compile.passes.generate.group import MEANINGS, Group, is_view, meaning_of, tokens_at
 from ascend_compile.passes.generate.reader import Given, is_leading
 from ascend_compile.passes.rule import Context
@@ -50,8 +50,6 @@ class Terms:
     batch_invariant: bool
     folds: bool
     """Whether a kernel may take in the arithmetic on the weights that it reads."""
-    any_group: bool
-    """Otherwise a group gets a kernel only if that does such arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +79,6 @@ class _Plan:
     """The arithmetic on weights that the kernel does too."""
 
     @property
-    def folds_a_weight(self) -> bool:
-        return bool(self.folds) or any(facts(node).converts_a_weight for node in self.members)
-
-    @property
     def inputs(self) -> list[Node]:
         """Every tensor that the launches take, even one that the kernel does not need."""
         inside = self.nodes()
@@ -102,13 +96,10 @@ def generate(
 ) -> tuple[list[Generated], list[Remark]]:
     """`fixed` are the inputs that belong to the model, and so have no tokens."""
     uses, remarks, chosen = [], list[Remark](), []
-    for plan in _plans(graph, context, terms, fixed, remarks if terms.any_group else []):
+    for plan in _plans(graph, context, terms, fixed, remarks):
         name, source = plan.program.name, _source(plan.members)
-        # Each step would otherwise launch that arithmetic, in PIECEWISE graphs too.
-        is_fold = terms.folds and plan.folds_a_weight
-        if not (is_fold or terms.any_group):
-            continue
-        if not (is_fold or terms.captured) and (reason := _launcher_costs_more(plan, terms.generator)):
+        # A fold is worth the launcher, since in a kernel it needs no value to be kept.
+        if not (plan.folds or terms.captured) and (reason := _launcher_costs_more(plan, terms.generator)):
             remarks.append(Remark(RULE, "missed", reason, source, advice=_ONLY_WHEN_CAPTURED))
             continue
         if reason := _refusal(plan, terms):
@@ -119,7 +110,7 @@ def generate(
         use = _use_of(plan, terms.generator)
         if context.gate(RULE, f"{source} ({name})" if source else name, use.original):
             rules = [made["rule"] for node in plan.members if (made := facts(node).fusion)]
-            rules += ["fold_weights"] * is_fold
+            rules += ["fold_weights"] * bool(plan.folds)
             remarks.append(Remark(RULE, "fused", None, source, name, includes=[*dict.fromkeys(rules)]))
             uses.append(use)
             chosen.append(plan)
@@ -134,8 +125,6 @@ def _plans(
     nodes, memory, generator = list(graph.nodes), Memory(graph), terms.generator
     folds = find_folds(graph, _with_views(fixed), memory)
     fixed, folds = _with_views([*fixed, *folds]), folds if terms.folds else set()
-    if not (terms.any_group or folds or any(facts(node).converts_a_weight for node in nodes)):
-        return
     tensors = [val(node) for node in placeholders(graph) if isinstance(val(node), Tensor)]
     is_symbolic = any(static(size) is None for tensor in tensors for size in tensor.shape)
     known = context.tokens[0] if context.tokens and context.tokens[0] == context.tokens[1] else None

@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 
 from ascend_compile.devices.packing import is_marked
 from ascend_compile.graph_capture.errors import StaleGraphError
+from ascend_compile.graph_capture.observer import storage_id
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.graphs import full
@@ -17,7 +18,7 @@ from ascend_compile.platform.graphs.piecewise import PiecewiseGraphs
 from ascend_compile.platform.graphs.step_check import StepChecker
 from ascend_compile.platform.graphs.visitors import Visitors
 from ascend_compile.platform.patching import applied, patch
-from ascend_compile.platform.session import Session, first_of_the_replica
+from ascend_compile.platform.session import Session, first_of_any_replica, first_of_the_replica
 from ascend_compile.platform.vllm_types import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class GraphGuard:
         self.session, self.runner = session, runner
         self.has_managers = compat.has_graph_managers(runner)
         self.visitors, self._must_look = Visitors(), False
-        self._packed = session.integration.device.packed
+        self._packed, self._hoisted = session.integration.device.packed, session.compiler.hoisted
         self.checker: StepChecker | None = None
         self.inputs: GraphInputs | None = None
         """None while there are no graphs to guard."""
@@ -50,15 +51,35 @@ class GraphGuard:
         yield
         observers = [observer for observers in self.session.observers().values() for observer in observers]
         read = {storage for observer in observers for storage in observer.used}
-        sources = self._packed.weights() if self._packed else []
+        sources = [weight for kept in (self._packed, self._hoisted) if kept for weight in kept.weights()]
         self.inputs = (
             GraphInputs(before, runner_slots(self.runner, ours), read, sources) if observers else None
         )
 
+    def with_current_values(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a step or a capture, and starts it by computing the hoisted values."""
+        return self._hoisted.current() if self._hoisted else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def confirming_hoists(self) -> Iterator[None]:
+        """Wraps a capture. If a forward writes to a weight, no arithmetic on it may run ahead of that."""
+        if not self._hoisted:
+            yield
+            return
+        with self._hoisted.watching() as changed:
+            yield
+        seen = (observer for observers in self.session.observers().values() for observer in observers)
+        written = {storage for observer in seen for storage in observer.written}
+        is_written = not written.isdisjoint(map(storage_id, self._hoisted.weights()))
+        why = "the forward writes to a weight" if is_written or changed else None
+        if why := first_of_any_replica(why):
+            self.session.compiler.go_without("fold_weights", why)
+            self._capture_again_or_give_up(why, all_replicas_know=True)
+
     def before_step(self, has_new_requests: bool) -> None:
         """Brings the graphs up to date. Between steps is the one time when capturing again is safe.
 
-        A write to a weight needs no look, since the graphs read the weight itself. A look at where each one
+        A write to a weight needs no look, since no value of one outlasts a step. A look at where each one
         lies would cost a small model 3% of its step, so it waits for a sign that one may have moved.
         """
         inputs, (was_called, came_back) = self.inputs, self.visitors.since_last_step()
@@ -66,6 +87,8 @@ class GraphGuard:
         if self._packed and (looks or not inputs or not all(map(is_marked, inputs.sources))):
             self._packed.refresh()
         if not inputs:
+            if self._hoisted and (was_called or came_back):
+                self._hoisted.clear()  # or it would keep each weight that has been replaced
             return
         changes = inputs.buffers.changes()
         if looks or inputs.has_lost_memory:
@@ -86,7 +109,10 @@ class GraphGuard:
                 f"The graphs cannot replay, and this rank cannot tell the others: {cause}. Write to such a "
                 "tensor in place, or replace it inside collective_rpc"
             )
-        if self.has_managers and parallel.data_parallel_size == 1:
+        self._capture_again_or_give_up(cause, all_replicas_know=parallel.data_parallel_size == 1)
+
+    def _capture_again_or_give_up(self, cause: str, all_replicas_know: bool) -> None:
+        if self.has_managers and all_replicas_know:
             logger.warning("Capturing the graphs again, because %s", cause)
             self.recapture()
             return
@@ -114,6 +140,8 @@ class GraphGuard:
     def _release_graphs(self) -> None:
         self.inputs, self.session.has_skipped_a_graph = None, False
         self.session.wrapped.clear()
+        if self._hoisted:
+            self._hoisted.clear()
         for wrapper in self.session.wrappers:
             wrapper.clear_graphs()
         for manager in self.session.managers:
@@ -150,7 +178,9 @@ def capture_model(guard: GraphGuard, original: Method) -> Method:
     def capture(*args: Any, **kwargs: Any) -> Any:
         guard.inputs = None
         with (
+            contextlib.nullcontext() if kwargs.get("profile_only") else guard.confirming_hoists(),
             guard.session.timing_capture(),
+            guard.with_current_values(),
             applied(
                 [full.adopt_manager] if guard.has_managers else [],
                 guard.session,

@@ -45,7 +45,7 @@ class GraphInputs:
     def __init__(
         self, before: Sequence[Slot], after: Sequence[Slot], read: Collection[int], sources: Iterable[Tensor]
     ) -> None:
-        """`sources` are the weights of which we packed copies that the graphs read."""
+        """`sources` are the weights whose packed copies or hoisted values the graphs read."""
         self.sources = list(sources)
         slots = slots_to_guard(before, after, {*read, *map(storage_id, self.sources)})
         self.weights = SlotGuard([slot for slot in slots if slot.is_in_module])

@@ -9,6 +9,7 @@ import torch
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
+from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.backend.job import Job
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.fx.nodes import placeholders
@@ -78,6 +79,7 @@ class AscendTrial(Trial):
                 report,
                 self.cache,
                 dump=dump,
+                hoisted=HoistedValues(),
             )
             program = compiler.compile(Job(graph, fakes, weights=weights, tokens=tokens))
             report.write(self.dump)

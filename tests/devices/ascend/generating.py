@@ -62,11 +62,11 @@ class Compiled:
         return [remark.kernel for remark in remarks if (remark.rule, remark.status) == ("generate", "fused")]
 
 
-def compiler_for(chip="A2", dump=None, batch_invariant=False, cache=None, **options):
+def compiler_for(chip="A2", dump=None, batch_invariant=False, cache=None, hoisted=None, **options):
     load_the_vendors_ops()
     device, report = AscendDevice(chip, torch.device("npu", 0), batch_invariant=batch_invariant), Report(chip)
     options = Options.parse({"level": 3} | options, catalogue().levels)
-    return Compiler(options, device, report, cache, dump=dump and Dump(dump, report))
+    return Compiler(options, device, report, cache, dump=dump and Dump(dump, report), hoisted=hoisted)
 
 
 def compile_for_npu(function, args, tokens, captured=True, compiler=None, by_token=None, **how):

@@ -1,8 +1,12 @@
-"""Arithmetic on a weight runs inside the kernel that reads it, so that no value can go stale."""
+"""Arithmetic on a weight runs inside the kernel that reads it, or at the start of each step."""
+
+import contextlib
 
 import pytest
 import torch
 
+from ascend_compile.backend.hoisted import HoistedValues
+from ascend_compile.passes.folds import Hoisted, Stage
 from tests.compiling import assert_same
 from tests.devices.ascend.generating import compile_for_npu, npu, on_cpu, on_npu, rows, swiglu_quant, weight
 
@@ -23,20 +27,10 @@ def with_weights(function):
     return lambda: (function, [rows(512), rows(512), weight(512)])
 
 
-def half_norm_quant():
-    def function(x, residual, gamma, scale, reciprocal, zero):
-        y, _, total = npu.npu_add_rms_norm(x, residual, gamma, 1e-6)
-        return torch.ops.vllm.quantize(y, scale, reciprocal, zero), total
-
-    args = rows(512), rows(512), weight(512), 1 / (scale := 16 * weight(512)), scale, weight(512).round()
-    return function, [x.half() for x in args]
-
-
 FOLDS = {
     "one plus a weight": with_weights(gemma),
     "a cast, a product and a view": with_weights(lambda x, r, w: (x * (w.float() * 0.3).to(x.dtype)[None],)),
     "a scale that SwiGLU's kernel takes in fp32": lambda: swiglu_quant(512, is_dynamic=False),
-    "a scale that the norm's kernel takes in fp32": half_norm_quant,
 }
 
 
@@ -48,30 +42,40 @@ def assert_like_eager(compiled, function, args):
             assert_same(got, want)
 
 
+@pytest.mark.parametrize("level", [2, 3])
 @pytest.mark.parametrize("name", FOLDS)
-def test_it_costs_no_launch_at_the_default_level_and_follows_any_write(simulated, name):
-    function, args = FOLDS[name]()
-    compiled = compile_for_npu(function, args := on_npu(args), (1, 16), captured=False, level=2)
-    assert compiled.launches == [GENERATED]
+def test_it_costs_no_launch_and_follows_any_write(simulated, name, level):
+    (function, args), hoisted = FOLDS[name](), HoistedValues()
+    compiled = compile_for_npu(function, args := on_npu(args), (1, 16), False, level=level, hoisted=hoisted)
     assert_like_eager(compiled, function, args)
-    for vector in (x for x in args if x.ndim == 1):
-        vector.data.neg_()
-    assert_like_eager(compiled, function, args)
+    assert len(compiled.launches) == 1
+    assert (compiled.launches == [GENERATED], bool(hoisted.weights())) == (level == 3, level == 2)
+    for scope in hoisted.current, contextlib.nullcontext:
+        for vector in (x for x in args if x.ndim == 1):
+            vector.data.neg_()
+        with scope():
+            assert_like_eager(compiled, function, args)
 
 
-@pytest.mark.parametrize("how", [{"disable": "generate"}, {"disable": "fold_weights"}, {"self_check": False}])
-def test_with_no_generated_kernel_the_arithmetic_runs_at_each_step(simulated, how):
+def test_where_nothing_keeps_hoisted_values_current_the_arithmetic_stays_and_is_no_gain(simulated):
     function, args = FOLDS["one plus a weight"]()
-    compiled = compile_for_npu(function, on_npu(args), (1, 16), captured=False, level=2, **how)
+    compiled = compile_for_npu(function, on_npu(args), (1, 16), captured=False, level=2)
     assert compiled.launches == ["aten::add", "npu::npu_add_rms_norm"]
+    assert [remark["is_kept"] for remark in compiled.outcome.report["remarks"]] == [True]
 
 
-def test_below_level_three_nothing_else_is_generated(simulated):
-    def function(x, gate, gamma):
-        return gemma((x * gate.sigmoid()).flip(0), x, gamma)
+def test_a_step_computes_the_values_of_every_layer_in_two_launches(simulated):
+    from ascend_compile.devices.ascend.launches import AclObserver
 
-    compiled = compile_for_npu(function, on_npu([rows(512), rows(512), weight(512)]), (1, 16), level=2)
-    assert compiled.launches == ["aten::sigmoid", "aten::mul", "aten::flip", GENERATED]
+    hoisted, weights = HoistedValues(), on_npu([weight(size) for size in (512, 128) * 10])
+    plus_one = (Stage("add", 1.0, "bfloat16"),)
+    values = [hoisted.get(x, Hoisted(0, plus_one, x.shape)) for x in weights]
+    for x in weights:
+        x.data.mul_(3)
+    with AclObserver(False) as observer, hoisted.current():
+        assert [hoisted.get(x, Hoisted(0, plus_one, x.shape)) for x in weights] == values
+    assert observer.launches == 2
+    assert all(value.cpu().equal(1 + x.cpu()) for value, x in zip(values, weights, strict=True))
 
 
 EARLY = {"lifted": lambda w: 1.0 + w, "folded": lambda w: w * 2, "copied": lambda w: w.clone()}
@@ -85,7 +89,7 @@ def test_no_read_of_a_weight_moves_past_an_op_that_may_refill_it(simulated, earl
         return npu.npu_add_rms_norm(x, residual, scale, 1e-6)[::2]
 
     args = on_npu([rows(512), rows(512), weight(512)])
-    compiled = compile_for_npu(function, args, (1, 16))
+    compiled = compile_for_npu(function, args, (1, 16), hoisted=HoistedValues())
     want = on_cpu(function(*args))
     OFFLOADED.append(args[2])
     got = on_cpu(compiled(*args))

@@ -114,13 +114,12 @@ def test_two_rules_that_want_one_norm(ascend):
     )
 
 
-def test_with_no_generated_kernel_gemmas_one_plus_weight_stays_a_launch_and_is_no_gain(ascend):
+def test_gemmas_one_plus_weight_is_folded(ascend):
     def layer(x, residual, weight, _):
         return npu.npu_add_rms_norm(x, residual, 1.0 + weight)[::2]
 
-    (remark,) = ascend(layer, *norm_args(), dump_dir=ascend.folder).report["remarks"]
-    assert (remark["kernel"], remark["is_kept"]) == ("npu::npu_add_rms_norm", True)
-    assert "aten.add" in (ascend.folder / "piece_0_3_lowered.py").read_text()
+    assert ascend(layer, *norm_args(), dump_dir=ascend.folder).kernels == ["npu::npu_add_rms_norm"]
+    assert "aten.add" not in (ascend.folder / "piece_0_3_lowered.py").read_text()
 
 
 def gated(activation):

@@ -130,14 +130,13 @@ def served_over_http(folder, name, choice, *flags, env=None):
     return serve(["vllm", "serve", model, *FLAGS, *flags], folder, env)
 
 
-def over_http(folder, name, choice, *flags, env=None):
+def over_http(folder, name, choice, *flags, env=None, allowed=None):
     with served_over_http(folder, name, choice, *flags, env=env) as server:
         answers = serve_traffic_over_http(server)
         for mode in BOTH if choice == "auto" else ():
             assert server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') > 0
-        assert not re.search(
-            "self-check|Capturing the graphs again|runs unchanged|captured without", server.output
-        )
+        unwanted = "self-check|Going on without|Capturing the graphs again|runs unchanged|captured without"
+        assert not re.search(unwanted, re.sub(allowed, "", server.output) if allowed else server.output)
     return judge(folder / "model", answers)
 
 

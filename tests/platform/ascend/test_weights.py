@@ -12,11 +12,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines import replaced, worker_of
+from tests.engines import FAULT, plant_op, replaced, warnings_logged, worker_of
 from tests.planted.weight_updates import WAYS, update
 from tests.platform.ascend.test_tokens import assert_right, over_http, served_over_http
 from tests.workloads import slow
-from tools.forked import Forked
+from tools.forked import Forked, run_forked
 from tools.null_npu.checkpoints import UNQUANTISED, write_checkpoint
 from tools.null_npu.engine import SIMULATED, start
 from tools.null_npu.judge import judge
@@ -43,14 +43,21 @@ def model(tmp_path_factory):
     return write_checkpoint("gemma3", tmp_path_factory.mktemp("gemma3"), num_hidden_layers=2)
 
 
-def start_with_few_sizes(folder, model):
-    return start(folder, model, max_num_seqs=2, compilation_config={"cudagraph_capture_sizes": [1, 2, 4]})
+def start_with_few_sizes(folder, model, **how):
+    return start(
+        folder, model, max_num_seqs=2, compilation_config={"cudagraph_capture_sizes": [1, 2, 4]}, **how
+    )
+
+
+def start_at_the_default_level(folder, model):
+    """There every value is hoisted. At -O3, generated kernels take most of them in."""
+    return start_with_few_sizes(folder, model, optimization_level=2)
 
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("engine")
-    with contextlib.closing(Forked(start_with_few_sizes, folder, model, env=SIMULATED)) as engine:
+    with contextlib.closing(Forked(start_at_the_default_level, folder, model, env=SIMULATED)) as engine:
         yield engine
 
 
@@ -82,6 +89,35 @@ def test_an_update_reaches_every_norm_in_every_kind_of_graph(llm, model, tmp_pat
     served = serve_traffic(llm, [*REQUESTS, Request(9, {"prompt_token_ids": [3] * 9}, 2)])
     assert {mode for mode, _ in served.steps} == {"FULL", "PIECEWISE", "NONE"}
     assert judge(other, served.answers).wrong == 0 < judge(model, served.answers).wrong
+
+
+def serve_with_a_forward_that_writes(folder, model, other):
+    """An offload that we do not know: each layer's op finds the last norm by itself, and refills it."""
+    from vllm.model_executor.models.gemma3 import Gemma3MLP
+
+    plant_op(Gemma3MLP)
+    norm = []
+    FAULT.during_capture = lambda x: norm and norm[0].data.copy_(norm[1])
+
+    def find_the_norm(module, name, child):
+        if name == "norm":
+            norm[:] = child.weight, child.weight.data.clone()
+
+    with (
+        torch.nn.modules.module.register_module_module_registration_hook(find_the_norm),
+        warnings_logged() as said,
+    ):
+        llm = start_at_the_default_level(folder, model)
+    norm[1].copy_(load_file(other / "model.safetensors")["model.norm.weight"])
+    return serve_traffic(llm, REQUESTS).answers, said
+
+
+@slow
+def test_a_forward_that_writes_to_a_weight_ends_the_hoisting(model, tmp_path):
+    other = retrained(model, tmp_path / "other", "model.norm")
+    answers, said = run_forked(serve_with_a_forward_that_writes, tmp_path, model, other, env=SIMULATED).result
+    assert judge(other, answers).wrong == 0
+    assert "Going on without fold_weights, because the forward writes to a weight" in said
 
 
 @slow
@@ -120,4 +156,6 @@ def test_vllm_serve_follows_each_kind_of_update(tmp_path, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", ["gemma3", "qwen3-next"])
 def test_vllm_serve_with_offloaded_weights(tmp_path, name, ranks):
-    assert_right(over_http(tmp_path, name, "auto", f"-tp={ranks}", *OFFLOAD))
+    """By the modelled clock, a generated add + norm loses to the vendor's at large batches."""
+    slower = "add_norm_[0-9a-f]+ was slower in its self-check"
+    assert_right(over_http(tmp_path, name, "auto", f"-tp={ranks}", *OFFLOAD, allowed=slower))

@@ -22,8 +22,8 @@ def _half_row_bytes(args: Args, site: Site) -> int | None:
     return static(args["x"].shape[-1] * args["x"].dtype.itemsize // 2)
 
 
-def _scales_need_no_cast(args: Args, site: Site) -> None:
-    require_dtypes(args, reciprocal=torch.float32, zero=torch.float32)
+def _scales_are(args: Args, site: Site) -> str:
+    return "a weight" if {"reciprocal", "zero"} <= set(site.weights) else "converted at every step"
 
 
 @within(_JOINED, multiple_of("half a row in bytes", _half_row_bytes, 64, (P310,)))
@@ -34,14 +34,14 @@ def swiglu(x: Tensor, up: None) -> Results:
 
 
 @within(_JOINED, DIMENSIONS, at_most("the last dimension", width("x"), 8192))
-@within(per_column(lambda columns: columns // 2), _scales_need_no_cast)
+@within(per_column(lambda columns: columns // 2), one_of("the scale", _scales_are, "a weight"))
 @vendor_kernel(ops.swiglu_quant, "npu::npu_swiglu_quant", NOT_310P, FLOATS, covers=scheme("static"))
 def swiglu_static_quant(x: Tensor, reciprocal: Tensor, zero: Tensor, **_: object) -> Results:
     """Source: docs; tests for the offset."""
     y, _ = npu.npu_swiglu_quant(
         x,
-        smooth_scales=reciprocal[None],
-        offsets=zero[None],
+        smooth_scales=reciprocal.float()[None],
+        offsets=zero.float()[None],
         activate_left=True,
         quant_mode=0,
     )

@@ -20,11 +20,9 @@ def with_offset(weight: Tensor, offset: float) -> Tensor:
     return weight + offset if offset else weight
 
 
-def _scales_need_no_cast(args: Args, site: Site) -> None:
-    half = args["x"].dtype == torch.float16
-    require_dtypes(
-        args, scale=torch.float32 if half else torch.bfloat16, zero=torch.int32 if half else torch.bfloat16
-    )
+def _static_dtypes(args: Args, site: Site) -> str:
+    native = args["x"].dtype == args["scale"].dtype == args["zero"].dtype == torch.bfloat16
+    return "usable" if native or {"scale", "zero"} <= set(site.weights) else "converted at every step"
 
 
 @within(*_NORM, one_of("the result's dtype", lambda args, site: args["dtype"] or "x's", "x's"))
@@ -80,7 +78,7 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, ep
     return y, total
 
 
-@within(*_NORM, per_column(lambda columns: columns), _scales_need_no_cast)
+@within(*_NORM, per_column(lambda columns: columns), one_of("the scale", _static_dtypes, "usable"))
 @within(at_least("the last dimension", width("x"), 32, (P310,)))
 @_add_norm(ops.norm_quant, "npu::npu_add_rms_norm_quant", CHIPS, HALF, covers=scheme("static"))
 def norm_static_quant(
@@ -95,6 +93,8 @@ def norm_static_quant(
     **_: object,
 ) -> Results:
     """Source: docs; for the 950, vllm_ascend/compilation/passes/norm_quant_fusion_pass.py."""
+    half = x.dtype == torch.float16
+    scale, zero = scale.to(torch.float32 if half else x.dtype), zero.to(torch.int32 if half else x.dtype)
     y, _, total = npu.npu_add_rms_norm_quant(
         x, residual, with_offset(weight, offset), scale, zero, bias, epsilon=eps
     )
