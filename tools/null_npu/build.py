@@ -17,9 +17,13 @@ LINKED = re.compile(
 )
 LOOKED_UP = re.compile(rb"(?<!\w)(?:acl(?:nn|rt|mdl|op|Create|Destroy|Get|Set|sys)|Hccl)\w+(?=\0)")
 OPENED = {"libascendsk.so", "libopapi.so", "libnnopbase.so"}
-LAUNCHES = re.compile(
-    r"aclnn|aclopCompileAndExecute|aclrtLaunch|aclrtlaunch|rtKernelLaunch|aclrtMemcpyBatch"
-    r"|Hccl(All|Reduce|Broadcast|Send|Recv|Batch|Scatter)"
+# Only these may report success with no handler: questions, settings, releases and logs. Any other call fails
+# by name unless device/ handles it, so that a call which is new to us cannot skip its work in silence.
+NO_WORK = re.compile(
+    r"(?!aclnn).*(Get|Peek|CanAccess|Set|Unset|[Uu]seStreamRes|Destroy|Free|Release|Close|UnLoad"
+    r"|Finalize|Reset(Device|Stream)|Unregister|Dump|Debug|AppLog|CreateContext|EnablePeerAccess"
+    r"|ExchangeMode|StateCallback|(Subscribe|Process)Report|TaskAbort|Repair"
+    r"|HcclGroup|HcclComm(?!Init))"
 )
 # Opaque objects that nothing here reads.
 HANDLES = {"aclCreateDataBuffer", "aclCreateGraphDumpOpt", "aclCreateTensorDesc", "aclopCreateAttr"}
@@ -34,7 +38,16 @@ GRAPH_ENGINE = {
     "_ZN2ge13GEGetErrorMsg": "static long text[4] = {0, 0, 1 << 30}; out[0] = text + 3; return out;",
     "_ZNK2ge12AscendString9GetString": 'return "";',
 }
-PRELUDE = "void null_npu_log(const char *); void *null_npu_handle(void); int null_npu_object(void **);"
+# The C++ calls that run a graph of GE's, or reach another machine's memory.
+REFUSED = re.compile(r"_ZN(2ge7Session\d+(Run|Compile)|4hixl4Hixl\d+(Initialize|Connect|Transfer))")
+ATB_OPERATION = re.compile(r"_ZN3atb15CreateOperationINS_\d+[a-z]+\d+(\w+?)Param")
+PRELUDE = """
+void null_npu_log(const char *);
+void *null_npu_handle(void);
+int null_npu_refuse(const char *);
+int null_npu_atb_context(void **);
+int null_npu_atb_operation(const char *, void *, void **);
+"""
 
 
 def run(*command: str | Path) -> str:
@@ -48,10 +61,13 @@ def shared_objects(package: str, pattern: str) -> list[Path]:
 
 
 def definition(name: str) -> str:
-    if name.startswith("_ZN3atb15CreateOperation"):
-        return f"int {name}(void *parameters, void **out) {{ return null_npu_object(out); }}"
+    if operation := ATB_OPERATION.match(name):
+        body = f'return null_npu_atb_operation("{operation[1]}", parameters, out);'
+        return f"int {name}(void *parameters, void **out) {{ {body} }}"
     if name.startswith("_ZN3atb13CreateContext"):
-        return f"int {name}(void **out) {{ return null_npu_object(out); }}"
+        return f"int {name}(void **out) {{ return null_npu_atb_context(out); }}"
+    if REFUSED.match(name):
+        return f"int {name}(void) {{ return null_npu_refuse(__func__); }}"
     for prefix, body in GRAPH_ENGINE.items():
         if name.startswith(prefix):
             return f"void *{name}(void **out) {{ {body} }}"
@@ -93,7 +109,7 @@ def main(folder: Path) -> None:
     symbols = missing_symbols(objects)
     forwarded = {name for name in symbols - HANDLES if name.startswith(("acl", "Hccl", "rt"))}
     (folder / "forwarded.h").write_text(
-        "".join(f"FORWARD({name}, {int(bool(LAUNCHES.match(name)))})\n" for name in sorted(forwarded))
+        "".join(f"FORWARD({name}, {int(not NO_WORK.match(name))})\n" for name in sorted(forwarded))
     )
     generated.write_text("\n".join([PRELUDE, *map(definition, sorted(symbols - forwarded)), ""]))
     run("cc", "-shared", "-fPIC", f"-I{folder}", "-o", folder / "libnull_npu.so", generated, DEVICE)

@@ -1,14 +1,17 @@
 """The simulated NPU is as strict as a device. Each test runs in a process that has one."""
 
 import contextlib
+import ctypes
 import os
 from pathlib import Path
 
 import pytest
 import torch
+import torch_npu
 
 from ascend_compile.timing.chips import CHIPS, launch_us
 from ascend_compile.timing.work import Work
+from tools.null_npu.device import abi
 from tools.null_npu.log import LaunchLog, kernels
 
 
@@ -110,3 +113,94 @@ def test_launches_are_counted_as_cann_makes_them(simulated):
     assert launches_of(lambda: x.copy_(x[:])) == []
     assert launches_of(lambda: x[:, :4].neg()) == ["cann:Copy", "Neg"]
     assert launches_of(lambda: x @ x.t()) == launches_of(lambda: x[:, :4].contiguous() @ x)[1:]
+
+
+def vllm_ascend_ops():
+    from vllm_ascend.utils import enable_custom_op
+
+    enable_custom_op()
+    return torch.ops._C_ascend
+
+
+def shrink_ones():
+    x, weight, y = torch.ones(2, 64).half().npu(), torch.ones(1, 8, 64).half().npu(), torch.zeros(2, 8).npu()
+    adapters, ops = torch.tensor([0, 0]).npu(), vllm_ascend_ops()
+    return lambda: ops.bgmv_shrink(x, weight, adapters, y, 1.0), y
+
+
+def reshape_and_cache():
+    key, cache, slots = on_npu(2, 1, 64), on_npu(2, 16, 1, 64), torch.tensor([0, 1]).int().npu()
+    return lambda: torch_npu._npu_reshape_and_cache(key, key, cache, cache, slots)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["bgmv", "sgmv"])
+def test_loras_kernels_agree_with_vllms_own_torch_ops(simulated, kind, dtype):
+    from vllm.lora.ops import torch_ops
+
+    by_row = torch.tensor([2, 2, -1, 0, 0, 0, -1])
+    chosen = [by_row] if kind == "bgmv" else [torch.tensor([2, -1, 1, 0]), torch.tensor([2, 1, 0, 3])]
+    x, a, b, y = (torch.randn(shape).to(dtype) for shape in ((7, 64), (3, 8, 64), (3, 32, 8), (7, 80)))
+    low, wide, ops = torch.full((7, 8), 5.0).npu(), y.npu(), vllm_ascend_ops()
+    x_there, a_there, b_there, *chosen = (each.npu() for each in (x, a, b, *chosen))
+    getattr(ops, f"{kind}_shrink")(x_there, a_there, *chosen, low, 0.5)
+    getattr(ops, f"{kind}_expand")(low, b_there, *chosen, wide, 16, 32)
+
+    adapted, want_low, want = by_row >= 0, torch.zeros(7, 8), y.float()
+    torch_ops.bgmv_shrink(x.float(), a.float(), want_low, by_row.clamp(0), 0.5)
+    torch_ops.bgmv_expand_slice(want_low, b.float(), want, by_row.clamp(0), 16, 32)
+    torch.testing.assert_close(low.cpu(), want_low.where(adapted[:, None], 5))
+    torch.testing.assert_close(wide.cpu(), want.to(dtype).where(adapted[:, None], y))
+
+
+def test_a_direct_launch_is_captured_and_replayed(simulated):
+    shrink, y = shrink_ones()
+    torch.npu.synchronize()
+    with capturing() as graph:
+        shrink()
+    assert not y.cpu().any()
+    graph.replay()
+    assert y.tolist() == [[64] * 8] * 2
+
+
+def test_a_refusal_that_the_caller_drops_is_raised_by_the_next_wait(simulated):
+    reshape_and_cache()()
+    with pytest.raises(RuntimeError, match="atb:ReshapeAndCache has no reference"):
+        torch.npu.synchronize()
+    low, weight, y = torch.ones(1, 4).npu(), on_npu(1, 16, 4), on_npu(1, 16)
+    vllm_ascend_ops().bgmv_expand(low, weight, torch.tensor([0]).npu(), y, 0, 16)
+    with pytest.raises(RuntimeError, match=r"bgmv_expand_bfloat16_t.* the rank is 4"):
+        torch.npu.synchronize()
+
+
+def test_atbs_accumulating_matmul(simulated):
+    x, weight, total = on_npu(2, 4), on_npu(2, 3), torch.ones(4, 3).npu()
+    torch_npu._npu_matmul_add_fp32(x, weight, total)
+    torch.testing.assert_close(total.cpu(), 1 + x.cpu().float().T @ weight.cpu().float())
+
+
+def test_a_batch_of_copies(simulated):
+    source, place = torch.arange(8.0).npu(), torch.zeros(8).pin_memory()
+    starts = [torch.tensor([x.data_ptr(), x[6:].data_ptr()]) for x in (source, place)]
+    vllm_ascend_ops().swap_blocks_batch(*starts, torch.tensor([12, 8]), 1)
+    torch.npu.synchronize()
+    assert place.tolist() == [0, 1, 2, 0, 0, 0, 6, 7]
+
+
+def test_the_null_npu_counts_launches_that_bypass_aclnn(tmp_path, monkeypatch):
+    (shrink, _), write_cache = shrink_ones(), reshape_and_cache()
+    monkeypatch.setenv("NULL_NPU_LOG", str(tmp_path))
+    monkeypatch.setenv("NULL_NPU_TRACE", str(trace := tmp_path / "trace"))
+    with capturing() as graph:
+        shrink()
+        write_cache()
+    assert LaunchLog.read(tmp_path).piecewise_graphs() == [["direct:bgmv_shrink_half", "atb:ReshapeAndCache"]]
+    assert not trace.exists()
+    graph.replay()
+    assert len(trace.read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize("name", ["aclmdlRIAddCondTask", "aclrtIpcMemImportByKey", "HcclCommInitAll"])
+def test_a_call_with_no_stand_in_fails_by_name(name):
+    message = ctypes.CFUNCTYPE(ctypes.c_char_p)(("aclGetRecentErrMsg", abi.library))
+    assert abi.library[name]() != 0 and f"{name} has no stand-in" in message().decode()

@@ -28,7 +28,7 @@ DTYPES = {
     16: torch.complex64, 17: torch.complex128, 27: torch.bfloat16, 35: torch.float8_e5m2,
     36: torch.float8_e4m3fn,
 }  # fmt: skip
-_INTERNAL_ERROR = 500000
+INTERNAL_ERROR = 500000
 
 library = ctypes.CDLL("libnull_npu.so")
 objects: dict[int, Any] = {}
@@ -39,7 +39,7 @@ _handles = itertools.count(0x5A5A << 32, 64)
 class DeviceError(Exception):
     """CANN would refuse the call. The caller gets `code`, and the message as CANN's latest."""
 
-    def __init__(self, message: str, code: int = _INTERNAL_ERROR) -> None:
+    def __init__(self, message: str, code: int = INTERNAL_ERROR) -> None:
         super().__init__(message)
         self.code = code
 
@@ -137,7 +137,7 @@ def connect(launch: Callable[[str, Any, Any], None]) -> None:
             cause = error if isinstance(error, DeviceError) else traceback.format_exc()
             message = f"{'simulated' if settings.computes() else 'null'} NPU: {c_name.decode()}: {cause}"
             (ctypes.c_char * 4096).in_dll(library, "null_npu_error").value = message.encode()[-4000:]
-            return getattr(error, "code", _INTERNAL_ERROR)
+            return getattr(error, "code", INTERNAL_ERROR)
         finally:
             if collects:
                 gc.enable()

@@ -3,10 +3,29 @@
 import sys
 from types import ModuleType
 
-from tools.null_npu.device import abi, events, fla_npu, hccl, kernels, launch, memory, settings, triton_ascend
+from tools.null_npu.device import (
+    abi,
+    atb,
+    direct,
+    events,
+    fla_npu,
+    hccl,
+    kernels,
+    launch,
+    memory,
+    settings,
+    triton_ascend,
+)
 from tools.null_npu.device.packages import PartialPackage, add_package
 
-__all__ = ["events", "hccl", "install", "kernels"]  # importing the others registers their handlers
+__all__ = [
+    "atb",
+    "direct",
+    "events",
+    "hccl",
+    "install",
+    "kernels",
+]  # importing the others registers their handlers
 
 
 def install() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,16 @@ from tools.null_npu.device.abi import DeviceError, new, objects, put, require
 from tools.null_npu.device.descriptors import Descriptor, descriptors_in
 from tools.null_npu.device.hccl import communicators
 from tools.null_npu.device.kernel import KERNELS, Kernel, Parameter
-from tools.null_npu.device.streams import Task, finish, kernel_task, start
+from tools.null_npu.device.streams import Stream, Task, finish, kernel_task, start
 
 HIDDEN_COPY = "cann:Copy"
 """The log's word for a copy that CANN adds inside a call, to or from a tensor that is not contiguous."""
+_MOST_WORDS = 16
+"""No launch outside aclnn has more parameters."""
+_LAUNCHES = re.compile(
+    r"aclopCompileAndExecute|aclrtLaunch|aclrtlaunch|rtKernelLaunch|aclrtMemcpyBatch"
+    r"|Hccl(All|Reduce|Batch|Scatter)"
+)
 Arguments = Sequence[tuple[Parameter, Any]]
 
 
@@ -26,14 +33,15 @@ class _Plan:
 
 
 def receive(name: str, words: Any, reals: Any) -> None:
-    """Handles every call that launches a kernel and has no handler of its own."""
+    """Handles every call that may do work and has no handler of its own."""
+    if not name.startswith("aclnn"):
+        _count_or_refuse(name, words)
+        return
     kernel_name = name.removesuffix("GetWorkspaceSize").removesuffix("GetMaxWorkspaceSize")
     known = KERNELS.get(kernel_name)
     if settings.computes() and not (known and known.reference):
         raise DeviceError(f"{kernel_name} has no reference. {_describe(words, reals)}")
-    if not name.startswith("aclnn"):
-        start(None, [kernel_task(name, None)])
-    elif name != kernel_name:
+    if name != kernel_name:
         plan, used = _plan_known(kernel_name, words, reals) if known else _plan_unknown(kernel_name, words)
         put(words[used], 0)
         put(words[used + 1], new(plan))
@@ -42,6 +50,14 @@ def receive(name: str, words: Any, reals: Any) -> None:
         start(stream, plan.tasks)
         if plan.waits:
             finish(stream)
+
+
+def _count_or_refuse(name: str, words: Any) -> None:
+    require(_LAUNCHES.match(name), f"{name} has no stand-in")
+    kernel = ctypes.string_at(words[0]).decode() if name.startswith("aclop") else name
+    require(not settings.computes(), f"{kernel} has no reference")
+    streams = (value for word in words[:_MOST_WORDS] if isinstance(value := objects.get(word), Stream))
+    start(next(streams, None), [kernel_task(name, None)])
 
 
 def tasks_of(name: str, arguments: Arguments, compute: Callable[[], Any] | None) -> list[Task]:

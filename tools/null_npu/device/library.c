@@ -1,13 +1,21 @@
 /* The C side of the stand-in for CANN. It describes the chip, and hands every call that does work to Python.
- * build.py lists those calls in forwarded.h, and makes every other symbol a function that reports success. */
+ * build.py lists the calls in forwarded.h, and says which of them are known to do no work. */
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { NO_DRIVER = 507899 };
+enum { INTERNAL_ERROR = 500000, NO_DRIVER = 507899 };
 
 char null_npu_error[4096];
 const char *aclGetRecentErrMsg(void) { return null_npu_error; }
+
+/* It prints too, since not every caller asks for the message. */
+int null_npu_refuse(const char *name) {
+    snprintf(null_npu_error, sizeof null_npu_error, "the stand-in NPU cannot run %s", name);
+    fprintf(stderr, "%s\n", null_npu_error);
+    return INTERNAL_ERROR;
+}
 
 /* On x86-64 and AArch64 Linux, integers and pointers fill one set of registers and then the stack, and floats
  * fill another set. So a function of 64 integers and 8 doubles sees the arguments of any call, each kind in order. */
@@ -17,11 +25,13 @@ const char *aclGetRecentErrMsg(void) { return null_npu_error; }
 #define REAL(name) double name
 #define NAME(name) name
 
-int64_t (*null_npu_hook)(const char *name, int64_t *words, double *reals);
+/* Python replaces this hook when it starts, and clears it when it ends. */
+static int64_t without_python(const char *name, int64_t *words, double *reals) { return null_npu_refuse(name); }
+int64_t (*null_npu_hook)(const char *name, int64_t *words, double *reals) = without_python;
 
-/* A launch always goes to Python. Any other call goes there once Python has set its flag. */
-#define FORWARD(function, is_launch)                                     \
-    char null_npu_handles_##function = is_launch;                        \
+/* A call that does no work goes to Python only once Python has set its flag. Every other call always does. */
+#define FORWARD(function, may_work)                                      \
+    char null_npu_handles_##function = may_work;                         \
     int64_t function(WORDS(WORD), EIGHT(REAL, x)) {                      \
         if (!null_npu_hook || !null_npu_handles_##function) return 0;    \
         int64_t words[] = {WORDS(NAME)};                                 \
@@ -46,12 +56,33 @@ void *null_npu_handle(void) {
     return (void *)__atomic_add_fetch(&next, 64, __ATOMIC_RELAXED);
 }
 
-/* A C++ object whose virtual methods all return 0. */
+/* ATB's C++ objects. The numbers are places in the virtual tables of atb::Context and atb::Operation. */
+enum { SET_EXECUTE_STREAM = 2, EXECUTE = 7, METHODS = 16 };
+typedef struct { void **methods, *stream; } Context;
+typedef struct { void **methods; const char *name; char parameters[16]; } Operation;
+
 static long succeed(void) { return 0; }
-int null_npu_object(void **out) {
-    static long (*methods[32])(void) = {[0 ... 31] = succeed};
-    static void *object = methods;
-    *out = &object;
+static int set_execute_stream(Context *context, void *stream) { context->stream = stream; return 0; }
+
+char null_npu_handles_null_npu_atb_execute;
+static int execute(Operation *operation, void *tensors, void *workspace, uint64_t size, Context *context) {
+    int64_t words[64] = {
+        (int64_t)operation->name, (int64_t)operation->parameters, (int64_t)tensors, (int64_t)context->stream};
+    return null_npu_hook ? null_npu_hook("null_npu_atb_execute", words, 0) : 0;
+}
+
+int null_npu_atb_context(void **out) {
+    static void *methods[METHODS] = {[0 ... METHODS - 1] = succeed, [SET_EXECUTE_STREAM] = set_execute_stream};
+    Context *context = *out = calloc(1, sizeof *context);
+    context->methods = methods;
+    return 0;
+}
+
+int null_npu_atb_operation(const char *name, void *parameters, void **out) {
+    static void *methods[METHODS] = {[0 ... METHODS - 1] = succeed, [EXECUTE] = execute};
+    Operation *operation = *out = malloc(sizeof *operation);
+    *operation = (Operation){methods, name};
+    memcpy(operation->parameters, parameters, sizeof operation->parameters);
     return 0;
 }
 

@@ -9,8 +9,17 @@ import tempfile
 from pathlib import Path
 
 from tools.null_npu.device import settings
-from tools.null_npu.device.abi import DeviceError, handles, int32, put
-from tools.null_npu.device.streams import Stream, device, finish, finish_all, kernel_task, submit
+from tools.null_npu.device.abi import DeviceError, array, handles, int32, put
+from tools.null_npu.device.streams import (
+    Stream,
+    device,
+    finish,
+    finish_all,
+    kernel_task,
+    start,
+    status_is_ignored,
+    submit,
+)
 
 TOTAL_BYTES = 64 << 30
 _OUT_OF_MEMORY, _MAP_FIXED, _MAP_NORESERVE, _POISON_BYTES = 207001, 0x10, 0x4000, 16 << 20
@@ -115,7 +124,8 @@ def aclrtMalloc(out: int, size: int) -> None:
 def aclrtFree(address: int) -> None:
     """Its address is never used again, so a graph that still reads it fails."""
     if not device.capturing_threads:
-        finish_all()
+        with status_is_ignored():  # CANN's launcher frees memory after each launch, and crashes if that fails
+            finish_all()
     if size := _mapped.remove(address):
         _map(address, size)
 
@@ -150,6 +160,27 @@ def aclrtMemcpyAsync(to: int, most: int, source: int, count: int, kind: int32, s
     host = {_TO_DEVICE: source, _TO_HOST: to}.get(kind)
     if host and host not in _pinned:
         finish(stream)  # a copy of pageable memory is over when the call returns
+
+
+@handles()
+def aclrtMemcpyBatchAsync(
+    places: int, most: int, sources: int, sizes: int, count: int, attributes: int, indices: int, kinds: int,
+    failed: int, stream: Stream | None,
+) -> None:  # fmt: skip
+    copies = list(zip(*(array(address, count) for address in (places, sources, sizes)), strict=True))
+
+    def copy() -> None:
+        for to, source, size in copies:
+            ctypes.memmove(to, source, size)
+
+    moved = 2 * sum(size for *_, size in copies)
+    start(stream, [kernel_task("aclrtMemcpyBatchAsync", copy if settings.computes() else None, moved)])
+
+
+@handles()
+def aclrtCmoAsync(address: int, size: int, operation: int32, stream: Stream | None) -> None:
+    """A prefetch is a task on its stream, and changes no value."""
+    start(stream, [kernel_task("aclrtCmoAsync", None, size)])
 
 
 @handles()

@@ -1,15 +1,17 @@
 """Streams, which are queues of tasks, and the clock. A task holds addresses and scalars, never a tensor."""
 
 import collections
+import contextlib
 import ctypes
+import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ascend_compile.timing.work import Operand
 from tools.null_npu.device import settings
-from tools.null_npu.device.abi import DeviceError, handles, new, on_the_cpu, put
+from tools.null_npu.device.abi import INTERNAL_ERROR, DeviceError, handles, new, on_the_cpu, put
 from tools.null_npu.device.clock import Call
 
 STREAM_IS_CAPTURED = 107027
@@ -78,6 +80,17 @@ def start(stream: Stream | None, tasks: Iterable[Task]) -> None:
         if task.launches:
             settings.log(task.name)
         submit(stream, task)
+
+
+@contextlib.contextmanager
+def status_is_ignored() -> Iterator[None]:
+    """Surrounds a call whose caller drops its status. As on a device, the CPU's next wait fails."""
+    try:
+        yield
+    except Exception as error:
+        if not device.fault:  # not every wait passes the message on
+            print(f"stand-in NPU: {error}", file=sys.stderr)
+            device.fault = DeviceError(str(error), getattr(error, "code", INTERNAL_ERROR))
 
 
 def submit(stream: Stream | None, task: Task) -> None:

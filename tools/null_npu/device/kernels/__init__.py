@@ -1,6 +1,6 @@
-"""The aclnn kernels that the simulated NPU computes.
+"""The kernels that the simulated NPU computes.
 
-Parameters are in the order in which op-plugin passes them.
+An aclnn kernel's parameters are in the order in which op-plugin passes them.
 """
 
 from tools.null_npu.device.kernels import (
