@@ -18,6 +18,7 @@ from ascend_compile.graph_capture.observer import storage_id, tensors_in
 DEFAULT_MAX_GRAPHS = 32
 _FEW_SHAPES, _OFTEN = 8, 16
 """A capture costs about ten calls. So among more than a few passing shapes, one must come often to get it."""
+_MOVES_OF_A_WRITTEN_INPUT = 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class Replayer:
         self._in_place, self._written = {*weights, *written}, written
         self._on_capture, self._on_refusal = on_capture, on_refusal
         self._max_graphs, self._max_bytes = max_graphs or DEFAULT_MAX_GRAPHS, max_bytes
+        self._most_remembered = max(self._max_graphs, DEFAULT_MAX_GRAPHS)
         self._refused = False
+        self._remarked: set[str] = set()
+        self._addresses: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
+        """For each recent layout without a graph: its latest key, and how often that has changed."""
         self._lock = threading.Lock()
         self._input_memory: dict[int, Tensor] = {}
         self._previous: Any = None
@@ -64,7 +69,14 @@ class Replayer:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         # Inside the caller's own capture, the kernels must be launched so that its graph holds them.
-        if self._refused or self._pool.is_capturing() or self._copy_would_hide_a_write(args):
+        if self._refused or self._pool.is_capturing():
+            return self._function(*args)
+        if self._copy_would_hide_a_write(args):
+            self._remark(
+                "overlap",
+                "calls run uncaptured where an input that is written shares memory with another input, "
+                "since a graph would read a copy of that one. To have them captured, pass a clone",
+            )
             return self._function(*args)
         key = tuple(
             (arg.shape, arg.stride(), arg.dtype) if self._is_copied(i, arg) else _identity(arg)
@@ -76,7 +88,9 @@ class Replayer:
                 count = self._uncaptured.pop(key, 0)
                 is_steady = key == previous or len(self._uncaptured) < _FEW_SHAPES
                 if count + 1 < (2 if is_steady else _OFTEN):
-                    _remember(self._uncaptured, key, count + 1, max(self._max_graphs, DEFAULT_MAX_GRAPHS))
+                    _remember(self._uncaptured, key, count + 1, self._most_remembered)
+                    if not count:
+                        self._explain_new_key(key, args)
                     return self._function(*args) if count else self._first_call(args)
                 if not (captured := self._capture(args)):
                     return self._function(*args)
@@ -100,6 +114,37 @@ class Replayer:
                 "still runs fused, which is enough for a prefill. To have it captured, return a clone"
             )
         return outputs
+
+    def _explain_new_key(self, key: tuple[Any, ...], args: Sequence[Any]) -> None:
+        """A few new keys are a warm-up. Where they keep coming, the report says what changes."""
+        layout = tuple(
+            (arg.shape, arg.stride(), arg.dtype) if isinstance(arg, Tensor) else part
+            for arg, part in zip(args, key, strict=True)
+        )
+        last, moves = self._addresses.pop(layout, (key, 0))
+        _remember(self._addresses, layout, (key, moves := moves + (key != last)), self._most_remembered)
+        moved = [i for i, part in enumerate(key) if part != last[i]]
+        # Layers that share this code take turns with their weights, and are captured if we remember them all.
+        is_written = all(i in self._written for i in moved)
+        if moved and moves >= (_MOVES_OF_A_WRITTEN_INPUT if is_written else self._most_remembered):
+            i = moved[0]
+            self._remark(
+                "address",
+                f"input {i}, of shape {list(args[i].shape)}, keeps coming at a new address. It is "
+                f"{'written' if i in self._written else 'a weight'}, so a graph uses it in place, and calls "
+                "run uncaptured until one address comes back often. To have them captured, reuse one tensor",
+            )
+        elif len(self._uncaptured) >= _FEW_SHAPES and len(self._addresses) >= _FEW_SHAPES:
+            self._remark(
+                "shapes",
+                "the inputs' shapes or numbers keep changing, and each set runs uncaptured until it comes "
+                f"twice in a row, or {_OFTEN} times. To have them captured, pad to a few sizes",
+            )
+
+    def _remark(self, cause: str, reason: str) -> None:
+        if cause not in self._remarked:
+            self._remarked.add(cause)
+            self._on_refusal(reason)
 
     def _refuse(self, reason: str) -> None:
         self._refused = True
@@ -174,7 +219,9 @@ def _remember(recent: OrderedDict[Any, Any], key: Any, value: Any, most: int) ->
 
 def _identity(value: Any) -> Any:
     """A host graph follows a storage that is resized, so its old address no longer stands for it."""
-    return (signature(value), storage_id(value)) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return signature(value), storage_id(value)
+    return value.hex() if isinstance(value, float) else value  # -0.0 equals 0.0, and NaN not even itself
 
 
 def _whole_storage(result: Any) -> Tensor | None:

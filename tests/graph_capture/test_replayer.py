@@ -60,6 +60,54 @@ def test_shapes_that_never_come_back_push_no_graph_out():
     assert len(captures) == 1
 
 
+@pytest.mark.parametrize(("role", "words"), [("written", "It is written"), ("weights", "It is a weight")])
+def test_an_input_that_is_used_in_place_and_keeps_moving_is_named(role, words):
+    run, captures, remarks = replayer(lambda x, y: [x + y], **{role: [1]})
+    fresh = [torch.ones(4 + i % 2) for i in range(80)]
+    for y in fresh:
+        run(torch.ones(len(y)), y)
+    assert not captures and len(remarks) == 1 and "input 1" in remarks[0] and words in remarks[0]
+    for _ in range(2):
+        run(torch.ones(5), fresh[-1])
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("arguments", [lambda i: (torch.ones(i), 1), lambda i: (torch.ones(4), i)])
+def test_shapes_or_numbers_that_keep_changing_get_a_remark(arguments):
+    run, captures, remarks = replayer(lambda x, n: [x + n])
+    for i in range(1, 50):
+        run(*arguments(i))
+    assert not captures and len(remarks) == 1 and "keep changing" in remarks[0]
+
+
+def test_many_shapes_that_are_each_captured_get_no_remark():
+    run, captures, remarks = replayer(lambda x: [x + 1])
+    for size in sorted([*range(1, 20)] * 2):
+        run(torch.ones(size))
+    assert (len(captures), remarks) == (19, [])
+
+
+def test_layers_that_take_turns_get_no_remark():
+    run, captures, remarks = replayer(lambda x, weight: [x * weight], weights=[1])
+    for weight in [torch.ones(4) for _ in range(5)] * 2:
+        run(torch.ones(4), weight)
+    assert (len(captures), remarks) == (5, [])
+
+
+def test_a_written_input_that_overlaps_another_gets_a_remark():
+    run, captures, remarks = replayer(lambda x, y: [x.add_(1) + y], written=[0])
+    x = torch.zeros(4)
+    assert [run(x, x[:])[0][0].item() for _ in range(3)] == [2, 4, 6]
+    assert not captures and len(remarks) == 1 and "shares memory with another input" in remarks[0]
+
+
+def test_each_float_has_its_own_graph():
+    run, captures, _ = replayer(lambda x, number: [1 / (x * number)])
+    for text in sorted(["0.0", "-0.0", "nan"] * 3):
+        assert str(run(torch.ones(1), float(text))[0].item()) == text.replace("0.0", "inf")
+    assert len(captures) == 3
+
+
 def test_a_graph_over_the_memory_budget_is_dropped():
     run, _, refusals = replayer(lambda x: [x + 1], max_bytes=1000)
     for _ in range(3):

@@ -109,3 +109,16 @@ def test_a_replayed_result_keeps_its_strides_and_its_offset(simulated, tmp_path)
         assert_same([each.cpu() for each in got], [each.cpu() for each in want])
         assert_same_memory(got, want)
     assert trial.outcome.report["graphs"]
+
+
+def test_a_function_that_writes_to_fresh_inputs_says_why_it_has_no_graph(simulated, tmp_path):
+    def overwrite(x, mask, rows):
+        x[mask] = rows
+        return x * 2
+
+    torch._dynamo.reset()
+    trial = Trial(tmp_path)
+    compiled, mask, rows = trial.compile(overwrite), torch.tensor([True, False]).npu(), torch.ones(1, 2).npu()
+    for x in [torch.zeros(2, 2).npu() for _ in range(3)]:
+        assert compiled(x, mask, rows).tolist() == [[2, 2], [0, 0]]
+    assert not trial.outcome.report["graphs"] and "at a new address" in trial.outcome.why("capture")
