@@ -25,7 +25,9 @@ _VLLM_DEFAULT_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "traffic", help="a /metrics URL, a saved scrape, a CSV of batch sizes and counts, or - for stdin"
+        "traffic",
+        help="a /metrics URL, a saved scrape, the log of a server with --cudagraph-metrics, a CSV with the "
+        "columns batch_size and count, or - for stdin",
     )
     parser.add_argument(
         "--budget", type=_size, default=12, metavar="N", help="how many sizes to capture (default: 12)"
@@ -45,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--draft-tokens",
         type=_size,
         metavar="N",
-        help="the server's num_speculative_tokens (default: what a scrape shows, or none)",
+        help="the server's num_speculative_tokens (default: what a scrape or a log shows, or none)",
     )
     parser.add_argument(
         "--multiple-of", type=_size, default=1, metavar="N", help="the ranks, with sequence parallelism"
@@ -164,11 +166,11 @@ def _read(source: str) -> str:
         ):
             data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
-        raise TrafficError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise TrafficError("it is not UTF-8 text; save it as that") from error
+        raise TrafficError(
+            f"it is larger than {_MAX_BYTES >> 20} MiB; of a log, give the end, as with `tail -c`"
+        )
+    # Only digits and known names count, so a stray byte in a log or a note does no harm.
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _size(text: str) -> int:

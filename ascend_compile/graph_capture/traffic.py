@@ -1,6 +1,5 @@
-"""Reads observed batch sizes: from Prometheus text, or from a CSV of sizes and counts."""
+"""Reads observed batch sizes: from Prometheus text, from vLLM's log, or from a table of sizes and counts."""
 
-import csv
 import itertools
 import math
 import re
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ascend_compile.files import InputError
+from ascend_compile.graph_capture.size_table import read_counts
 
 HISTOGRAM = "ascend_compile_batch_tokens"
 BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))
@@ -17,13 +17,15 @@ STOCK_HISTOGRAM = "vllm:iteration_tokens_total"
 MAX_BATCH = 1 << 16
 _SPECULATION = "vllm:spec_decode_num_"
 
-_NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")
-_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?[01]?\d")
-# A comment or a sum, but not a spreadsheet's error such as #REF!
-_NOT_DATA = r"#(?!N/A$|[A-Z/0]+[!?]$|#+$)|(grand )?total\b"
-# The name of a column that numbers or dates its rows.
-_INDEX = r"step|iter|iteration|(\w+[ _])?(id|i|idx|index|no\.?|#)|step[ _]?num(ber)?|.*(time|date).*|ts"
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]\d{3})+")
+_SCRAPE = re.compile(r"^(# (HELP|TYPE) |[\w:]+\{.*\} )", re.MULTILINE)
+_LOG_LINE = re.compile(r"\b(INFO|WARNING)\W.{0,20}\d\d-\d\d \d\d:\d\d:\d\d")
+_LOG_COLUMNS = ["Unpadded Tokens", "Padded Tokens", "Num Paddings", "Runtime Mode", "Count"]
+_LOG_HEADER = re.compile(r"\| (Unpadded Tokens +\| Padded Tokens[\w |]*)\|")
+_LOG_ROW = re.compile(
+    r"\| (?P<size>\d+) +\| \d+ +\| \d+ +\| (CUDAGraphMode\.)?(FULL|PIECEWISE|NONE)\b"
+    r"( +\| (?P<count>\d+) +\|)?"
+)
+_ACCEPTANCE_RATES = re.compile(r"Per-position acceptance rate: ((?:[\d.]+, )+)")
 
 
 class TrafficError(InputError):
@@ -45,8 +47,16 @@ class Traffic:
 
 
 def parse_traffic(text: str) -> Traffic:
-    is_scrape = re.search(r"^(# (HELP|TYPE) |[\w:]+\{.*\} )", text, re.MULTILINE)
-    traffic = _from_prometheus(text) if is_scrape else _from_csv(text)
+    if _LOG_HEADER.search(text) or _LOG_ROW.search(text):
+        traffic = _from_log(text)
+    elif _SCRAPE.search(text):
+        traffic = _from_prometheus(text)
+    elif _LOG_LINE.search(text):
+        raise TrafficError("it is a log with no table of steps; start the server with --cudagraph-metrics")
+    else:
+        traffic = Traffic(dict(read_counts(text)))
+    if wrong := [size for size in traffic.steps if not 1 <= size <= MAX_BATCH]:
+        raise TrafficError(f"a batch has 1 to {MAX_BATCH} tokens, not {wrong[0]}")
     if not any(traffic.steps.values()):
         raise TrafficError("it records no steps")
     return replace(traffic, steps={size: count for size, count in sorted(traffic.steps.items()) if count})
@@ -116,64 +126,19 @@ def _samples(text: str, name: str) -> list[tuple[dict[str, Any], int]]:
     return samples
 
 
-def _from_csv(text: str) -> Traffic:
-    lines = text.splitlines()
-    delimiter = next(
-        (mark for mark in "\t;,|" if any(mark in line and re.match(r"\W*\d", line) for line in lines)), " "
-    )
+def _from_log(text: str) -> Traffic:
+    """Each table counts one engine's steps since its last table, so all rows add up.
+
+    A row is known by its own shape. Prefixes, colours, JSON and other engines' lines then make no difference.
+    """
+    for columns in _LOG_HEADER.findall(text):
+        if [name.strip() for name in columns.split("|")] != _LOG_COLUMNS:
+            raise TrafficError(f"its table has the columns {columns!r}, and must have {_LOG_COLUMNS}")
     steps: Counter[int] = Counter()
-    header: list[str] = []
-    columns = None
-    for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
-        cells = [cell.strip() for cell in row]
-        if not any(cells) or cells == header or re.match(_NOT_DATA, next(filter(None, cells)), re.IGNORECASE):
-            continue
-        if columns is None and not any(
-            _NUMBER.match(cell.lstrip("-")) and cell[-1].isdigit() for cell in cells
-        ):
-            header = cells  # the last line of text before the numbers
-            continue
-        columns = columns or _columns(header, cells, number)
-        if sum(map(bool, cells)) > max(len(header), 2):
-            raise TrafficError(
-                f"line {number} has more cells than the table has columns; quote or drop thousands separators"
-            )
-        size, count = (_whole_number(cells[i] if i < len(cells) else "", number) for i in columns)
-        if not 1 <= size <= MAX_BATCH:
-            raise TrafficError(f"line {number}: a batch has 1 to {MAX_BATCH} tokens, not {size}")
-        steps[size] += count
-    return Traffic(dict(steps))
-
-
-def _columns(header: list[str], cells: list[str], line: int) -> tuple[int, int]:
-    counts = [
-        i for i, name in enumerate(header) if re.search("count|steps|freq|batches", name, re.IGNORECASE)
-    ]
-    sizes = [
-        i
-        for i, name in enumerate(header)
-        if re.search("size|token|batch", name, re.IGNORECASE) and i not in counts
-    ]
-    if len(sizes) == len(counts) == 1:
-        return sizes[0], counts[0]
-    if any(re.fullmatch(_INDEX, name, re.IGNORECASE) for name in header):
-        raise TrafficError(
-            "it looks like a log with a row for each step. Give a row for each batch size, with a header "
-            "that names the columns batch_size and count"
-        )
-    filled = [i for i, cell in enumerate(cells) if cell]
-    if len(filled) != 2:
-        raise TrafficError(
-            f"line {line} must have two columns, or a header that names them batch_size and count"
-        )
-    return (filled[1], filled[0]) if counts == filled[:1] or sizes == filled[1:] else (filled[0], filled[1])
-
-
-def _whole_number(cell: str, line: int) -> int:
-    if match := _NUMBER.fullmatch(cell):
-        return int(match[1])
-    if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():
-        return int(float(cell))
-    if _GROUPED.fullmatch(cell):
-        return int(re.sub(r"\D", "", cell))
-    raise TrafficError(f"line {line}: {cell!r} is not a whole number; write it with digits only")
+    for row in _LOG_ROW.finditer(text):
+        if not row["count"]:
+            line = text.count("\n", 0, row.start()) + 1
+            raise TrafficError(f"line {line}: the table's row is cut short; delete that line")
+        steps[int(row["size"])] += int(row["count"])
+    rates = _ACCEPTANCE_RATES.findall(text)
+    return Traffic(dict(steps), draft_tokens=max((each.count(",") for each in rates), default=None))

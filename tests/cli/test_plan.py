@@ -1,4 +1,5 @@
 import json
+import logging
 from unittest.mock import ANY
 
 import pytest
@@ -63,7 +64,15 @@ def plan(tmp_path, capsys):
         CLEAN.replace("1200", "1.2E+03"),
         "# From Monday\n" + CLEAN,
         CLEAN + "\n,\nTotal,1630\n",
-        "3,1000\n5,30\n17,400\n3,200",
+        CLEAN.replace("1200", "1000") + "count,batch_size\n200,3",
+        CLEAN.encode("utf-16"),
+        SCRAPE.replace("\n", "\r\n").encode("utf-16"),
+        "   1200 3\n     30 5\n    400 17\n",
+        "次数,批大小\n1200,3\n30,5\n400,17\n合计,1630\n".replace(",", "\N{FULLWIDTH COMMA}"),
+        'sep=;\n"batch_size";"count"\n"3";"1200"\n"5";"30"\n"17";"400"\n',
+        "| Batch size | Count |\n|---|---|\n| 3 | 1200 |\n| 5 | 30 |\n| 17 | 400 |\n",
+        "  count  tokens\n   1200       3\n     30       5\n    400      17\n",
+        ("Café\n2026-01-05\n" + CLEAN).encode("cp1252"),
         "Count,Batch Size\n1200,3\n30,5\n400,17\n",
         "note,batch_size,count\nnight,3,1200\n,5,30\nday,17,400\n",
     ],
@@ -84,9 +93,22 @@ def test_a_file_as_people_save_it_gives_the_clean_answer(plan, content):
         (CLEAN.replace("1200", "1,200"), "line 2 has more cells"),
         (CLEAN.replace("1200", "1.200"), "line 2: '1.200'"),
         (CLEAN.replace("30", "-30"), "line 3: '-30'"),
-        (CLEAN.replace("5,", "0,"), "line 3: a batch has 1 to"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        ("600,5\n", "raise --max-size"),
+        (CLEAN.replace("5,", "0,"), "line 3: a batch has at least 1"),
+        (CLEAN.replace("5,", "70000,"), "1 to 65536 tokens, not 70000"),
+        ("1200,3\n30,5\n", "no header before line 1"),
+        ("1 8\n2 8\n3 5\n", "no header"),
+        ("1000001 8\n1000002 8\n", "no header"),
+        ("8\n8\n5\n", "no header"),
+        ("3,1200\nbatch_size,count\n5,30\n", "no header before line 1"),
+        ("le,value\n3,1200\n5,1230\n17,1630\n", "cumulative"),
+        ("batch_size,cumulative count\n3,1200\n5,1230\n", "cumulative"),
+        ("steps,batch_size\n1,8\n2,8\n", "does not name one column of sizes and one of counts"),
+        ("batch_size,latency_ms\n8,31\n8,29\n", "does not name"),
+        ("tokens,batch_size,count\n8,4,100\n", "does not name"),
+        ("Anzahl,Größe\n1200,3\n", "does not name"),
+        ("次数,批大小\n1200,3\n".encode("gbk"), "not UTF-8"),
+        ("INFO 12-01 10:00:10 [loggers.py:1] Engine 000: Running: 11 reqs\n", "--cudagraph-metrics"),
+        ("batch_size,count\n600,5\n", "raise --max-size"),
         (
             "# HELP other x\nother 1\n",
             "no ascend_compile_batch_tokens or vllm:iteration_tokens_total histogram",
@@ -133,7 +155,7 @@ def test_a_stock_server_counts_only_the_drafts_that_it_accepted(plan):
 
 def test_decode_only_graphs_count_requests_and_cover_a_full_batch(plan):
     flags = "--json", "--decode-only", "--max-num-seqs=8", "--draft-tokens=1"
-    result = json.loads(plan("2,10\n6,100\n7,1000\n100,1000\n", *flags)[1])
+    result = json.loads(plan("size,count\n2,10\n6,100\n7,1000\n100,1000\n", *flags)[1])
     assert result["flag"] == (
         "-cc.cudagraph_mode=FULL_DECODE_ONLY -cc.decode_cudagraph_capture_request_sizes='[3,8]'"
     )
@@ -144,8 +166,59 @@ def test_decode_only_graphs_count_requests_and_cover_a_full_batch(plan):
         "uncaptured_steps": 2000,
     }
     assert result["notes"] == []
-    assert "can be a decode step" in plan("100,1\n", *flags)[2]
+    assert "can be a decode step" in plan("size,count\n100,1\n", *flags)[2]
 
 
 def test_no_decode_size_is_above_the_schedulers_limit(plan):
     assert json.loads(plan(CLEAN, "--json", "--max-num-seqs=8")[1])["flag"].endswith("request_sizes='[3,8]'")
+
+
+def vllms_log(formatter):
+    """Two engines log a table twice, as vLLM does every ten seconds."""
+    from vllm.compilation.cuda_graph import CUDAGraphLogging, CUDAGraphStat
+    from vllm.config import CUDAGraphMode
+
+    lines = []
+
+    def log(message):
+        lines.append(formatter(logging.LogRecord("vllm", logging.INFO, "loggers.py", 1, message, (), None)))
+
+    engines = [CUDAGraphLogging(CUDAGraphMode.FULL_DECODE_ONLY, [8, 16]) for _ in range(2)]
+    for engine in engines * 2:
+        for size, padded, mode, count in (11, 16, "FULL", 70), (5, 8, "FULL", 20), (27, 27, "NONE", 1):
+            for _ in range(count):
+                engine.observe(CUDAGraphStat(size, padded, padded - size, str(CUDAGraphMode[mode])))
+        engine.log(log)
+        log("Engine 000: Running: 11 reqs, Waiting: 0 reqs")
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("style", ["NewLineFormatter", "ColoredFormatter", "json"])
+def test_the_tables_that_vllm_logs_add_up(plan, style):
+    from vllm.logging_utils import formatter
+
+    form = "(APIServer pid=7) %(levelname)s %(asctime)s [%(fileinfo)s:%(lineno)d] %(message)s"
+    log = vllms_log(
+        (lambda record: json.dumps({"message": record.msg}))
+        if style == "json"
+        else getattr(formatter, style)(form, "%m-%d %H:%M:%S").format
+    )
+    result = json.loads(plan(log, "--json", "--budget=12", "--decode-only", "--max-num-seqs=32")[1])
+    assert (result["sizes"], result["steps"]) == ([5, 11, 27, 32], 4 * 91)
+    assert "cut short" in plan(log[: log.index("| 70") + 3])[2]
+    assert "must have" in plan(log.replace("Num Paddings", "Requests"))[2]
+
+
+def test_a_log_tells_the_draft_tokens(plan):
+    from vllm.v1.spec_decode.metrics import SpecDecodingLogging, SpecDecodingStats
+
+    lines, stats, drafts = (
+        [vllms_log(lambda record: record.msg)],
+        SpecDecodingStats.new(4),
+        SpecDecodingLogging(),
+    )
+    stats.observe_draft_stats_per_req(4, 2, 4)
+    drafts.observe(stats)
+    drafts.log(lambda message, *values: lines.append(message % values))
+    result = json.loads(plan("\n".join(lines), "--json", "--decode-only")[1])
+    assert result["sizes"] == [5] and result["flag"].endswith("request_sizes='[1]'")
