@@ -12,19 +12,29 @@ LOGIT_TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
 
 
 def largest_error(got: Sequence[Request], want: Sequence[Request]) -> float:
-    """The worst step's distance, relative to the spread of its logits.
-
-    A near tie may make a request's tokens part. Its later steps have other inputs, and do not count.
-    """
-    worst = 0.0
+    """The worst step's distance. A request with no steps, or with a NaN, is infinitely far."""
+    errors = []
     for ours, theirs in zip(got, want, strict=True):
-        for (token, logits), (wanted, reference) in zip(ours, theirs, strict=True):
-            a, b = _centred(logits), _centred(reference)
-            error = math.dist(a, b) / (math.hypot(*b) or 1)
-            worst = max(worst, error if math.isfinite(error) else math.inf)
-            if token != wanted:
-                break
-    return worst
+        steps = list(zip(ours, theirs, strict=True))[: steps_compared(ours, theirs)]
+        errors += [_error(logits, reference) for (_, logits), (_, reference) in steps] or [math.inf]
+    return max(errors, default=math.inf)
+
+
+def steps_compared(ours: Request, theirs: Request) -> int:
+    """A near tie may make a request's tokens part. Its later steps have other inputs, and do not count."""
+    parted = (step for step, (a, b) in enumerate(zip(ours, theirs, strict=True), 1) if a[0] != b[0])
+    return next(parted, len(theirs))
+
+
+def _error(logits: Sequence[float], reference: Sequence[float]) -> float:
+    """Of all the logits, relative to their spread, or of the highest, relative to its height.
+
+    In a near tie, both runs have about the same highest logit. A token that is simply wrong has another.
+    """
+    if not math.isfinite(sum(logits) + sum(reference)):
+        return math.inf
+    a, b = _centred(logits), _centred(reference)
+    return max(math.dist(a, b) / (math.hypot(*b) or 1), abs(max(a) - max(b)) / (max(b) or 1))
 
 
 def typical_error(got: Sequence[Request], want: Sequence[Request]) -> float:

@@ -8,21 +8,23 @@ import functools
 import itertools
 import json
 import math
-import shlex
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli import reproducers, sizes_flag
-from ascend_compile.cli.comparison import Batch, Comparison, Distance
-from ascend_compile.cli.logits import LOGIT_TOLERANCES, is_informative
+from ascend_compile.cli.comparison import Batch, Comparison, Distance, Prompt
+from ascend_compile.cli.logits import LOGIT_TOLERANCES, Request, is_informative
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.cli.verify_batches import STEPS, Batcher, with_padding
+from ascend_compile.cli.verify_text import print_result
 from ascend_compile.files import InputError, write_atomically
 
 FORMAT = 1
+Fault = dict[str, Any]
 _PROMPTS = (
     "The capital of France is",
     "A compiler translates a program from one language into another, and then",
@@ -32,6 +34,7 @@ _PROMPTS = (
     "She opened the door, looked at the empty room, and said",
     "Seventeen times three is",
 )
+_TRIES_FOR_A_GRAPH = 3
 _MOST_PROMPT_BYTES = 1 << 20
 _NO_CAPTURE_FUSION = "-cc.inductor_compile_config.ascend_compile.capture_fusion=false"
 
@@ -39,7 +42,7 @@ _NO_CAPTURE_FUSION = "-cc.inductor_compile_config.ascend_compile.capture_fusion=
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="UTF-8 text with one prompt on each line"
+        "--prompts", type=Path, metavar="FILE", help="text with one prompt on each line, which always counts"
     )
     parser.add_argument(
         "--tolerance", type=_positive, metavar="X", help="the relative error allowed (default: by dtype)"
@@ -50,23 +53,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    texts = _read_prompts(args.prompts) if args.prompts else _PROMPTS
+    texts = _read_prompts(args.prompts) if args.prompts else []
     with (
         progress("Running the prompts at -O0"),
         Remote("verify:VerifiedEngine", args.model, args.engine_flags, True) as eager,
     ):
         facts = eager.call("describe")
+        tolerance = args.tolerance or LOGIT_TOLERANCES[facts["dtype"]]
         batcher = Batcher(eager.call("encode", [" ".join(_PROMPTS)])[0], *facts["limits"])
-        batches = batcher.of_prompts(eager.call("encode", texts))
+        given = [tuple(prompt) for prompt in eager.call("encode", texts)]
         stand_ins = _no_stand_ins if facts["dtype"] == "float32" else batcher.stand_ins
-        want = {
-            each: eager.call("logits", [each], STEPS)
-            for batch in batches
-            for each in (batch, *stand_ins(batch))
-        }
-    if not is_informative([request for batch in batches for request in want[batch]]):
+        want: dict[Batch, Sequence[Request]] = {}
+        compare = functools.partial(Comparison, reference=want.__getitem__, tolerance=tolerance)
+        comparisons = [
+            compare(
+                batcher.of_prompts(batcher.cut_to_fit(eager.call("encode", _PROMPTS))), stand_ins=stand_ins
+            ),
+            compare(batcher.long_prefills(facts["compiled_sizes"]), stand_ins=stand_ins),
+            # The user asks about these very prompts, so no other may take the place of one.
+            *([compare(batcher.of_prompts(given), stand_ins=_no_stand_ins)] if given else []),
+        ]
+        for comparison in comparisons:
+            for batch in comparison.batches:
+                for each in batch, *comparison.stand_ins(batch):
+                    want[each] = eager.call("answers", each, STEPS)
+    if not is_informative([request for requests in want.values() for request in requests]):
         raise InputError("at -O0 the logits are constant or not finite, so there is nothing to compare with")
-    tolerance = args.tolerance or LOGIT_TOLERANCES[facts["dtype"]]
     result: dict[str, Any] = {
         "format": FORMAT,
         "dtype": facts["dtype"],
@@ -77,9 +89,7 @@ def run(args: argparse.Namespace) -> int:
         with progress("Starting the engine to verify"):
             engine = Remote("verify:VerifiedEngine", args.model, args.engine_flags, False)
         with engine:
-            result |= _Trial(engine, args, batcher).run(
-                Comparison(batches, want.__getitem__, stand_ins, tolerance)
-            )
+            result |= _Trial(engine, args, batcher).run(comparisons, given)
     except EngineError as error:
         result["fault"] = {
             "kind": "crash",
@@ -90,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(result, indent=1))
     else:
-        _print(result)
+        print_result(result)
     return bool(result["fault"])
 
 
@@ -104,56 +114,96 @@ class _Trial:
     def __init__(self, engine: Remote, args: argparse.Namespace, batcher: Batcher) -> None:
         self._engine, self._args, self._batcher = engine, args, batcher
         self._facts = engine.call("describe")
+        self._graphs_of: dict[Batch, list[Any]] = {}
+        """The graphs that each batch has run in."""
 
-    def run(self, prompts: Comparison) -> dict[str, Any]:
-        with progress(f"Running the prompts at -O{self._facts['level']}"):
-            distances = [self._distance(prompts, graphs=None)]
-        fault = None
-        used, captured = self._switch("graphs")
-        if distances[0].error > prompts.tolerance:
-            with progress("They differ. Running them with no graphs"):
-                is_a_rewrite = self._fails(prompts, graphs=[])
-            fault = self._blame_a_rewrite(prompts) if is_a_rewrite else self._blame_a_graph(prompts)
-        elif others := [graph for graph in captured if graph not in used]:
-            # -O0's engine is gone, and these sizes were not known then. This one has just agreed with it.
-            uncaptured = functools.cache(functools.partial(self._logits, []))
-            rest = dataclasses.replace(prompts, batches=self._reaching(others), reference=uncaptured)
-            with progress(f"Running the other {len(others)} graphs"):
-                distances.append(self._distance(rest, graphs=others))
-            if distances[1].error > rest.tolerance:
-                fault = self._blame_a_graph(rest, among=others)
-        used, _ = self._switch("graphs")
-        error = max(distance.error for distance in distances)
+    def run(self, comparisons: Sequence[Comparison], given: Sequence[Prompt]) -> dict[str, Any]:
+        if self._switch("is_idle"):
+            raise InputError(
+                "with these flags we compile nothing and capture no graph, so there is nothing to verify; "
+                "give the flags that you serve with, such as -O3"
+            )
+        captured, distances = self._switch("captured"), list[Distance]()
+        fault = self._against_eager(comparisons, distances)
+        numbers = [i for i, prompt in enumerate(given, 1) if prompt in distances[-1].differing]
+        is_only_given = bool(given) and len(distances) == len(comparisons)
+        fault = fault or self._against_no_graph(comparisons[0], captured, distances)
+        error, compared = max(distance.error for distance in distances), self._compared(distances)
         return {
             "level": self._facts["level"],
             "error": error if math.isfinite(error) else None,
             "unusual_errors": sorted(e for distance in distances for e in distance.unusual.values()),
-            "graphs_run": len(used),
+            "differing_prompts": numbers if is_only_given else [],
+            "finest_dtype": self._facts["finest_dtype"],
+            "graphs_run": len(compared),
             "graphs_captured": len(captured),
-            "graphs_not_run": [{"mode": m, "tokens": n} for m, n in sorted(set(captured) - set(used))],
+            "graphs_not_run": [
+                {"mode": graph[0], "tokens": graph[1], "adapters": graph[2]}
+                for graph in captured
+                if graph not in compared
+            ],
+            "not_compared": self._switch("gaps"),
+            "fused_at_capture": self._switch("fused_at_capture"),
+            "why_not_fused_at_capture": self._switch("why_not_fused_at_capture"),
             "fault": fault,
         }
 
-    def _reaching(self, graphs: Sequence[Any]) -> list[Batch]:
+    def _against_eager(self, comparisons: Sequence[Comparison], distances: list[Distance]) -> Fault | None:
+        for comparison in comparisons:
+            with progress(f"Running the prompts at -O{self._facts['level']}"):
+                distances.append(self._distance(comparison, graphs=None))
+            if distances[-1].error > comparison.tolerance:
+                with progress("They differ. Running them with no graphs"):
+                    is_a_rewrite = self._fails(comparison, graphs=[])
+                return self._blame_a_rewrite(comparison) if is_a_rewrite else self._blame_a_graph(comparison)
+        return None
+
+    def _against_no_graph(
+        self, like: Comparison, captured: Sequence[Any], distances: list[Distance]
+    ) -> Fault | None:
+        """-O0's engine is gone, and these sizes were not known then. This one has just agreed with it."""
+        uncaptured = functools.cache(functools.partial(self._logits, []))
+        plain = [graph for graph in captured if not graph[2]]  # no request of ours has an adapter
+        # Where a batch's tokens part in a near tie, its later steps show nothing, so other tokens try again.
+        for attempt in range(_TRIES_FOR_A_GRAPH):
+            compared = self._compared(distances)
+            if not (others := [graph for graph in plain if graph not in compared]):
+                break
+            rest = dataclasses.replace(like, batches=self._reaching(others, attempt), reference=uncaptured)
+            with progress(f"Running the other {len(others)} graphs"):
+                distances.append(self._distance(rest, graphs=others))
+            if distances[-1].error > rest.tolerance:
+                return self._blame_a_graph(rest, among=others)
+            if distances[-1].followed.issuperset(rest.batches):
+                break
+        return None
+
+    def _compared(self, distances: Sequence[Distance]) -> set[Any]:
+        followed = (batch for distance in distances for batch in distance.followed)
+        return {graph for batch in followed for graph in self._graphs_of.get(batch, ())}
+
+    def _reaching(self, graphs: Sequence[Any], seed: int) -> list[Batch]:
         """A batch for each of these graphs."""
         mixed, decode = self._switch("sizes")
-        batches = []
-        for mode, tokens in sorted(graphs):
-            requests, rest = divmod(tokens, self._facts["tokens_per_decode"])
-            if mode == "FULL" and not rest and requests in decode:
-                batches.append(self._batcher.decoding(with_padding(requests, decode)))
-            else:
-                batches.append(self._batcher.prefilling(with_padding(tokens, mixed)))
-        return batches
+        return [
+            self._batcher.decoding(with_padding(tokens // per_request, decode), seed)
+            if per_request
+            else self._batcher.prefilling(with_padding(tokens, mixed), seed)
+            for _, tokens, _, per_request in graphs
+        ]
 
-    def _blame_a_graph(self, comparison: Comparison, among: Sequence[Any] | None = None) -> dict[str, Any]:
-        used = [graph for graph in self._switch("graphs")[0] if among is None or graph in among]
+    def _blame_a_graph(self, comparison: Comparison, among: Sequence[Any] | None = None) -> Fault:
+        ran = (graph for batch in comparison.batches for graph in self._graphs_of.get(batch, ()))
+        used = [graph for graph in dict.fromkeys(ran) if among is None or graph in among]
+        if not used or not self._fails(comparison, used):
+            what = "something that comes and goes: the same batches agreed when they ran again"
+            return {"kind": "unsteady", "what": what, "flag": None, "script": None}
 
         def fails(graphs: Sequence[Any]) -> bool:
             with progress(f"Bisecting: {len(graphs)} of {len(used)} graphs"):
                 return self._fails(comparison, graphs)
 
-        mode, tokens = _first_at_fault(used, fails)
+        mode, tokens, *_ = _first_at_fault(used, fails)
         mixed, decode = self._switch("sizes")
         mixed = [size for size in mixed if size != tokens]
         decode = [size for size in decode if size * self._facts["tokens_per_decode"] != tokens]
@@ -179,7 +229,7 @@ class _Trial:
             "script": self._save(script),
         }
 
-    def _blame_a_rewrite(self, comparison: Comparison) -> dict[str, Any]:
+    def _blame_a_rewrite(self, comparison: Comparison) -> Fault:
         sites = self._switch("allow_rewrites", None)
 
         def fails(allowed: Sequence[Any]) -> bool:
@@ -214,7 +264,10 @@ class _Trial:
 
     def _logits(self, graphs: Sequence[Any] | None, batch: Batch) -> Any:
         self._switch("allow_graphs", graphs)
-        return self._engine.call("logits", [batch], STEPS)
+        answers = self._engine.call("answers", batch, STEPS)
+        if used := self._switch("take_used"):
+            self._graphs_of[batch] = list(dict.fromkeys([*self._graphs_of.get(batch, ()), *used]))
+        return answers
 
     def _switch(self, *args: Any) -> Any:
         return self._engine.call("switch", *args)
@@ -240,9 +293,10 @@ def _read_prompts(path: Path) -> list[str]:
             data = file.read(_MOST_PROMPT_BYTES + 1)
         if len(data) > _MOST_PROMPT_BYTES:
             raise ValueError(f"it is larger than {_MOST_PROMPT_BYTES >> 20} MiB")
-        if b"\0" in data:
-            raise ValueError("it is not UTF-8 text")
-        if not (texts := [line.strip() for line in data.decode("utf-8-sig").splitlines() if line.strip()]):
+        if "\0" in (text := data.decode(json.detect_encoding(data))):
+            raise ValueError("it is not text")
+        # Spaces are part of a prompt, and so are the other marks at which `splitlines` would cut one.
+        if not (texts := [line for line in re.split(r"\r\n?|\n", text) if line.strip()]):
             raise ValueError("it is empty")
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read prompts from {path}: {error}") from error
@@ -254,33 +308,3 @@ def _positive(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a positive number")
-
-
-def _print(result: dict[str, Any]) -> None:
-    fault = result["fault"]
-    if fault and fault["kind"] == "crash":
-        print(fault["what"])
-        return
-    error = "not finite" if result["error"] is None else f"{result['error']:.2g}"
-    print(
-        f"-O{result['level']} {'differs from' if fault else 'agrees with'} -O0: the largest relative error "
-        f"in the logits is {error}, and {result['dtype']} allows {result['tolerance']:g}."
-    )
-    print(f"{result['graphs_run']} of the {result['graphs_captured']} captured graphs ran.")
-    if result["graphs_not_run"] and not fault:
-        names = ", ".join(f"{graph['mode']} {graph['tokens']}" for graph in result["graphs_not_run"])
-        print(f"No batch reached these, by mode and tokens: {names}.")
-    if unusual := result["unusual_errors"]:
-        print(
-            f"Not counted: {len(unusual)} unusual prompt{'s' * (len(unusual) > 1)}, with an error of up to "
-            f"{max(unusual):.2g}. Other prompts in the same place agree,\n"
-            "which is how magnified rounding looks. With --dtype float32, every prompt counts."
-        )
-    if fault:
-        print(f"\nAt fault:     {fault['what']}\nTurn it off:  {fault['flag']}")
-        if "_sizes=" in fault["flag"]:
-            print(" " * 14 + sizes_flag.ADVICE)
-        if fault.get("try_first"):
-            print(f"Or try first: {fault['try_first']}, which keeps the graph")
-        if fault["script"]:
-            print(f"Reproduce it: python {shlex.quote(fault['script'])}")

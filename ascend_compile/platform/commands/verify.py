@@ -1,26 +1,39 @@
 """An engine that gives logits, and whose rewrites and graphs can be switched, for `ascend-compile verify`."""
 
+import functools
 import random
 from collections.abc import Collection, Sequence
 from typing import Any
+
+import torch
 
 from ascend_compile.devices.arithmetic import COMPUTES_NOTHING, computes
 from ascend_compile.files import InputError
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import parse_engine_flags
-from ascend_compile.platform.selection import require_our_platform
+from ascend_compile.platform.selection import active_platform, require_our_platform
 from ascend_compile.platform.vllm_types import Worker
+
+_WATCHED_TOKENS = 128
 
 
 class VerifiedEngine(OfflineEngine):
     """An engine of the level to verify, or of -O0 for reference."""
 
     def __init__(self, model: str, flags: Sequence[str], as_reference: bool) -> None:
-        args = parse_engine_flags(model, flags, enable_prefix_caching=False)
+        args = parse_engine_flags(model, flags)
         from vllm.config import CompilationConfig
+        from vllm.usage.usage_lib import UsageContext
 
         require_our_platform()
+        # A server has larger default batches than a bare engine, and so other graphs.
+        args.create_engine_config = functools.partial(
+            args.create_engine_config, UsageContext.OPENAI_API_SERVER
+        )
+        asked = args.compilation_config
+        sizes = [*(asked.compile_sizes or ()), *(asked.compile_ranges_endpoints or ())]
+        self._compiled_sizes = [size for size in sizes if isinstance(size, int)]
         if as_reference:
             args.optimization_level, args.compilation_config = 0, CompilationConfig()
         super().__init__(args)
@@ -29,12 +42,19 @@ class VerifiedEngine(OfflineEngine):
         if not self.in_workers(_has_graph_managers):
             raise InputError("verify needs vLLM's second model runner, which this vllm-ascend does not use")
 
+    def adjust_config(self) -> None:
+        model = self.config.model_config
+        if active_platform() == "ascend" and model.dtype == torch.float32 and not model.is_attention_free:
+            raise InputError("Ascend has no attention kernel for float32; --dtype float16 rounds least there")
+
     def describe(self) -> dict[str, Any]:
         model, scheduler = self.config.model_config, self.config.scheduler_config
         return {
             "dtype": str(model.dtype).removeprefix("torch."),
             "level": int(self.config.optimization_level),
             "limits": (scheduler.max_num_seqs, model.max_model_len, scheduler.max_num_batched_tokens),
+            "finest_dtype": "float16" if active_platform() == "ascend" else "float32",
+            "compiled_sizes": self._compiled_sizes,
             "tokens_per_decode": compat.query_length(self.config),
             "config": model.hf_config.to_json_string(use_diff=False),
             "plugins": [self.config.parallel_config.worker_extension_cls.rpartition(".")[0]],
@@ -48,6 +68,22 @@ class VerifiedEngine(OfflineEngine):
                 [random.Random(w).randrange(model.get_vocab_size()) for w in text.split()] for text in texts
             ]
         return [self.engine.get_tokenizer().encode(text) for text in texts]
+
+    def answers(self, batch: Sequence[Sequence[int]], count: int) -> list[list[tuple[int, list[float]]]]:
+        """For each request and step: the token chosen, and the logits of a fixed sample and of that token.
+
+        The chosen token has the highest logit, or a NaN, so it speaks for the rest of the vocabulary.
+        """
+        size = self.config.model_config.get_vocab_size()
+        watched = random.Random(0).sample(range(size), min(size, _WATCHED_TOKENS))
+        self.engine.reset_prefix_cache()
+        answers = []
+        for output in self.complete(batch, count, logprobs=len(watched), logprob_token_ids=watched):
+            if len(output.token_ids) != count:
+                raise RuntimeError(f"a request ended after {len(output.token_ids)} of its {count} tokens")
+            steps = zip(output.token_ids, output.logprobs, strict=True)
+            answers.append([(token, [step[i].logprob for i in (*watched, token)]) for token, step in steps])
+        return answers
 
     def switch(self, action: str, *args: Collection[Any] | None) -> Any:
         """Calls a method of every worker's `Switches`."""

@@ -1,6 +1,6 @@
 """Turns single graphs and rewrites off in a live worker, so that `verify` can bisect without restarts."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from vllm.config import CUDAGraphMode
@@ -12,9 +12,11 @@ from ascend_compile.fx.fragment import Fragment
 from ascend_compile.platform import compat
 from ascend_compile.platform.patching import apply, patch
 from ascend_compile.platform.session import Session
+from ascend_compile.platform.vllm_types import BatchDescriptor
 
-GraphName = tuple[str, int]
-"""A mode and a number of tokens."""
+GraphName = tuple[str, int, int, int]
+"""A mode, its tokens, its LoRA adapters, and a decode graph's tokens for each request, or else 0."""
+_UNFUSED = "without capture-time fusion"
 RewriteSite = tuple[str, str | None]
 """A rule and a source line, which together stand for one rewrite in every layer."""
 
@@ -26,6 +28,7 @@ class Switches:
         self._session = session
         self.allowed: Collection[GraphName] | None = None
         self.used: dict[GraphName, None] = {}
+        self.step_sizes: set[int] = set()
         for manager, model in session.managers.items():
             if model == "target":
                 apply([switched_dispatch], self, to=manager)
@@ -34,10 +37,37 @@ class Switches:
         """Lets only these graphs replay, or all for None. Other batches run uncaptured and unpadded."""
         self.allowed = allowed
 
-    def graphs(self) -> tuple[list[GraphName], list[GraphName]]:
-        """The graphs that ran, in order of first use, and all that were captured."""
-        captured = [(g.mode, g.tokens or 0) for g in self._session.report.graphs if g.model == "target"]
-        return list(self.used), list(dict.fromkeys(captured))
+    def captured(self) -> list[GraphName]:
+        sizes = self._session.observers()
+        return sorted({_name(mode, batch) for mode, batch, model in sizes if model == "target"})
+
+    def take_used(self) -> list[GraphName]:
+        """The graphs that ran since the last call, in order of first use."""
+        used, self.used = list(self.used), {}
+        return used
+
+    def is_idle(self) -> bool:
+        """Whether nothing of ours is in this engine's steps."""
+        report = self._session.report
+        return not (report.pieces or report.segments or self.captured())
+
+    def gaps(self) -> list[str]:
+        """What a server with these flags may run, and no step so far has."""
+        return list(self._gaps())
+
+    def _gaps(self) -> Iterator[str]:
+        session, config = self._session, self._session.vllm_config
+        if drafts := sum(size.model == "drafter" for size in session.observers()):
+            yield f"the drafter's {drafts} graphs, which change only how many drafts are accepted"
+        if config.lora_config:
+            yield "requests for a LoRA adapter"
+        if config.model_config.is_multimodal_model:
+            yield "inputs other than text"
+        if session.has_skipped_a_graph:
+            yield "some PIECEWISE graphs, which did not replay because their inputs had moved"
+        for sizes in config.compilation_config.get_compile_ranges() if session.report.pieces else ():
+            if not any(size in sizes for size in self.step_sizes):
+                yield f"the code that was compiled for {sizes.start} to {sizes.end} tokens"
 
     def sizes(self) -> tuple[list[int], list[int]]:
         """The tokens of the mixed graphs and the requests of the decode graphs, of the kinds in use."""
@@ -77,15 +107,27 @@ class Switches:
     def fused_at_capture(self) -> bool:
         return self._session.report.segments > 0
 
+    def why_not_fused_at_capture(self) -> list[str]:
+        report = self._session.report
+        off = [each.reason for each in report.settings if each.name == "capture_fusion"]
+        failed = [each.reason for each in report.remarks if _UNFUSED in (each.reason or "")]
+        return list(dict.fromkeys(filter(None, off + failed)))
+
     def disabled(self) -> list[str]:
         return sorted(self._session.options.disable)
+
+
+def _name(mode: str, batch: BatchDescriptor) -> GraphName:
+    per_request = (batch.uniform_token_count or batch.max_query_len or 0) if mode == "FULL" else 0
+    return mode, batch.num_tokens, batch.num_active_loras, per_request
 
 
 @patch(":dispatch", "No setting leaves out one graph of a running engine.")
 def switched_dispatch(switches: Switches, original: Callable[..., Any]) -> Callable[..., Any]:
     def dispatch(num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
         batch = original(num_reqs, num_tokens, *args, **kwargs)
-        name = batch.cg_mode.name, batch.num_tokens
+        name = _name(batch.cg_mode.name, batch)
+        switches.step_sizes.add(batch.num_tokens)
         if batch.cg_mode == CUDAGraphMode.NONE:
             return batch
         if switches.allowed is None or name in switches.allowed:
