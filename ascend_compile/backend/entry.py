@@ -100,7 +100,10 @@ class _CompiledFunction:
         self._write_report()
 
     def __call__(self, *args: Any) -> Any:
-        if not self._run or self._writes_to_a_packed_weight(args):
+        if not self._run:
+            return self._unchanged(*args)
+        if self._writes_to_a_packed_weight(args):
+            self._miss("compile", "calls that write to the memory of a packed weight run unchanged")
             return self._unchanged(*args)
         with self._mode():
             if self._packed:
@@ -158,9 +161,10 @@ class _CompiledFunction:
         self._write_report()
 
     def _miss(self, rule: str, reason: str) -> None:
-        logger.info("ascend_compile: missed %s: %s", rule, reason)
-        self._report.remarks.append(Remark(rule, "missed", reason, None, piece=self._piece))
-        self._write_report()
+        if (remark := Remark(rule, "missed", reason, None, piece=self._piece)) not in self._report.remarks:
+            logger.info("ascend_compile: missed %s: %s", rule, reason)
+            self._report.remarks.append(remark)
+            self._write_report()
 
     def _write_report(self) -> None:
         if self._dump:

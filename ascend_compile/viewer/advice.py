@@ -61,6 +61,7 @@ _BY_REASON = {
     r"a result shares memory": (
         "Return a .clone() of that result, or do not return it. Until then the fused code runs uncaptured."
     ),
+    r"To have them captured, (.*)": r"To have those calls captured, \1.",
     r"the graphs need (\d+) bytes": r"Raise the option max_graph_bytes to at least \1.",
     r"inside a capture": "Call the compiled function once before you capture it.",
     r"uses a mode or a stream|inference mode|gradient mode": "Switch it outside the compiled function.",

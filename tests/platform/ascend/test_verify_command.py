@@ -16,7 +16,7 @@ def verify(folder, *flags):
 
 
 @slow
-def test_float16_runs_and_rounds_less_than_bfloat16_may(tmp_path):
+def test_float16_runs_every_graph_with_little_rounding(tmp_path):
     (tmp_path / "prompts").write_text("one two three\n")
     result = verify(tmp_path, "--dtype=float16", "--prompts", tmp_path / "prompts", "--json").json
     print(result)
@@ -26,4 +26,5 @@ def test_float16_runs_and_rounds_less_than_bfloat16_may(tmp_path):
 
 @slow
 def test_float32_is_refused_with_the_remedy(tmp_path):
-    assert "--dtype float16" in verify(tmp_path, "--dtype=float32").refusal()
+    done = verify(tmp_path, "--dtype=float32")
+    assert done.status == 2 and "--dtype float16" in done.err and "Traceback" not in done.err
