@@ -28,10 +28,17 @@ def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Resu
     return (F.linear(x, weight, bias),)
 
 
-@op({"x": Layout((8, 4, 128)), "weight": Layout((4, 128, 256))}, adjust=_keep_sums_small)
-def batch_matmul(x: Tensor, weight: Tensor) -> Results:
-    """Multiplies each head of each token by that head's matrix. The result is in one block, by token."""
-    return (torch.bmm(x.transpose(0, 1), weight).transpose(0, 1).contiguous(),)
+@op(
+    {"x": Layout((8, 4, 128)), "weight": Layout((4, 128, 256))},
+    {"x": Layout((4, 8, 128)), "weight": Layout((4, 128, 256)), "by_head": True},
+    adjust=_keep_sums_small,
+)
+def batch_matmul(x: Tensor, weight: Tensor, by_head: bool = False) -> Results:
+    """Multiplies each head of each token by that head's matrix. The result is in one block, by token.
+
+    `x` is by token too, unless `by_head`.
+    """
+    return (torch.bmm(x if by_head else x.transpose(0, 1), weight).transpose(0, 1).contiguous(),)
 
 
 @op(adjust=_keep_sums_small)
@@ -41,12 +48,21 @@ def matmul_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str
 
 @op(adjust=_keep_sums_small)
 def matmul_reduce_scatter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, group: str, ranks: int, padded: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    group: str,
+    ranks: int,
+    padded: bool = False,
+    zero_rows: int = 0,
 ) -> Results:
-    """`linear` and then a reduce-scatter. `padded` first adds rows of zeros, up to a multiple of `ranks`."""
+    """`linear` and then a reduce-scatter.
+
+    Rows of zeros are added between: with `padded`, up to a multiple of `ranks`, and else `zero_rows` of them.
+    """
     y = F.linear(x, weight, bias)
-    if padded:
-        y = F.pad(y, (0, 0, 0, -len(y) % ranks))
+    if padded or zero_rows:
+        y = F.pad(y, (0, 0, 0, zero_rows or -len(y) % ranks))
     return (torch.ops.vllm.reduce_scatter(y, 0, ranks, group),)
 
 

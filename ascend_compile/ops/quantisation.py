@@ -2,8 +2,10 @@
 
 Each op returns the quantised values and then their scales, which the static scheme does not have.
 
-- `static`: `round(x * reciprocal + zero)` in int8. `scale` is `1 / reciprocal`; kernels take either.
+- `static`: `round(x * reciprocal + zero)` in int8. `scale` is `1 / reciprocal`, and a model gives either or
+  both. `zero` may be absent.
 - `dynamic`: int8, with one scale for each row.
+- `smoothed`: `dynamic`, of `x * reciprocal`.
 - `mx`: fp8, with one power-of-two scale for each 32 columns, chosen by algorithm `scale_alg`.
 """
 
@@ -19,15 +21,19 @@ MX_BLOCK = 32
 _FP8_MAX, _FP8_TOLERANCE, _EXPONENT_BIAS = 448.0, 0.15, 127
 _STATIC = {"scheme": "static", "scale": WEIGHT, "reciprocal": WEIGHT, "zero": WEIGHT}
 _SCHEMES: list[Args] = [_STATIC, {"scheme": "dynamic"}, {"scheme": "mx"}]
+_SMOOTHED = {"scheme": "smoothed", "reciprocal": WEIGHT}
 _NORM = {"x": ROWS, "residual": ROWS, "weight": WEIGHT, "eps": EPS}
 
 
 def _valid_scales(args: Args) -> None:
     if args["scheme"] == "static":
+        given = {name: args[name] for name in ("scale", "reciprocal") if args.get(name) is not None}
         # Powers of two have exact reciprocals in every dtype.
-        args["reciprocal"].copy_(2 ** args["scale"].float().clamp(-1, 1).round() * 8)
-        args["scale"].copy_(1 / args["reciprocal"])
-        args["zero"].mul_(4).round_()
+        reciprocal = 2 ** next(iter(given.values())).float().clamp(-1, 1).round() * 8
+        for name, factor in given.items():
+            factor.copy_(1 / reciprocal if name == "scale" else reciprocal)
+        if (zero := args.get("zero")) is not None:
+            zero.copy_(torch.randn(zero.shape, generator=args["rng"]).mul(4).round())
 
 
 def _mx_values(values: Tensor, exponents: Tensor) -> Tensor:
@@ -68,16 +74,20 @@ def quantise(
     x = x.float()
     if scheme == "mx":
         return _quantise_mx(x, scale_alg)
-    if scheme == "dynamic":
+    if reciprocal is not None:
+        x = x * reciprocal
+    elif scale is not None:
+        x = x / scale
+    if scheme != "static":
         scales = x.abs().amax(-1) / 127
         return (x / scales[..., None]).round().to(torch.int8), scales
-    assert reciprocal is not None and zero is not None
-    return (x * reciprocal + zero).round().clamp(-128, 127).to(torch.int8), None
+    return (x if zero is None else x + zero).round().clamp(-128, 127).to(torch.int8), None
 
 
 @op(
     *({**_NORM, **scheme, **bias} for scheme in _SCHEMES for bias in ({}, {"bias": WEIGHT})),
     {**_NORM, "residual": None, "scheme": "mx"},
+    {**_NORM, **_SMOOTHED},
     adjust=_valid_scales,
     error=_error,
 )

@@ -26,6 +26,8 @@ _QKV = {
 def _valid_angles(args: Args) -> None:
     for name in args["layouts"].keys() & {"cos", "sin", "table"}:
         args[name].clamp_(-1, 1)
+    if args.get("ones") is not None:
+        args["ones"].fill_(1)
     if "positions" in args:
         args["positions"].random_(args["layouts"]["table"].shape[0], generator=args["rng"])
 
@@ -92,6 +94,7 @@ def rope_lookup(
     {**_QKV, "q_bias": _HEAD, "k_bias": _HEAD},
     {**_QKV, "v_norm": True},
     {**_QKV, "v_norm": True, "v_weight": _HEAD},
+    {**_QKV, "v_norm": True, "ones": _HEAD},
     adjust=_valid_angles,
 )
 def qk_norm_rope(
@@ -109,8 +112,12 @@ def qk_norm_rope(
     k_bias: Tensor | None = None,
     v_norm: bool = False,
     v_weight: Tensor | None = None,
+    ones: Tensor | None = None,
 ) -> Results:
-    """Split `qkv`, normalise each head of q and k, and of v with `v_norm`, and rotate q and k."""
+    """Split `qkv`, normalise each head of q and k, and of v with `v_norm`, and rotate q and k.
+
+    `ones` is what the model passed in place of a weight that v's norm does not have. Nothing need read it.
+    """
 
     def per_head(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return normalise(x.unflatten(-1, (-1, head_size)), weight, eps, offset, bias).flatten(-2).to(x.dtype)

@@ -1,14 +1,16 @@
 """Fusions on one device."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.fx.nodes import arguments, first_input, results, val
+from ascend_compile.fx.facts import facts
+from ascend_compile.fx.nodes import arguments, describe, first_input, is_aten, op_name, results, val
 from ascend_compile.fx.sizes import same_shape
-from ascend_compile.ops.kernel import require
+from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.passes.matching import (
     Columns,
     columns,
@@ -24,6 +26,8 @@ from ascend_compile.passes.matching import (
 )
 from ascend_compile.passes.rule import Context, Rewrite, fuse, producer, rewrite
 
+_NPU_CASTS = ("npu::npu_dtype_cast", "npu::_npu_dtype_cast")
+
 
 @fuse("add_rms_norm", ops.rms_norm, level=1)
 def add_rms_norm(norm: Node, context: Context) -> Rewrite | None:
@@ -36,6 +40,7 @@ def add_rms_norm(norm: Node, context: Context) -> Rewrite | None:
         terms = [skip_views(term, is_upcast) for term in terms]
         require({val(term).dtype for term in terms} == {dtype}, f"the norm gives {dtype}, unlike its input")
         total = next((user for user in total.users if is_cast(user) and val(user).dtype == dtype), None)
+        require(total or dtype != torch.float16, "the model keeps the sum in fp32, and fp16 may not hold it")
     return rewrite(ops.add_rms_norm, [*results(norm), total], x=terms[0], residual=terms[1], **named)
 
 
@@ -70,6 +75,8 @@ def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
     if v and (v_norm := _only_norm_of(v)):
         norms.append(arguments(v_norm))
         (v,) = results(v_norm)
+    v_weight = norms[2]["weight"] if len(norms) > 2 else None
+    is_unweighted = v_weight and facts(v_weight).stands_for_no_weight and not q["offset"]
     require(q["weight"] and k["weight"], "the norm of q or k has no weight")
     require(bool(q["bias"]) == bool(k["bias"]), "only one of q and k has a bias")
     for norm in norms:
@@ -86,7 +93,8 @@ def qk_norm_rope(rope: Node, context: Context) -> Rewrite | None:
         q_weight=q["weight"],
         k_weight=k["weight"],
         v_norm=len(norms) > 2,
-        v_weight=norms[2]["weight"] if len(norms) > 2 else None,
+        v_weight=None if is_unweighted else v_weight,
+        ones=v_weight if is_unweighted else None,
         q_bias=q["bias"],
         k_bias=k["bias"],
         eps=q["eps"],
@@ -107,10 +115,10 @@ def norm_quant(quant: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.norm_quant, [*results(quant), total], **named, **scheme)
 
 
-@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", level=1)
+@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", *_NPU_CASTS, level=1)
 def norm_cast(cast: Node, context: Context) -> Rewrite | None:
     """`add_rms_norm(x, r, w).float()`, as MoE routers need it -> `add_rms_norm_cast(x, r, w)`"""
-    if not is_cast(cast) or not context.target.offers(ops.add_rms_norm_cast):
+    if not (is_cast(cast) or op_name(cast) in _NPU_CASTS) or not context.target.offers(ops.add_rms_norm_cast):
         return None
     norm = producer(first_input(cast), ops.add_rms_norm)
     if not norm or val(cast).dtype != torch.float32 or val(first_input(cast)).dtype == torch.float32:
@@ -127,10 +135,12 @@ def swiglu_quant(quant: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.swiglu_quant, results(quant), **arguments(swiglu), **scheme)
 
 
-@fuse("scale_add", "aten::add", level=1)
+@fuse("scale_add", "aten::add", "aten::_foreach_add", level=1)
 def scale_add(add: Node, context: Context) -> Rewrite | None:
     """`x * scale + y` -> `scale_add(x, y, scale)`"""
-    for product, y in operands(add, "add"):
+    for product, y in _addends(add):
+        if is_aten(product, "mul_") and is_number(product.args[1]) and _alike(product, y):
+            raise Declined(f"{describe(product)} writes in place to memory that others may read")
         for x, scale in operands(product, "mul"):
             if is_number(scale) and _alike(x, y) and val(x).is_floating_point():
                 # A kernel may hold the scale in x's dtype, where a plain multiplication holds it in fp32.
@@ -138,8 +148,17 @@ def scale_add(add: Node, context: Context) -> Rewrite | None:
                 require(
                     limits.tiny <= abs(scale) <= limits.max, f"{limits.dtype} cannot hold the scale {scale}"
                 )
-                return rewrite(ops.scale_add, [add], x=x, y=y, scale=float(scale))
+                return rewrite(ops.scale_add, results(add), x=x, y=y, scale=float(scale))
     return None
+
+
+def _addends(add: Node) -> Iterator[tuple[Any, Any]]:
+    """As `operands`. For super kernels, vllm-ascend spells the add as a `_foreach_add` of one pair."""
+    if add.target is not torch.ops.aten._foreach_add.List:
+        yield from operands(add, "add")
+    elif (named := arguments(add))["alpha"] == 1 and len(named["self"]) == 1:
+        (a,), (b,) = named["self"], named["other"]
+        yield from ((a, b), (b, a))
 
 
 def _alike(a: Any, b: Any) -> bool:

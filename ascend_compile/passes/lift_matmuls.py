@@ -12,6 +12,9 @@ from ascend_compile.ops.quantisation import MX_BLOCK
 from ascend_compile.passes.matching import is_last, skip_views
 from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
 
+_INT8_CODES = (1, 12)
+"""torch.int8 and torch.qint8, in an argument that torch_npu declares as an int."""
+
 
 @lift("linear", "aten::linear", "vllm::unquantized_gemm")
 def linear_op(node: Node, context: Context) -> Rewrite | None:
@@ -35,6 +38,16 @@ def linear_arithmetic(node: Node, context: Context) -> Rewrite | None:
     return None
 
 
+@lift("quantise", "npu::npu_quantize")
+def quantise_by_given_scales(node: Node, context: Context) -> Rewrite | None:
+    """`npu_quantize(x, scales, zero)` -> `quantise(x, "static")`"""
+    named, x = arguments(node), first_input(node)
+    if named["dtype"] not in _INT8_CODES or not is_last(named["axis"], x):
+        return None  # such as a KV cache's quantiser, which no kernel of ours takes in
+    factor = {"scale" if named["div_mode"] else "reciprocal": named["scales"]}
+    return rewrite(ops.quantise, [node, None], x=x, scheme="static", zero=named["zero_points"], **factor)
+
+
 @lift("quantise", "vllm::quantize", "npu::npu_dynamic_quant", "npu::npu_dynamic_mx_quant")
 def quantise_op(node: Node, context: Context) -> Rewrite | None:
     """`quantize(x, ...)`, `npu_dynamic_quant(x)` or `npu_dynamic_mx_quant(x)` -> `quantise(x, scheme)`"""
@@ -47,12 +60,13 @@ def quantise_op(node: Node, context: Context) -> Rewrite | None:
     values = val(node)[0]
     if op_name(node) == "npu::npu_dynamic_quant":
         require(values.dtype == torch.int8, f"the fused kernels quantise to int8, not {values.dtype}")
-        require(
-            not named["smooth_scales"] and not named["group_index"], "quantisation is smoothed or grouped"
-        )
+        require(not named["group_index"], "quantisation is grouped")
         require(named.get("quant_mode", "pertoken") == "pertoken", "quantisation is not per token")
         require(not named.get("dst_type_max"), "quantisation has its own largest value")
-        return rewrite(ops.quantise, results(node), x=x, scheme="dynamic")
+        smooth = named["smooth_scales"]
+        return rewrite(
+            ops.quantise, results(node), x=x, scheme="smoothed" if smooth else "dynamic", reciprocal=smooth
+        )
     require(
         values.dtype == torch.float8_e4m3fn, f"the fused MX kernels give float8_e4m3fn, not {values.dtype}"
     )

@@ -1,18 +1,21 @@
 """Seeing through the ways that torch code spells one thing: views, casts, slices and operand order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx.nodes import arguments, first_input, is_aten, is_item, val
+from ascend_compile.fx import aliasing
+from ascend_compile.fx.nodes import arguments, first_input, is_aten, is_item, reachable, val
 from ascend_compile.fx.sizes import same_shape, same_size, static
 
 Through = Callable[[Node], bool]
 _RESHAPES = ("view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten")
+_STRICT_VIEWS = ("view", "_unsafe_view", "view_as", "view_as_complex")
 _SAME_VALUES = ("alias", "detach", "contiguous")
 _CASTS = ("to", "_to_copy", "type_as")
 
@@ -73,6 +76,34 @@ def is_identity(node: Node) -> bool:
         same_kind = before.dtype == after.dtype and before.device == after.device
         return bool(same_kind and same_shape(before.shape, after.shape))
     return False
+
+
+def widens_past_fp32(inputs: Iterable[Node], steps: Iterable[Node]) -> bool:
+    """Whether the steps compute in float64 from narrower inputs, on which our ops would compute in fp32."""
+
+    def floats(nodes: Iterable[Node]) -> set[torch.dtype]:
+        return {val(node).dtype for node in nodes if is_tensor(node) and val(node).is_floating_point()}
+
+    return torch.float64 in floats(steps) and floats(inputs) != {torch.float64}
+
+
+def stride_reader(node: Node, exact_results: bool) -> Node | None:
+    """A node that might fail, or give something else, if the strided `node` were contiguous."""
+
+    def inheritors(source: Node) -> Iterator[Node]:
+        for user in source.users:
+            is_strided = any(isinstance(x, Tensor) and not x.is_contiguous() for x in tree_leaves(val(user)))
+            if is_strided or source in aliasing.aliased(user):
+                yield user
+
+    for source in sorted(reachable([node], inheritors)):
+        for user in source.users:
+            # The next piece was traced with these strides, but one that only inherits them is made anew.
+            leaves = user.op == "output" and (exact_results or node in aliasing.owners([source]))
+            needs_strides = is_aten(user, *_STRICT_VIEWS) or aliasing.reads_raw_memory(user)
+            if leaves or needs_strides or source in aliasing.written(user):
+                return user
+    return None
 
 
 def skip_views(node: Any, through: Through = is_identity) -> Any:

@@ -48,6 +48,8 @@ _BY_REASON = {
         r"Nothing: rule \1 fused the same values first. To try this rule instead, set disable=\1."
     ),
     r"is also read by": "In the model's code, have that reader use the pattern's input or its final result.",
+    r"computes it in torch.float64": "Compute it in float32, if that is precise enough.",
+    r"must stay transposed in memory": "Call .contiguous() on the transposed product.",
     r"writes in place": "Make that write out of place, or move it out from between the pattern's ops.",
     r"epsilon is": "Give the norm its epsilon as a Python float.",
     r"broadcasts or mixes dtypes": "Give both terms of the add one shape and one dtype.",

@@ -152,3 +152,44 @@ def test_a_near_miss_has_its_reason_and_source_line(trial, rule, reason, functio
     outcome = trial(function, torch.randn(8, 8), torch.randn(8, 8))
     assert reason in outcome.why(rule) and rule not in outcome.fused
     assert all(remark["source"].startswith("test_lifting.py:") for remark in outcome.report["remarks"])
+
+
+def test_scale_add_of_one_pair_of_a_foreach(trial):
+    args = torch.randn(4, 8), torch.randn(4, 8)
+    assert trial(lambda x, y: torch._foreach_add([y], [x * 2.5])[0], *args).fused == {"scale_add": 1}
+    assert not trial(lambda x, y: torch._foreach_add([y], [x * 2.5], alpha=2)[0], *args).fused
+    assert not trial(lambda x, y: torch._foreach_add([y, x], [x * 2.5, y]), *args).fused
+    assert "writes in place" in trial(lambda x, y: x.mul_(2.5) + y, *args).why("scale_add")
+
+
+def mean_in_float64(x, w):
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True, dtype=torch.float64) + 1e-6)).float()
+
+
+def rope_in_float64(x, w):
+    wide, cos = x.double(), w.double()
+    return (wide * cos + rotate_half(wide) * cos).float()
+
+
+@pytest.mark.parametrize(
+    ("rule", "size", "function"),
+    [
+        ("rms_norm", 1e20, lambda x, w: unit(x.double()).float()),
+        ("rms_norm", 1e20, lambda x, w: (unit(x.double()) * w.double()).float()),
+        ("rms_norm", 3e38, lambda x, w: unit(x.double() + x.double()).float()),
+        ("rms_norm", 1e19, mean_in_float64),
+        ("rms_norm", 1e20, lambda x, w: F.rms_norm(x.double(), (8,), w.double(), 1e-6).float()),
+        ("rope", 3e38, rope_in_float64),
+        ("swiglu", 1e20, lambda x, w: (F.silu(x.double()) * x.double()).log().float()),
+        ("scale_add", 3e38, lambda x, w: (x.double() * 2 + (-x).double()).float()),
+    ],
+)
+def test_arithmetic_in_float64_is_not_narrowed(trial, rule, size, function):
+    """At these sizes, a step in fp32 would overflow."""
+    outcome = trial(function, torch.full((4, 8), size), torch.full((8,), 2.0))
+    assert "torch.float64" in outcome.why(rule) and not outcome.fused
+
+
+def test_a_sum_that_stays_in_fp32_is_not_made_in_fp16(trial):
+    outcome = trial(lambda x: unit(x.float() + x.float()).half(), torch.full((4, 8), 4e4).half())
+    assert "fp16 may not hold it" in outcome.why("add_rms_norm") and outcome.fused == {"rms_norm": 1}

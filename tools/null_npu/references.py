@@ -85,6 +85,17 @@ def _int8(x: Tensor) -> Tensor:
     return x.round().clamp(-128, 127).to(torch.int8)
 
 
+def _by_given_scales(x: Tensor, scales: Tensor, zero_points: Tensor | None, divides: bool) -> Tensor:
+    return _int8((x / scales if divides else x * scales) + (0 if zero_points is None else zero_points))
+
+
+def _smoothed(x: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    assert scales is None or (scales.dtype, scales.shape) == (dtype, x.shape[-1:]), (
+        "it takes one row like x's"
+    )
+    return x if scales is None else x * scales
+
+
 def _per_row(x: Tensor) -> tuple[Tensor, Tensor]:
     scale = x.abs().max(-1).values / 127
     return _int8(x / scale.unsqueeze(-1)), scale
@@ -106,6 +117,7 @@ def _glu(x: Tensor, activation: Function, activate_left: bool) -> Tensor:
 
 @reference("npu::npu_transpose_batchmatmul", basis="docs")
 def transpose_batchmatmul(input: Tensor, weight: Tensor, perm_x1: list[int], perm_y: list[int]) -> Any:
+    assert len(weight) * weight.shape[1] < 65536 or perm_x1[0] == 0, "too large to be transposed"
     return (input.permute(perm_x1).float() @ weight.float()).to(input.dtype).permute(perm_y).contiguous()
 
 
@@ -151,24 +163,26 @@ def add_rms_norm_quant(
     x2: Tensor,
     gamma: Tensor,
     scales1: Tensor,
-    zero_points1: Tensor,
+    zero_points1: Tensor | None,
     beta: Any,
     epsilon: float,
     div_mode: bool,
 ) -> Any:
     allowed = {torch.float16: (torch.float32, torch.int32), torch.bfloat16: (torch.bfloat16, torch.bfloat16)}
-    assert (scales1.dtype, zero_points1.dtype) == allowed[x1.dtype] and scales1.shape == gamma.shape
-    y = _rms(x1 + x2, gamma, epsilon, beta)
-    quantised = _int8((y / scales1 if div_mode else y * scales1) + zero_points1)
+    for given, dtype in zip((scales1, zero_points1), allowed[x1.dtype], strict=True):
+        assert given is None or (given.dtype, given.shape) == (dtype, gamma.shape), (
+            f"it takes a row of {dtype}"
+        )
+    quantised = _by_given_scales(_rms(x1 + x2, gamma, epsilon, beta), scales1, zero_points1, div_mode)
     return quantised, torch.zeros_like(quantised), x1 + x2
 
 
 @reference("npu::npu_add_rms_norm_dynamic_quant", basis="docs")
 def add_rms_norm_dynamic_quant(
-    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Any, epsilon: float, output_mask: Any
+    x1: Tensor, x2: Tensor, gamma: Tensor, smooth_scale1: Any, beta: Any, epsilon: float, output_mask: Any
 ) -> Any:
     assert not output_mask or output_mask[0]
-    y, scale = _per_row(_rms(x1 + x2, gamma, epsilon, beta))
+    y, scale = _per_row(_smoothed(_rms(x1 + x2, gamma, epsilon, beta), smooth_scale1, x1.dtype))
     return y, y.new_empty(0), x1 + x2, scale, scale.new_empty(0)
 
 
@@ -196,9 +210,17 @@ def dynamic_mx_quant(input: Tensor, dst_type: int, scale_alg: int) -> Any:
 
 
 @reference("npu::npu_dynamic_quant", basis="docs")
-def dynamic_quant(input: Tensor, dst_type: int | None) -> Any:
+def dynamic_quant(input: Tensor, dst_type: int | None, smooth_scales: Tensor | None = None) -> Any:
     assert dst_type in (None, 1), "only int8"
-    return _per_row(input.float())
+    return _per_row(_smoothed(input.float(), smooth_scales, input.dtype))
+
+
+@reference("npu::npu_quantize", basis="docs")
+def npu_quantize(
+    input: Tensor, scales: Tensor, zero_points: Any, dtype: int, axis: int, div_mode: bool
+) -> Any:
+    assert dtype in (1, 12) and axis in (-1, input.ndim - 1) and scales.ndim == 1, "only int8, by columns"
+    return _by_given_scales(input.float(), scales, zero_points, div_mode)
 
 
 @reference("vllm::quantize", basis="vllm_ascend/ops/register_custom_ops.py, and the docs of npu_quantize")

@@ -110,18 +110,20 @@ def fewest_rows(args: Args, site: Site) -> int | None:
 
 
 def per_column(columns: Callable[[int], int]) -> Limit:
-    """A static quantiser needs one scale for each of its result's columns, given those of `x`."""
+    """A quantiser's given scales must be one for each of its result's columns, given those of `x`."""
 
     def measure(args: Args, site: Site) -> str:
-        shapes = {tuple(map(static, args[name].shape)) for name in ("scale", "reciprocal", "zero")}
-        return "per column" if shapes == {(columns(args["x"].shape[-1]),)} else f"of shape {shapes.pop()}"
+        given = (args[name] for name in ("scale", "reciprocal", "zero") if args[name] is not None)
+        shapes = (tuple(map(static, tensor.shape)) for tensor in given)
+        wanted = (columns(args["x"].shape[-1]),)
+        return next((f"of shape {shape}" for shape in shapes if shape != wanted), "per column")
 
     return one_of("the scale", measure, "per column")
 
 
-def scheme(name: str, residual: bool = True) -> Callable[[Args], bool]:
-    """Covers one kind of quantisation."""
-    return lambda args: args["scheme"] == name and (args.get("residual", True) is not None) == residual
+def scheme(*names: str, residual: bool = True) -> Callable[[Args], bool]:
+    """Covers these kinds of quantisation."""
+    return lambda args: args["scheme"] in names and (args.get("residual", True) is not None) == residual
 
 
 DIMENSIONS = one_of("the number of dimensions", lambda args, site: args["x"].ndim, *range(2, 9))

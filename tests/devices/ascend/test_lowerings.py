@@ -21,6 +21,7 @@ COLLECTIVES = {
     ops.matmul_reduce_scatter: [
         {**MATMUL, "ranks": 2},
         {**MATMUL, "x": Layout((5, 256)), "ranks": 2, "padded": True},
+        {**MATMUL, "ranks": 2, "zero_rows": 4},
     ],
     ops.all_gather_matmul: [{**MATMUL, "ranks": 2}],
 }

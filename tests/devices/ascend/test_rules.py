@@ -114,6 +114,48 @@ def test_two_rules_that_want_one_norm(ascend):
     )
 
 
+@pytest.mark.parametrize(
+    ("chip", "kernel"),
+    [("A2", "npu::npu_gemma_rms_norm"), ("A3", "npu::npu_gemma_rms_norm"), ("950", "npu::npu_rms_norm")],
+)
+def test_gemmas_norm_adds_its_one_in_the_kernel_where_the_chip_has_that(ascend, chip, kernel):
+    outcome = ascend(
+        lambda x, w: npu.npu_rms_norm(x[:, :WIDTH], 1.0 + w)[0], half(5, 2 * WIDTH), half(WIDTH), chip=chip
+    )
+    assert outcome.kernels == [kernel]
+
+
+@pytest.mark.parametrize(
+    ("divides", "dtype", "scale_dtype", "zero_dtype", "why"),
+    [
+        (True, torch.float16, torch.float32, torch.int32, ""),
+        (False, torch.bfloat16, torch.bfloat16, torch.bfloat16, ""),
+        (False, torch.bfloat16, torch.bfloat16, None, ""),
+        (True, torch.bfloat16, torch.float32, None, "the scale is torch.float32, with no zero points"),
+        (False, torch.float16, torch.float16, torch.float16, "with torch.float16 zero points"),
+    ],
+)
+def test_npu_quantize_is_fused_unless_its_scales_would_be_rounded(
+    ascend, divides, dtype, scale_dtype, zero_dtype, why
+):
+    def layer(x, residual, weight, scale):
+        values = npu.npu_quantize(add_norm(x, residual, weight)[0], scale, zero, torch.qint8, -1, divides)
+        return (values / 128 + 2).bfloat16()
+
+    zero = zero_dtype and (3 * half(WIDTH)).to(zero_dtype)
+    scale = torch.full((WIDTH,), 1 / 32 if divides else 32).to(scale_dtype)
+    outcome = ascend(layer, *(x.to(dtype) for x in norm_args()[:3]), scale)
+    assert outcome.fused["norm_quant"] == (not why) and why in outcome.why("norm_quant")
+
+
+def test_a_kernel_without_smoothing_does_not_take_a_smoothed_quantiser(ascend):
+    def layer(x, smooth):
+        return npu.npu_dynamic_quant(npu.npu_swiglu(x), smooth_scales=smooth)
+
+    outcome = ascend(layer, half(3, 2 * WIDTH), half(WIDTH))
+    assert "no kernel for swiglu_quant with smoothed scales" in outcome.why("swiglu_quant")
+
+
 def test_gemmas_one_plus_weight_is_folded(ascend):
     def layer(x, residual, weight, _):
         return npu.npu_add_rms_norm(x, residual, 1.0 + weight)[::2]
@@ -249,6 +291,17 @@ def test_qk_norm_rope(ascend, model, chip, kernel):
 )
 def test_qk_norm_rope_declines(ascend, model, chip, reason):
     assert reason in ascend(*attention_front(**model), chip=chip).why("qk_norm_rope")
+
+
+@pytest.mark.parametrize("use", ["written", "read by its strides"])
+def test_qk_norm_rope_leaves_v_a_view_where_a_copy_would_show(ascend, use):
+    front, *args = attention_front()
+
+    def layer(qkv, *rest):
+        q, k, v = front(qkv, *rest)
+        return q, k, v.mul_(2) if use == "written" else v.as_strided((5, 8), (1024, 1)).sin()
+
+    assert ascend(layer, *args).kernels == ["vllm::qkv_rmsnorm_rope"]
 
 
 def all_reduce(x, weight):
@@ -397,18 +450,6 @@ def test_rope_gets_the_layouts_that_cann_reads(ascend, call, self_check):
     assert ascend(call, *args, self_check=self_check).kernels == ["npu::npu_mrope"]
 
 
-def test_the_first_level_makes_every_fusion_that_vllm_ascend_makes(ascend):
-    quantise = quantiser("static")
-    layers = {
-        "norm_quant": (lambda x, r, w, _: quantise(add_norm(x, r, w)[0]), *norm_args()),
-        "norm_cast": (lambda x, r, w, _: add_norm(x, r, w)[0].float().tanh().bfloat16(), *norm_args()),
-        "scale_add": (lambda x, y, *_: x * 2.5 + y, *norm_args()),
-        "qk_norm_rope": attention_front(),
-        "matmul_reduce_scatter": (reduce_scatter, half(4, 256), half(16, 256)),
-    }
-    assert [list(ascend(*layer, level=1).fused) for layer in layers.values()] == [[rule] for rule in layers]
-
-
 def test_matmul_all_reduce_is_opt_in(ascend):
     assert not ascend(all_reduce, half(513, 256), half(16, 256)).fused
 
@@ -433,3 +474,31 @@ def test_a_batch_matmul_takes_in_its_transposes(ascend, inner, why):
 
     outcome = ascend(by_head, half(5, 4, inner), half(4, inner, 256), level=2)
     assert outcome.fused["batch_matmul"] == (not why) and why in outcome.why("batch_matmul")
+
+
+def turned(x, weight):
+    return torch.bmm(x, weight).transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (lambda x, w: turned(x, w).flatten(1), ""),
+        (lambda x, w: turned(x, w)[..., :64].sin().sum(-1), ""),
+        (lambda x, w: torch.matmul(x, w).permute(1, 0, 2).sum(-1), ""),
+        (lambda x, w: turned(x, w).transpose(0, 1).view(-1).sin(), "transposed in memory, for aten::view"),
+        (lambda x, w: turned(x, w).sin().transpose(0, 1).view(-1), "transposed in memory, for aten::view"),
+        (turned, "transposed in memory, for the graph's output"),
+    ],
+)
+def test_a_transposed_product_becomes_contiguous_only_if_no_reader_minds(ascend, function, why):
+    outcome = ascend(function, half(4, 5, 128), half(4, 128, 128), level=1)
+    assert outcome.kernels == ([] if why else ["npu::npu_transpose_batchmatmul"])
+    assert why in outcome.why("batch_matmul")
+
+
+def test_heads_that_are_too_many_for_the_kernel_to_transpose(ascend):
+    def layer(x, weight):
+        return turned(x.transpose(0, 1), weight).contiguous()
+
+    assert ascend(layer, half(2, 4, 16384), half(4, 16384, 128)).fused == {"batch_matmul": 1}

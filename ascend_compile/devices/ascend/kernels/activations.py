@@ -34,6 +34,7 @@ def swiglu(x: Tensor, up: None) -> Results:
 
 
 @within(_JOINED, DIMENSIONS, at_most("the last dimension", width("x"), 8192))
+@within(presence("reciprocal", "present"), presence("zero", "present"))
 @within(per_column(lambda columns: columns // 2), one_of("the scale", _scales_are, "a weight"))
 @vendor_kernel(ops.swiglu_quant, "npu::npu_swiglu_quant", NOT_310P, FLOATS, covers=scheme("static"))
 def swiglu_static_quant(x: Tensor, reciprocal: Tensor, zero: Tensor, **_: object) -> Results:

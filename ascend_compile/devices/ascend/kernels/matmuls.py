@@ -17,6 +17,7 @@ PREFILL_TOKENS = 512
 """Batches above this count as prefill. It is vllm-ascend's largest default capture size."""
 GATHERED_ROWS = 1024
 """With fewer rows on each rank, vllm-ascend does not fuse an all-gather with its matmul."""
+_LONGEST_AXIS = 65535
 _SCATTERED = (
     NO_BIAS,
     at_least("the matmul's inner size", width("x"), 256),
@@ -41,15 +42,16 @@ def as_rows(x: Tensor) -> Tensor:
 
 @within(multiple_of("the matmul's inner size", width("x"), 128))
 @within(multiple_of("the result's width", width("weight"), 128))
-@within(
-    at_most(
-        "the heads times the inner size", lambda args, site: static(math.prod(args["x"].shape[1:])), 65535
-    )
-)
-@vendor_kernel(ops.batch_matmul, "npu::npu_transpose_batchmatmul", (A2, A3), FLOATS, batch_invariant=False)
-def batch_matmul(x: Tensor, weight: Tensor) -> Results:
-    """Source: docs; npugraph_ex's batch_matmul_transpose.py for the limits."""
-    return (npu.npu_transpose_batchmatmul(x, weight, perm_x1=(1, 0, 2), perm_y=(1, 0, 2)),)
+@within(at_most("the matmul's inner size", width("x"), _LONGEST_AXIS))
+@within(at_most("the result's width", width("weight"), _LONGEST_AXIS))
+@vendor_kernel(ops.batch_matmul, "npu::npu_transpose_batchmatmul", NOT_310P, FLOATS, batch_invariant=False)
+def batch_matmul(x: Tensor, weight: Tensor, by_head: bool) -> Results:
+    """Source: docs; npugraph_ex's batch_matmul_transpose.py for the limits; ops-nn for the 950."""
+    row = static(math.prod(x.shape[1:]))
+    if not by_head and (row is None or row > _LONGEST_AXIS):  # too long for the kernel to transpose
+        x, by_head = x.transpose(0, 1), True
+    order = (0, 1, 2) if by_head else (1, 0, 2)
+    return (npu.npu_transpose_batchmatmul(x, weight, perm_x1=order, perm_y=(1, 0, 2)),)
 
 
 @within(NO_BIAS, at_least("the smallest batch of this compile range", fewest_rows, PREFILL_TOKENS + 1))
@@ -64,12 +66,12 @@ def matmul_all_reduce(x: Tensor, weight: Tensor, bias: None, group: Group) -> Re
     ops.matmul_reduce_scatter, "npu::npu_mm_reduce_scatter_base", NOT_310P, HALF, batch_invariant=False
 )
 def matmul_reduce_scatter(
-    x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int, padded: bool
+    x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int, padded: bool, zero_rows: int
 ) -> Results:
     """Source: docs; for the 950, vllm_ascend/device/device_op.py."""
     x = as_rows(x)
-    if padded:
-        x = F.pad(x, (0, 0, 0, -x.shape[0] % ranks))
+    if padded or zero_rows:
+        x = F.pad(x, (0, 0, 0, zero_rows or -x.shape[0] % ranks))
     return (npu.npu_mm_reduce_scatter_base(x, weight.t(), group.communicator, ranks, comm_mode=group.mode),)
 
 

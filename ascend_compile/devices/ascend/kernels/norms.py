@@ -12,6 +12,12 @@ from ascend_compile.ops.kernel import Site
 
 npu = torch.ops.npu
 _NORM = presence("weight", "present"), DIMENSIONS, SMALL_OFFSET
+_SAME_RESULT = one_of("the result's dtype", lambda args, site: args["dtype"] or "x's", "x's")
+# For each dtype of x, those that the docs allow for a static quantiser's scales and zero points.
+_SCALE_DTYPES = {
+    torch.float16: (torch.float32, torch.int32),
+    torch.bfloat16: (torch.bfloat16, torch.bfloat16),
+}
 # vllm_ascend/batch_invariant.py splits the add from the norm, since these kernels are not batch-invariant.
 _add_norm = functools.partial(vendor_kernel, batch_invariant=False)
 
@@ -25,7 +31,27 @@ def _static_dtypes(args: Args, site: Site) -> str:
     return "usable" if native or {"scale", "zero"} <= set(site.weights) else "converted at every step"
 
 
-@within(*_NORM, one_of("the result's dtype", lambda args, site: args["dtype"] or "x's", "x's"))
+def _scale_dtypes(args: Args, site: Site) -> str:
+    """Scales that have the kernel's dtypes pass as they are. Converting others must not round them."""
+    factor, zero = args["reciprocal" if args["scale"] is None else "scale"], args["zero"]
+    for_factor, for_zero = _SCALE_DTYPES[args["x"].dtype]
+    if factor.dtype == for_factor and (zero is None or zero.dtype == for_zero):
+        return "usable"
+    if args["scale"] is not None and args["reciprocal"] is not None and factor.dtype == args["x"].dtype:
+        return _static_dtypes(args, site)  # vllm-ascend's quantiser, whose zero points are whole numbers
+    return f"{factor.dtype}, with {'no' if zero is None else zero.dtype} zero points"
+
+
+@within(*_NORM, _SAME_RESULT)
+@vendor_kernel(
+    ops.rms_norm, "npu::npu_gemma_rms_norm", (A2, A3), FLOATS, covers=lambda args: args["offset"] == 1
+)
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: None) -> Results:
+    """Source: torch_npu/_op_plugin_docs.py. vllm-ascend binds the same CANN kernel, on the same chips."""
+    return (npu.npu_gemma_rms_norm(x.contiguous(), weight.contiguous(), eps)[0],)
+
+
+@within(*_NORM, _SAME_RESULT)
 @vendor_kernel(ops.rms_norm, "npu::npu_rms_norm", CHIPS, FLOATS)
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: None) -> Results:
     """Source: docs; vllm_ascend/ops/layernorm.py calls it on every chip."""
@@ -78,7 +104,7 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, ep
     return y, total
 
 
-@within(*_NORM, per_column(lambda columns: columns), one_of("the scale", _static_dtypes, "usable"))
+@within(*_NORM, per_column(lambda columns: columns), one_of("the scale", _scale_dtypes, "usable"))
 @within(at_least("the last dimension", width("x"), 32, (P310,)))
 @_add_norm(ops.norm_quant, "npu::npu_add_rms_norm_quant", CHIPS, HALF, covers=scheme("static"))
 def norm_static_quant(
@@ -88,27 +114,49 @@ def norm_static_quant(
     eps: float,
     offset: float,
     bias: Tensor | None,
-    scale: Tensor,
-    zero: Tensor,
+    scale: Tensor | None,
+    reciprocal: Tensor,
+    zero: Tensor | None,
     **_: object,
 ) -> Results:
     """Source: docs; for the 950, vllm_ascend/compilation/passes/norm_quant_fusion_pass.py."""
-    half = x.dtype == torch.float16
-    scale, zero = scale.to(torch.float32 if half else x.dtype), zero.to(torch.int32 if half else x.dtype)
+    for_factor, for_zero = _SCALE_DTYPES[x.dtype]
+    factor = (reciprocal if scale is None else scale).to(for_factor)
+    zero = None if zero is None else zero.to(for_zero)
     y, _, total = npu.npu_add_rms_norm_quant(
-        x, residual, with_offset(weight, offset), scale, zero, bias, epsilon=eps
+        x, residual, with_offset(weight, offset), factor, zero, bias, epsilon=eps, div_mode=scale is not None
     )
     return y, None, total
 
 
-@within(*_NORM)
-@_add_norm(ops.norm_quant, "npu::npu_add_rms_norm_dynamic_quant", NOT_310P, HALF, covers=scheme("dynamic"))
+@within(*_NORM, per_column(lambda columns: columns))
+@_add_norm(
+    ops.norm_quant,
+    "npu::npu_add_rms_norm_dynamic_quant",
+    NOT_310P,
+    HALF,
+    same_dtype=("residual", "weight", "bias", "reciprocal"),
+    covers=scheme("dynamic", "smoothed"),
+)
 def norm_dynamic_quant(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, bias: Tensor | None, **_: object
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    offset: float,
+    bias: Tensor | None,
+    reciprocal: Tensor | None,
+    **_: object,
 ) -> Results:
     """Source: docs; for the 950, vllm_ascend/compilation/passes/norm_quant_fusion_pass.py."""
     y, _, total, scales, _ = npu.npu_add_rms_norm_dynamic_quant(
-        x, residual, with_offset(weight, offset), beta=bias, epsilon=eps, output_mask=[True, False]
+        x,
+        residual,
+        with_offset(weight, offset),
+        smooth_scale1=reciprocal,
+        beta=bias,
+        epsilon=eps,
+        output_mask=[True, False],
     )
     return y, scales, total
 
@@ -139,5 +187,5 @@ add_norm_mx_quant = _add_norm(
     ops.norm_quant, "npu::npu_add_rms_norm_dynamic_mx_quant", *_MX, covers=scheme("mx")
 )(_norm_mx_quant)
 norm_mx_quant = vendor_kernel(
-    ops.norm_quant, "npu::npu_rms_norm_dynamic_mx_quant", *_MX, covers=scheme("mx", False)
+    ops.norm_quant, "npu::npu_rms_norm_dynamic_mx_quant", *_MX, covers=scheme("mx", residual=False)
 )(_norm_mx_quant)

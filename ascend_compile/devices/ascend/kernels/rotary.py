@@ -138,7 +138,7 @@ def _qk_norm_rope(name: str, chips: Sequence[str], *limits: Limit, v_norm: bool 
             **{key: with_offset(rest[key], offset) for key in ("q_weight", "k_weight")},
             **{key: rest[key] for key in ("eps", "q_bias", "k_bias")},
         )
-        if rest["v_weight"] is not None:  # the kernel's norm of v has no weight, and ours may not be all ones
+        if rest["v_weight"] is not None:  # the kernel's norm of v has no weight
             v = (v.unflatten(-1, (-1, head_size)) * with_offset(rest["v_weight"], offset)).flatten(-2)
         return q, k, v
 

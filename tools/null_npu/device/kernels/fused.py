@@ -59,10 +59,12 @@ def _norm_quant(
     "AddRmsNormDynamicQuantV2(x1, x2, gamma, smooth, smooth2, beta, double epsilon, mask, out y, out y2, "
     "out total, out scale, out scale2)"
 )
-def _norm_dynamic_quant(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Any, epsilon: float, mask: Any) -> Any:
+def _norm_dynamic_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, smooth: Any, beta: Any, epsilon: float, mask: Any
+) -> Any:
     require_dtype("x", x1, *HALF)
     require(x1.ndim >= 2, "x needs at least two dimensions")
-    y, _, total, scale, _ = ref.add_rms_norm_dynamic_quant(x1, x2, gamma, beta, epsilon, mask)
+    y, _, total, scale, _ = ref.add_rms_norm_dynamic_quant(x1, x2, gamma, smooth, beta, epsilon, mask)
     return y, None, total, scale, None
 
 
@@ -74,12 +76,22 @@ def _quantise(x: Tensor, scale: Tensor, offset: Tensor | None, dtype: torch.dtyp
     return ref.quantize(x, scale, scale, torch.zeros(()) if offset is None else offset)
 
 
+@computes("Quantize(x, scales, zeros, dtype dtype, int32 axis, out y)")
+def _quantise_by_division(
+    x: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torch.dtype, axis: int
+) -> Any:
+    require_dtype("scales", scales, torch.float32, torch.bfloat16)
+    require_dtype("zeros", zeros, torch.int8, torch.uint8, torch.int32, torch.bfloat16)
+    require(dtype == torch.int8, "its reference covers int8")
+    return ref.npu_quantize(x, scales, zeros, 1, axis, div_mode=True)
+
+
 @computes("DynamicQuantV2(x, smooth, groups, dtype dtype, out y, out scale, offset)")
 @computes("DynamicQuant(x, smooth, out y, out scale)")
-def _dynamic_quant(x: Tensor, dtype: torch.dtype = torch.int8) -> Any:
+def _dynamic_quant(x: Tensor, smooth: Tensor | None, dtype: torch.dtype = torch.int8) -> Any:
     require_dtype("x", x, *HALF)
     require(x.ndim >= 2 and dtype == torch.int8, "it needs two dimensions, and its reference covers int8")
-    return ref.dynamic_quant(x, None)
+    return ref.dynamic_quant(x, None, smooth)
 
 
 @computes("SwiGlu(x, int dim, out y)")
