@@ -39,6 +39,7 @@ class Catalogue:
     def levels(self) -> dict[str, int]:
         """Each name that `disable` takes, and the level that turns it on. Some are whole-graph passes."""
         return {
+            "dead_code": 1,
             "noops": 1,
             "forward_copies": 1,
             "dead_fills": 1,
@@ -46,6 +47,7 @@ class Catalogue:
             **{rule.name: rule.level for rule in self.rules},
             "fold_weights": 1,
             "generate": 3,
+            "cat_in_place": 1,
             "plan_memory": 3,
         }
 

@@ -82,7 +82,7 @@ class Compiler:
         """Compiles one of Dynamo's graphs. All ranks must call this together."""
         start, piece = time.process_time(), self.report.pieces
         try:
-            inputs = sorted(job.weights), sorted(job.attributes)
+            inputs = sorted(job.weights), sorted(job.attributes), job.absent_weights
             key = digest([fingerprint(job.dynamo, job.inputs), *inputs, job.tokens, job.exact_results])
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)

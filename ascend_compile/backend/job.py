@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import input_name, placeholders, source_frame
 from ascend_compile.fx.trace import fake_inputs, trace
 from ascend_compile.report import Report
@@ -20,6 +21,8 @@ class Job(GraphInfo):
     dynamo: GraphModule
     inputs: Sequence[Any]
     """Dynamo's fake inputs."""
+    absent_weights: Sequence[int] = ()
+    """The inputs that stand in for the weight of a norm that has none."""
 
     def sources(self) -> dict[str, str]:
         """Files that show the job, for a crash folder."""
@@ -31,6 +34,8 @@ class Job(GraphInfo):
         with fake_inputs(self.inputs) as inputs:
             with report.timed("tracing to ATen"):
                 module = trace(self.dynamo, inputs)
+            for i in self.absent_weights:
+                note(placeholders(module.graph)[i], stands_for_no_weight=True)
             traces = {node.meta.get("stack_trace") for node in self.dynamo.graph.nodes}
             names = [input_name(node) for node in placeholders(self.dynamo.graph)]
             yield TracedGraph(module, self, names, set(filter(None, map(source_frame, traces))))

@@ -27,6 +27,8 @@ from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
 from ascend_compile.passes.buffers import drop_dead_fills, forward_copies
+from ascend_compile.passes.cat_in_place import cat_in_place
+from ascend_compile.passes.dead_code import remove_dead_code
 from ascend_compile.passes.folds import hoist_folds
 from ascend_compile.passes.generate.rewrite import Generated, Terms, generate
 from ascend_compile.passes.hoist_packing import hoist_packing
@@ -83,6 +85,11 @@ class Pipeline:
         written = aliasing.written_owners(graph)
         remarks = []
 
+        # In a rehearsed forward, Python may keep any result.
+        if not info.captured and self._runs("dead_code"):
+            with step("dead_code", "lifted"):
+                lifts = (rule for rule in catalogue().rules if rule.kind == "lift")
+                remove_dead_code(graph, {root for rule in lifts for root in rule.roots})
         for name, clean_up in _CLEAN_UPS.items():
             if self._runs(name):
                 with step(name, "lifted"):
@@ -113,6 +120,9 @@ class Pipeline:
                 lowering_remarks += found
         with step("fold_weights", "lowered"):
             hoisted = hoist_folds(graph, hoistable) if hoistable else []
+        if self._runs("cat_in_place"):
+            with step("cat_in_place", "lowered"):
+                cat_in_place(graph)
         before = peak_bytes(graph, most)
         if self._runs("plan_memory"):
             with step("plan_memory", "lowered"):

@@ -1,5 +1,6 @@
 """Applies rules. Only this module decides whether a rewrite is safe, and only it edits for them."""
 
+import dataclasses
 import functools
 import operator
 
@@ -11,7 +12,7 @@ from ascend_compile.fx.fragment import Fragment, between, tensor_arguments
 from ascend_compile.fx.nodes import describe, erase_unused, is_item, is_launch, op_name, val
 from ascend_compile.ops import Op
 from ascend_compile.ops.kernel import Declined, require
-from ascend_compile.passes.matching import is_reshape, is_upcast
+from ascend_compile.passes.matching import is_reshape, is_upcast, widens_past_fp32
 from ascend_compile.passes.rule import Context, Rewrite, Rule, fake_arguments
 from ascend_compile.report import Remark
 
@@ -26,6 +27,7 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
         proposal, source = None, facts(root).source
         try:
             if proposal := rule.match(root, context):
+                proposal = _without_pinned_views(proposal, memory())
                 region, anchor = _check(proposal, memory())
                 if rule.kind == "fuse":
                     context.target.select(
@@ -41,6 +43,19 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
     return misses
 
 
+def _without_pinned_views(proposal: Rewrite, memory: Memory) -> Rewrite:
+    """A result that is only a view of an input stays that view, if anything could tell it from a copy."""
+    inputs = tensor_arguments(proposal.args)
+
+    def is_pinned(node: Node | None) -> bool:
+        if not node or any(map(is_launch, steps := between(inputs, [node]))) or not steps:
+            return False
+        return node in memory.layout_reader or any(memory.writers(memory.buffers([node]), steps[0]))
+
+    results = [None if is_pinned(node) else node for node in proposal.results]
+    return dataclasses.replace(proposal, results=results)
+
+
 def _check(proposal: Rewrite, memory: Memory) -> tuple[list[Node], Node]:
     """The nodes that the rewrite covers, and the node before which the new call can stand."""
     inputs = tensor_arguments(proposal.args)
@@ -51,6 +66,7 @@ def _check(proposal: Rewrite, memory: Memory) -> tuple[list[Node], Node]:
         require(node.op == "call_function", f"the pattern also depends on {node.name}")
     read = {source for node in region for source in node.all_input_nodes}
     require(read >= set(inputs), "an operand is itself a step of the pattern")
+    require(not widens_past_fp32(inputs, region), "the model computes it in torch.float64, and we in fp32")
     doomed = set(region) - _survivors(region, inputs, results)
 
     last = max(results)
@@ -102,14 +118,17 @@ def _record(rule: str, original: Fragment, region: list[Node]) -> Rewritten:
 
 def _commit(proposal: Rewrite, record: Rewritten, memory: Memory, root: Node, anchor: Node) -> None:
     graph = anchor.graph
+    values = [val(node) if node else None for node in proposal.results]
+    if proposal.is_contiguous:
+        values = [value if value is None else value.contiguous() for value in values]
     with graph.inserting_before(anchor):
         call = graph.call_function(proposal.op, kwargs=proposal.args)
-        call.meta["val"] = tuple(node and val(node) for node in proposal.results)
+        call.meta["val"] = tuple(values)
         note_origin(call, root, rewritten=record)
         for i, node in enumerate(proposal.results):
             if node:
                 item = graph.call_function(operator.getitem, (call, i))
-                item.meta["val"] = val(node)
+                item.meta["val"] = values[i]
                 note_origin(item, root, is_view=True)
                 node.replace_all_uses_with(item)
                 memory.note_replacement(node, item)

@@ -14,7 +14,15 @@ from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts, note
 from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
-from ascend_compile.passes.matching import is_cast, is_identity, is_reshape, is_upcast, only_user, skip_views
+from ascend_compile.passes.matching import (
+    is_cast,
+    is_identity,
+    is_number,
+    is_reshape,
+    is_upcast,
+    only_user,
+    skip_views,
+)
 
 aten = torch.ops.aten
 _FUNCTIONAL = {
@@ -79,15 +87,36 @@ def _same_tensor(node: Node, memory: Memory) -> Node | None:
 
 def _same_values(node: Node, memory: Memory) -> Node | None:
     """The source of a copy or of a cast there and back, if nothing can tell the two apart."""
-    if (is_aten(node, "clone") and not arguments(node)["memory_format"]) or _pads_nothing(node):
+    if _only_copies(node):
         source = first_input(node)
+    elif (
+        is_aten(node, "cat", "concat") and len(arguments(node)["tensors"]) == 1 and not aliasing.written(node)
+    ):
+        (source,) = node.all_input_nodes
+    elif is_aten(node, "slice_scatter", "copy") and not aliasing.written(node):
+        source = arguments(node)["src"]
     elif is_cast(node) and is_cast(inner := first_input(node)) and is_upcast(inner):
         source = first_input(inner)
     else:
         return None
-    if val(source).dtype != val(node).dtype or not same_layout(val(source), val(node)):
+    a, b = val(source), val(node)
+    if (
+        (a.dtype, a.device) != (b.dtype, b.device)
+        or not same_shape(a.shape, b.shape)
+        or not same_layout(a, b)
+    ):
         return None
     return source if _may_share(source, node, memory) else None
+
+
+def _only_copies(node: Node) -> bool:
+    """Whether the result has the first input's values, given that it has its shape and dtype."""
+    if node.target is aten.pow.Tensor_Scalar:
+        return bool(is_number(node.args[1]) and node.args[1] == 1)
+    if node.target in (aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default):
+        return not val(node).is_floating_point()
+    is_clone = is_aten(node, "clone") and not arguments(node)["memory_format"]
+    return is_clone or node.target is aten.repeat.default or _pads_nothing(node)
 
 
 def _pads_nothing(node: Node) -> bool:
@@ -103,7 +132,9 @@ def _copies_only_to_be_contiguous(node: Node, memory: Memory) -> bool:
 
 def _may_share(source: Node, copy: Node, memory: Memory) -> bool:
     """Whether neither the rest of the graph nor its caller could tell a view from the copy."""
-    if copy in memory.layout_reader or any(memory.writers(memory.buffers([source, copy, first_input(copy)]))):
+    if copy in memory.layout_reader or any(
+        memory.writers(memory.buffers([source, copy, *copy.all_input_nodes]))
+    ):
         return False
     if memory.hidden_writer([source], copy, memory.last_reader[copy]):
         return False

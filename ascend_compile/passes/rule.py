@@ -64,6 +64,8 @@ class Rewrite:
     op: Op
     args: Args
     results: Sequence[Node | None]
+    is_contiguous: bool = False
+    """Whether the results become contiguous. The rule must have found that no reader minds."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ _CHIPS_BY_SOC = {
 _GRAPH_LIMITS = {A3: 32 * 1024, A950: 64 * 1024}
 KERNELS = declared_in((norms, activations, rotary, matmuls), Kernel)
 _NZ = 29
-_SEVERAL_LAUNCHES = ("vllm::npu_rotary_embedding", "aten::rms_norm")
+# A batch matmul that a rule takes costs a copy too, in the kernel that reads its transposed result.
+_SEVERAL_LAUNCHES = ("vllm::npu_rotary_embedding", "aten::rms_norm", "aten::bmm", "aten::matmul")
 
 
 class AscendDevice(Device):

@@ -113,9 +113,11 @@ def add_rms_norm_quant(
 @means("npu::npu_add_rms_norm_dynamic_quant", topic="add_norm_quant")
 def add_rms_norm_dynamic_quant(
     reader: Reader, node: Node, x: Node, residual: Node, weight: Node,
-    *, beta: Any, epsilon: float, output_mask: Any,
+    *, smooth_scale1: Any, beta: Any, epsilon: float, output_mask: Any,
 ) -> Values:  # fmt: skip
     normed = _norm(reader, total := _sum(reader, x, residual), weight, epsilon, beta)
+    if smooth_scale1:
+        normed = normed * reader.shared(smooth_scale1, "smooth").to("float32")
     values, scale = _dynamic_quant(normed, val(node)[3])
     return values, None, total, scale, None
 

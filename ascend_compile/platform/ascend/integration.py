@@ -31,10 +31,7 @@ def load_kernels() -> None:
 class AscendIntegration:
     """The `Integration` of a worker under vllm-ascend."""
 
-    replaces = (
-        "vllm-ascend's compiler (npugraph_ex) and its fusion passes. Our rules make the same fusions, but "
-        "not npugraph_ex's rewrite of cat into out= writes"
-    )
+    replaces = "vllm-ascend's compiler (npugraph_ex) and its fusion passes. Our rules make the same fusions"
 
     def __init__(
         self, vllm_config: VllmConfig, torch_device: torch.device, weights: Callable[[], Any] = tuple

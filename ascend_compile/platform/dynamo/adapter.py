@@ -14,6 +14,7 @@ from ascend_compile.backend.job import Job
 from ascend_compile.backend.torchair import run_with_torchair
 from ascend_compile.cache import source_digest
 from ascend_compile.fx.nodes import placeholders
+from ascend_compile.platform.dynamo.absent_weights import absent_weights
 from ascend_compile.platform.session import session_of
 from ascend_compile.platform.vllm_types import VllmConfig
 
@@ -60,8 +61,15 @@ class AscendCompiler(CompilerInterface):
         weights = [i for i, name in names.items() if "_parameters_" in name]
         attributes = [i for i, name in names.items() if "_modules_" in name and i not in weights]
         tokens = compile_range.start, compile_range.end
+        absent = absent_weights(graph.graph, session.target())
         job = Job(
-            graph, example_inputs, weights=weights, attributes=attributes, tokens=tokens, body_of=_native_body
+            graph,
+            example_inputs,
+            absent,
+            weights=weights,
+            attributes=attributes,
+            tokens=tokens,
+            body_of=_native_body,
         )
         program = session.compiler.compile(job, manager if manager.passes else None)
         if session.options.executor == "torchair" and session.integration.device.torch_device.type == "npu":
