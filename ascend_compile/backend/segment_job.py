@@ -17,14 +17,14 @@ from ascend_compile.backend.traced import GraphInfo, TracedGraph
 from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import first_input, is_aten, val
 from ascend_compile.fx.trace import fake_scope
-from ascend_compile.graph_capture.record import Origin, Ref, Scaled, Value, specialised
+from ascend_compile.graph_capture.record import Free, Origin, Ref, Value, decoded, free_places, specialised
 from ascend_compile.graph_capture.script import Segment
 from ascend_compile.report import Report
 
 
 @dataclass(frozen=True)
 class SegmentJob(GraphInfo):
-    """One segment to compile. Its graph takes the number of tokens, and then the segment's inputs."""
+    """One segment to compile. Its graph takes the number of tokens, the inputs, and the free floats."""
 
     segment: Segment
     origins: Sequence[Origin]
@@ -58,19 +58,19 @@ class SegmentJob(GraphInfo):
 
             @functools.cache
             def fake(value: Value) -> torch.Tensor:
-                dtype, shape, stride = specialised(value, tokens)
+                dtype, shape, stride, _ = specialised(value, tokens)
                 with mode:
                     return torch.empty_strided(shape, stride, dtype=dtype, device=self.device)
 
             with report.timed("reading the rehearsal"):
-                graph = self._graph(tokens, fake)
+                graph = self._graph(env, tokens, fake)
                 with mode:
                     _make_results_as_they_are_copied(graph)
             names = [node.name for node in graph.find_nodes(op="placeholder")]
             frames = {origin.frame for origin in self.origins if origin.frame}
             yield TracedGraph(GraphModule({}, graph), self, names, frames)
 
-    def _graph(self, tokens: Any, fake: Callable[[Value], torch.Tensor]) -> Graph:
+    def _graph(self, env: ShapeEnv, tokens: Any, fake: Callable[[Value], torch.Tensor]) -> Graph:
         graph, segment, nodes = Graph(), self.segment, dict[int, Node]()
         graph.placeholder("tokens").meta["val"] = tokens
         for i in range(segment.inputs):
@@ -78,15 +78,16 @@ class SegmentJob(GraphInfo):
             nodes[i].meta["val"] = fake(segment.values[i])
             note(nodes[i], is_read_only=i in segment.weights)
 
-        def filled(template: Any, tensor: Callable[[int], Any]) -> Any:
-            if isinstance(template, Ref):
-                return tensor(template.value)
-            if isinstance(template, Scaled):
-                return specialised(template, tokens)
-            return [filled(item, tensor) for item in template] if isinstance(template, tuple) else template
+        count = sum(len(free_places(step)) for step in segment.steps)
+        floats = [graph.placeholder(f"number_{i}") for i in range(count)]
+        for node in floats:
+            node.meta["val"] = env.create_unbacked_symfloat()
+
+        def number(template: Any) -> Any:
+            return floats.pop(0) if isinstance(template, Free) else specialised(template, tokens)
 
         def bind(node: Node, result: Any, origin: Origin, is_view: bool) -> None:
-            node.meta["val"] = filled(result, lambda i: fake(segment.values[i]))
+            node.meta["val"] = decoded(result, lambda i: fake(segment.values[i]))
             note(node, source=source_of(origin), inside=origin.inside, is_view=is_view)
             if isinstance(result, Ref):
                 nodes[result.value] = node
@@ -95,7 +96,7 @@ class SegmentJob(GraphInfo):
                     bind(graph.call_function(operator.getitem, (node, i)), item, origin, True)
 
         for i, (step, origin) in enumerate(zip(segment.steps, self.origins, strict=True)):
-            args, kwargs = filled((step.args, step.kwargs), nodes.__getitem__)
+            args, kwargs = decoded((step.args, step.kwargs), nodes.__getitem__, number)
             bind(
                 graph.call_function(step.op, tuple(args), dict(kwargs)),
                 step.result,

@@ -40,6 +40,8 @@ _UNRECORDABLE = (
 )
 _UNSAFE_TAGS = {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
 _OPENED = ("vllm", "vllm_ir")
+# Their ops are compiled kernels, with no Python that could look a tensor up by itself.
+_SEALED = ("aten", "c10d", "_c10d_functional", "npu", "atb", "_C_ascend", "ascend_compile_host")
 
 
 def treatment_on(device: Device) -> Callable[[Any], Treatment]:
@@ -56,7 +58,9 @@ def treatment_on(device: Device) -> Callable[[Any], Treatment]:
         )
         if is_trusted and _is_recordable(op):
             return Treatment.STEP
-        return Treatment.OPEN if op.namespace in _OPENED else Treatment.FENCE
+        if op.namespace in _OPENED:
+            return Treatment.OPEN
+        return Treatment.SEALED if op.namespace in _SEALED else Treatment.FENCE
 
     return treatment
 

@@ -2,20 +2,26 @@
 
 import contextlib
 import enum
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from ascend_compile.graph_capture.observer import active_observer, device_key, tensors_in
-from ascend_compile.graph_capture.record import Ref, Value
+from ascend_compile.graph_capture.record import Exact, Ref, Value
 from ascend_compile.ops.effects import CallArgs, CallKwargs
 
 _DETACH = torch.ops.aten.detach.default
+_INEXACT = (float, bool, complex)
+_WATCHED = (torch.Event, torch.Stream, torch.UntypedStorage)
+_QUESTIONS = ("query", "is_capturing", "nbytes", "size", "element_size", "data_ptr")
 
 
 class Treatment(enum.Enum):
@@ -24,6 +30,8 @@ class Treatment(enum.Enum):
     STEP = enum.auto()
     OPEN = enum.auto()
     """Follow the op's Python body in its place."""
+    SEALED = enum.auto()
+    """A fence that writes to nothing but the tensors that it is given."""
     FENCE = enum.auto()
 
 
@@ -33,7 +41,10 @@ class Crossing(enum.Enum):
     OP = "it is attention, a collective, or another kernel that is not on our list of trusted ops"
     KERNEL = "it bypasses torch, so we cannot see what it computes"
     ADDRESS = "Python reads an address"
+    STORAGE = "Python changes a storage"
     STREAM = "it orders work between streams"
+    SWITCH = "it changes the stream"
+    WAIT = "it waits for a collective"
     BREAK = "it breaks the graph, and runs uncaptured"
 
 
@@ -46,15 +57,21 @@ class Follower(TorchDispatchMode, ABC):
         super().__init__()
         self._device_type, self._treatment = device_type, treatment
         self._device_key = device_key(device_type)
-        self._known: dict[int, tuple[Ref, Any]] = {}
-        """By the address of a tensor's C++ object, which its weak reference keeps unique."""
+        self._known: dict[int, tuple[Ref, Any, Any]] = {}
+        """Each tensor's number and place, by its C++ object's address, which a weak reference reserves."""
+        self._storages: dict[int, StorageWeakRef] = {}
+        """A weak reference keeps each storage's id unique."""
         self._count = self._segment = 0
         self._has_steps = False
         self._inside: str | None = None
+        self._streams: list[torch.Stream | None] = []
+        self._stream = 0
+        """The position among those of the stream that the latest op went to."""
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with self:
+        self._streams = [self._current_stream()]
+        with self._watching(), self:
             yield
         self._end_segment()
         self._finish()
@@ -71,14 +88,29 @@ class Follower(TorchDispatchMode, ABC):
         devices.update(arg.type for arg in (*args, *kwargs.values()) if type(arg) is torch.device)
         if devices == {"cpu"} != {self._device_type}:  # arithmetic on metadata, which no graph holds
             return op(*args, **kwargs)
-        if treatment is Treatment.FENCE or types or devices != {self._device_type}:
-            self.cross(str(getattr(op, "overloadpacket", op)), Crossing.OP, tensors)
+        if treatment is not Treatment.STEP or types or devices != {self._device_type}:
+            is_sealed = treatment is not Treatment.FENCE and not types
+            self.cross(str(getattr(op, "overloadpacket", op)), Crossing.OP, tensors, is_sealed)
             return op(*args, **kwargs)
+        self._follow_the_stream()
         return self._step(op, args, kwargs, tensors)
 
-    def cross(self, name: str, crossing: Crossing, tensors: Sequence[Tensor]) -> None:
-        """Ends the segment, so that a fence may use these tensors."""
+    def cross(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
+        """Ends the segment, so that a fence may use these tensors. If `is_sealed`, it writes to no others."""
+        self._follow_the_stream()
         self._end_segment()
+        self._note_fence(name, crossing, tensors, is_sealed)
+
+    def note_storage_read(self, tensor: Tensor) -> None:
+        """Python is about to take this tensor's storage."""
+
+    @abstractmethod
+    def _watching(self) -> contextlib.AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def _note_fence(
+        self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool
+    ) -> None: ...
 
     @abstractmethod
     def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any: ...
@@ -94,9 +126,22 @@ class Follower(TorchDispatchMode, ABC):
     @abstractmethod
     def _finish(self) -> None: ...
 
+    def _current_stream(self) -> torch.Stream | None:
+        return None if self._device_type == "cpu" else torch.accelerator.current_stream()
+
+    def _follow_the_stream(self) -> None:
+        """Asks the device, so that it does not matter which call switched the stream."""
+        if (now := self._current_stream()) != self._streams[self._stream]:
+            self._end_segment()
+            self._streams += [] if now in self._streams else [now]
+            self._stream = self._streams.index(now)
+            self._note_fence("a stream switch", Crossing.SWITCH, (), False)
+
     def _end_segment(self) -> None:
         if self._has_steps:
-            self._close()
+            stream = self._streams[self._stream]
+            with stream if stream and stream != self._current_stream() else contextlib.nullcontext():
+                self._close()
             self._segment, self._has_steps = self._segment + 1, False
 
     def _open(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
@@ -109,21 +154,37 @@ class Follower(TorchDispatchMode, ABC):
             self._inside = outer
 
     def _another_name(self, tensor: Tensor, alias: Tensor) -> Tensor:
-        if known := self._known.get(tensor._cdata):
-            self._name(alias, known[0])
+        if ref := self._ref_of(tensor):
+            self._name(alias, ref)
         return alias
 
     def _name(self, tensor: Tensor, ref: Ref) -> None:
-        self._known[tensor._cdata] = ref, torch._C._WeakTensorRef(tensor)  # type: ignore[attr-defined]
+        weak = torch._C._WeakTensorRef(tensor)  # type: ignore[attr-defined]
+        self._known[tensor._cdata] = ref, weak, self._place(tensor)
+
+    def _ref_of(self, tensor: Tensor) -> Ref | None:
+        """A tensor that has been rebound or reshaped in place is a new one."""
+        known = self._known.get(tensor._cdata)
+        return known[0] if known and known[2] == self._place(tensor) else None
+
+    def _place(self, tensor: Tensor) -> tuple[Any, ...]:
+        return self._storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+    def _storage(self, tensor: Tensor) -> int:
+        storage = tensor.untyped_storage()
+        if (key := storage._cdata) not in self._storages:
+            self._storages[key] = StorageWeakRef(storage)
+        return key
 
     def _encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            if known := self._known.get(value._cdata):
-                return known[0]
-            ref, self._count = Ref(self._count), self._count + 1
-            self._name(value, ref)
-            self._meet(ref, value)
+            if not (ref := self._ref_of(value)):
+                ref, self._count = Ref(self._count), self._count + 1
+                self._name(value, ref)
+                self._meet(ref, value)
             return ref
+        if isinstance(value, _INEXACT):
+            return Exact(repr(value), value)
         return tuple(map(self._encode, value)) if isinstance(value, list | tuple) else value
 
     def _call(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> tuple[Any, ...]:
@@ -137,11 +198,42 @@ def value_of(tensor: Tensor) -> Value:
 
 
 @contextlib.contextmanager
-def fence(name: str, crossing: Crossing, arguments: Any = ()) -> Iterator[None]:
-    """Surrounds a call that bypasses torch's dispatcher. Outside a followed forward it does nothing."""
+def fence(name: str, crossing: Crossing, arguments: Any = (), is_sealed: bool = False) -> Iterator[None]:
+    """Surrounds a call that bypasses torch's dispatcher. Outside a followed forward it does nothing.
+
+    Say `is_sealed` only of a call that can write to nothing but its `arguments`.
+    """
     if not isinstance(follower := _get_current_dispatch_mode(), Follower):
         yield
         return
     with _pop_mode_temporarily():
-        follower.cross(name, crossing, tensors_in(arguments))
+        follower.cross(name, crossing, tensors_in(arguments), is_sealed)
         yield
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    """Makes a fence of each method of an event, a stream or a storage. Their types cannot be patched.
+
+    Python has one such hook. If a profiler holds it, `ordering.Ordering` is left to notice what we miss.
+    """
+    if sys.getprofile():
+        yield
+        return
+    sys.setprofile(_watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _watch(frame: FrameType, event: str, function: Any) -> None:
+    if event != "c_call":
+        return
+    name, kind = function.__name__, type(function.__self__)
+    if name == "untyped_storage":
+        if isinstance(follower := _get_current_dispatch_mode(), Follower):
+            follower.note_storage_read(function.__self__)
+    elif issubclass(kind, _WATCHED) and not name.startswith("_") and name not in _QUESTIONS:
+        with fence(name, Crossing.STORAGE if issubclass(kind, torch.UntypedStorage) else Crossing.STREAM):
+            pass

@@ -5,48 +5,37 @@ for whoever reads it. At the next fence the plan runs, and each stand-in that is
 result's memory. So every side effect is still made by the model's own code, in its own order.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 from torch._ops import OpOverload
 
-from ascend_compile.graph_capture.errors import model_line
-from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of
+from ascend_compile.graph_capture.errors import first_line, model_line
+from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of, watched
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
-from ascend_compile.graph_capture.record import Record, Ref, Step, Value, refs_in
+from ascend_compile.graph_capture.record import (
+    Exact,
+    Record,
+    Ref,
+    Step,
+    Value,
+    by_place,
+    free_places,
+    refs_in,
+)
 from ascend_compile.graph_capture.script import Script
+from ascend_compile.graph_capture.stand_ins import StandIns, point
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
 
 Plan = Callable[..., Sequence[Tensor]]
-"""Takes the number of tokens and a part's inputs, and gives its outputs."""
+"""Takes the number of tokens, a part's inputs and its free floats, and gives its outputs."""
 Witness = Callable[[int, list[Tensor]], None]
 """Is shown the number and the results of each part, once it has been launched."""
-ESCAPE = (
-    "This tensor was fused away at capture, and code that the rehearsal did not see now reads it. Start with "
-    "-cc.inductor_compile_config.ascend_compile.capture_fusion=false"
-)
-
-
-class StandIns:
-    """Makes tensors that have a layout and no memory. It must itself be made outside any capture."""
-
-    def __init__(
-        self, device: torch.device, dtypes: set[torch.dtype], forbid: Callable[[int, str], None]
-    ) -> None:
-        self._bases = {dtype: torch.empty(1, dtype=dtype, device=device) for dtype in dtypes}
-        self._storages = {base.untyped_storage()._cdata for base in self._bases.values()}
-        for storage in self._storages:
-            forbid(storage, ESCAPE)
-
-    def like(self, value: Value) -> Tensor:
-        return _reinterpret_tensor(self._bases[value.dtype], value.shape, value.stride, 0)
-
-    def __contains__(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage()._cdata in self._storages
+_TAKES_ANOTHER = "takes a tensor that it did not take in the rehearsal"
 
 
 class Lockstep(Follower):
@@ -64,24 +53,55 @@ class Lockstep(Follower):
         self._record, self._script, self._witness = record, script, witness
         self._next = 0
         self._held: dict[int, Tensor] = {}
+        self._buffers: dict[int, int] = {}
+        """The record's buffer for each storage that no step allocated, or that holds shared work."""
+        self._homes: dict[int, int] = {}
+        """The storage of each buffer that no step allocated."""
+        self._given: dict[int, str] = {}
+        """For each storage that a fence was given, that fence."""
+        self._unsealed: str | None = None
+        """A fence since the last step that may have written to any memory."""
         self.departure: str | None = None
         """How this run left the record's path. From there on, it simply runs."""
+
+    def _watching(self) -> contextlib.AbstractContextManager[None]:
+        return watched() if self._record.needs_watching else contextlib.nullcontext()
+
+    def _note_fence(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
+        record = self._record
+        self._unsealed = self._unsealed if is_sealed else name
+        for tensor in tensors:
+            self._given[self._storage(tensor)] = name
+            ref = self._ref_of(tensor) if record.lent and crossing is not Crossing.BREAK else None
+            if ref and ref.value in record.lent and ref.value not in record.escaped:
+                self._depart(f"{name} at {model_line()} {_TAKES_ANOTHER}")
 
     def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any:
         if not self.departure:
             call, steps = self._call(op, args, kwargs), self._record.steps
             if self._next == len(steps):
                 self._depart(f"{op} at {model_line()} came after the rehearsal's last op")
-            elif call != (step := steps[self._next])[:4]:
+            elif call != (step := steps[self._next])[:4] and not _fills(call, step):
                 other = "other arguments" if step.op is op else step.op
                 self._depart(f"{op} at {model_line()} came where the rehearsal had {other}")
+            elif not self._has_steps:
+                self._begin_segment()
         if self.departure:
             return self._run_off_the_path(op, args, kwargs)
         for tensor in tensors:
             self._held[self._known[tensor._cdata][0].value] = tensor
         result = self._run(step, args, kwargs)
         self._next, self._has_steps = self._next + 1, True
+        if self._next - 1 in self._record.cuts:
+            self._end_segment()
         return result
+
+    def _begin_segment(self) -> None:
+        if self._stream != self._record.settings[self._segment].stream:
+            self._depart(f"{model_line()} runs on another stream than in the rehearsal")
+        elif self._unsealed and self._segment in self._script.bridged:
+            self._depart(f"{self._unsealed} before {model_line()} may change what the layers compute once")
+        self._unsealed = None
 
     def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> Any:
         result = step.op(*args, **kwargs)
@@ -99,10 +119,15 @@ class Lockstep(Follower):
 
     def _meet(self, ref: Ref, tensor: Tensor) -> None:
         record, value = self._record, value_of(tensor)
-        if ref.value >= len(record.values) or value != record.values[ref.value]:
+        if ref.value >= len(record.values) or value[:3] != record.values[ref.value][:3]:
             self._depart(f"a tensor at {model_line()} has another layout than in the rehearsal")
         elif record.weights.get(ref.value, tensor) is not tensor:
             self._depart(f"{model_line()} reads another weight than in the rehearsal")
+        elif record.values[ref.value].offset is None:
+            storage, buffer = self._storage(tensor), record.buffers[ref.value]
+            known = self._homes.setdefault(buffer, storage), self._buffers.setdefault(storage, buffer)
+            if known != (storage, buffer):
+                self._depart(f"a tensor at {model_line()} shares other memory than in the rehearsal")
 
     def _close(self) -> None:
         steps = self._record.steps
@@ -115,6 +140,7 @@ class Lockstep(Follower):
         if not self.departure and self._witness:
             self._witness(self._segment, [self._held[v] for v in self._script.parts[self._segment].results])
         self._held = {value: self._held[value] for value in self._held.keys() & self._script.shared}
+        self._buffers |= {self._storage(x): self._record.buffers[value] for value, x in self._held.items()}
 
     def _launch(self) -> None:
         """The steps have run already."""
@@ -122,6 +148,9 @@ class Lockstep(Follower):
     def _finish(self) -> None:
         if self._next < len(self._record.steps):
             self._depart(f"it ended before {self._record.steps[self._next].op}")
+        for storage in self._given.keys() & self._buffers.keys():
+            if self._buffers[storage] not in self._record.exposed:
+                self._depart(f"{self._given[storage]} {_TAKES_ANOTHER}")
 
     def _depart(self, how: str) -> None:
         self.departure = self.departure or f"the second run left the rehearsal's path: {how}"
@@ -130,41 +159,45 @@ class Lockstep(Follower):
 class Guided(Lockstep):
     """Puts each step off, and launches the plans in their place."""
 
-    def __init__(
-        self, *args: Any, plans: Sequence[Plan], stand_ins: StandIns, stream: Callable[[], Any], **kwargs: Any
-    ) -> None:
+    def __init__(self, *args: Any, plans: Sequence[Plan], stand_ins: StandIns, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._plans, self._stand_ins, self._stream = plans, stand_ins, stream
+        self._plans, self._stand_ins = plans, stand_ins
         self._put_off: list[tuple[int, CallArgs, CallKwargs]] = []
         self._names: dict[int, list[Tensor]] = {}
         """Every stand-in of each value that has yet to be launched."""
-        self._segment_stream: Any = None
         self.is_capturing = False
-        """If so, a departure dooms the graph, and all that is left to do is to let Python reach its end."""
+        """If so, a departure dooms the graph, which is then captured again."""
         self.is_guess = False
         """Whether the record is that of other sizes."""
 
-    def cross(self, name: str, crossing: Crossing, tensors: Sequence[Tensor]) -> None:
-        super().cross(name, crossing, tensors)
-        if self.is_capturing and any(map(self._stand_ins.__contains__, tensors)):
-            self._depart(f"{name} at {model_line()} takes a tensor that it did not take in the rehearsal")
-            self._give_memory(tensors)
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """An error in a capture counts as a departure, since the forward may well run unfused."""
+        try:
+            with super().following():
+                yield
+        except Exception as error:
+            if self.is_capturing:
+                self.departure = self.departure or f"the fused capture failed: {first_line(error)}"
+            self._stand_ins.give_memory_to_all()
+            raise
+
+    def _note_fence(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
+        super()._note_fence(name, crossing, tensors, is_sealed)
+        if any(map(self._stand_ins.__contains__, tensors)):
+            self._depart(f"{name} at {model_line()} {_TAKES_ANOTHER}")
+            self._stand_ins.give_memory(tensors)
 
     def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
-        self._give_memory(tensors_in((args, kwargs)) if self.is_capturing else ())
+        self._stand_ins.give_memory(tensors_in((args, kwargs)))
         return op(*args, **kwargs)
 
-    def _give_memory(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in filter(self._stand_ins.__contains__, tensors):
-            _point(
-                tensor, torch.empty_strided(*value_of(tensor)[1:], dtype=tensor.dtype, device=tensor.device)
-            )
-
     def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> Any:
-        if not self._has_steps:
-            self._segment_stream = self._stream()
         if self._next in self._script.real:
-            return super()._run(step, args, kwargs)
+            # As in `view_as`, only a stand-in's layout is read, which the capture must not count as a use.
+            is_hidden = any(map(self._stand_ins.__contains__, tensors_in((args[1:], kwargs))))
+            with torch._C._DisableTorchDispatch() if is_hidden else contextlib.nullcontext():
+                return super()._run(step, args, kwargs)
         is_real = self._next in self._record.idle and not any(map(self._stand_ins.__contains__, args[:2]))
         if is_real and not is_copy_onto_itself(step.op, args):
             self._depart(f"a copy at {model_line()} did nothing in the rehearsal")
@@ -177,23 +210,25 @@ class Guided(Lockstep):
             return template and [self._result(item) for item in template]
         if template.value == self._count:
             self._count += 1
-            tensor = self._held[template.value] = self._stand_ins.like(self._record.values[template.value])
+            value, buffer = self._record.values[template.value], self._record.buffers[template.value]
+            tensor = self._held[template.value] = self._stand_ins.like(value, buffer)
             self._names[template.value] = [tensor]
             self._name(tensor, template)
         return self._held[template.value]
 
     def _another_name(self, tensor: Tensor, alias: Tensor) -> Tensor:
-        if (known := self._known.get(tensor._cdata)) and known[0].value in self._names:
-            self._names[known[0].value].append(alias)
+        if (ref := self._ref_of(tensor)) and ref.value in self._names:
+            self._names[ref.value].append(alias)
         return super()._another_name(tensor, alias)
 
     def _launch(self) -> None:
-        if self._stream() != self._segment_stream:
-            return self._depart("the stream changed by a call that we did not see")
         part, script = self._script.parts[self._segment], self._script
-        with torch._C.DisableTorchFunction():
+        calls = {call[0]: call[1:] for call in self._put_off}
+        numbers = [by_place(*calls[step])[place] for step, place in part.numbers]
+        # The record has the casts that autocast made, and a fence may come inside its region.
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
             results = self._plans[self._segment](
-                self._record.tokens[0], *(self._held[v] for v in part.inputs)
+                self._record.tokens[0], *(self._held[v] for v in part.inputs), *numbers
             )
         for value, result in zip(part.outputs, results, strict=True):
             self._make_real(value, self._fitted(result, self._record.values[value], part.segment.exact))
@@ -204,11 +239,14 @@ class Guided(Lockstep):
 
     def _fitted(self, result: Tensor, want: Value, exact: bool) -> Tensor:
         """Python may have read the stand-in's strides, so the result takes them, even along a size of 1."""
-        if (got := value_of(result)) == want:
+        got = value_of(result)._replace(offset=result.storage_offset())
+        if not (exact and result.numel()) or want.offset is None:
+            want = want._replace(offset=got.offset)
+        if got == want:
             return result
-        if got[:2] == want[:2]:
+        if (got.dtype, got.shape, got.offset) == (want.dtype, want.shape, want.offset):
             if not result.numel() or all(
-                a == b or n == 1 for n, a, b in zip(*got[1:], want.stride, strict=True)
+                a == b or n == 1 for n, a, b in zip(got.shape, got.stride, want.stride, strict=True)
             ):
                 return result.as_strided(want.shape, want.stride)
             if not exact and result.is_contiguous():
@@ -218,7 +256,20 @@ class Guided(Lockstep):
 
     def _make_real(self, value: int, result: Tensor) -> None:
         for stand_in in self._names.pop(value, ()):
-            _point(stand_in, result)
+            point(stand_in, result)
+            self._name(stand_in, Ref(value))
+
+    def _meet(self, ref: Ref, tensor: Tensor) -> None:
+        super()._meet(ref, tensor)
+        if tensor in self._stand_ins:
+            self._depart(f"{model_line()} reads a tensor by a name that it did not have in the rehearsal")
+
+    def _finish(self) -> None:
+        super()._finish()
+        self._held, self._names = {}, {}
+        if self.departure or self._stand_ins.are_in_use():
+            self._depart("Python keeps a tensor that it did not keep in the rehearsal")
+            self._stand_ins.give_memory_to_all()
 
     def _depart(self, how: str) -> None:
         super()._depart(how)
@@ -235,10 +286,13 @@ class Guided(Lockstep):
                 self._make_real(value, result)
 
 
-def _point(stand_in: Tensor, real: Tensor) -> None:
-    """Has Python's own object, and every reference to it, show the real memory."""
-    with torch._C._DisableTorchDispatch():
-        stand_in.data = real
+def _fills(call: tuple[Any, ...], step: Step) -> bool:
+    """Whether a call is the step, with a float for each of its `Free` arguments."""
+    (op, args, kwargs, segment), places = call, free_places(step)
+    given, wanted = by_place(args, kwargs), by_place(step.args, step.kwargs)
+    numbers = {place: given.get(place) for place in places}
+    are_floats = all(isinstance(each, Exact) and type(each.number) is float for each in numbers.values())
+    return are_floats and (op, given, segment) == (step.op, wanted | numbers, step.segment)
 
 
 def unwritten(dtype: torch.dtype) -> float:

@@ -1,8 +1,7 @@
-"""What a rehearsed forward did, as plain data, and what the rehearsals of several sizes share."""
+"""What a rehearsed forward did, as plain data. Two parts of it are equal only if they compute the same."""
 
-import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -16,15 +15,39 @@ class Ref(NamedTuple):
     """A tensor among a step's arguments or results, by its position in the record's values."""
 
     value: int
+    kind: type = torch.Tensor
+    """Keeps it from equalling a tuple of dimensions."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exact:
+    """A number other than an int, compared as it is spelt. To Python 0 == -0.0 == False, and NaN != NaN."""
+
+    spelling: str
+    number: float | complex = field(compare=False)
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """A number that follows the batch: `per_token * tokens + fixed`."""
+    """A number that follows the batch: `per_token * tokens + fixed`, rounded down."""
 
     per_token: Fraction
     """It is not whole for a count of requests that have several tokens each."""
-    fixed: int
+    fixed: Fraction
+
+    def at(self, tokens: Any) -> Any:
+        top, bottom = self.per_token.as_integer_ratio()
+        whole, rest = divmod(self.fixed.numerator * bottom // self.fixed.denominator, bottom)
+        return (top * tokens + rest) // bottom + whole
+
+    @property
+    def is_always_positive(self) -> bool:
+        return self.per_token > 0 and self.fixed >= 0
+
+
+@dataclass(frozen=True)
+class Free:
+    """A float that differs between sizes. The plan is given the one that Python passes."""
 
 
 class Value(NamedTuple):
@@ -33,10 +56,12 @@ class Value(NamedTuple):
     dtype: torch.dtype
     shape: tuple[Any, ...]
     stride: tuple[Any, ...]
+    offset: Any = None
+    """Known only in memory that a step allocated."""
 
 
 class Step(NamedTuple):
-    """One op that the rules may see. Tensors are `Ref`s, and lists are tuples."""
+    """One op that the rules may see. Tensors are `Ref`s, lists are tuples, and floats and bools `Exact`."""
 
     op: OpOverload
     args: tuple[Any, ...]
@@ -44,6 +69,17 @@ class Step(NamedTuple):
     segment: int
     """The number of its segment: a run of steps with no fence between them."""
     result: Any
+
+
+class Setting(NamedTuple):
+    """Where a segment stands among the fences."""
+
+    era: int
+    """Rises at each stream switch, event and graph break."""
+    epoch: int
+    """Rises at those, and at any other fence that may write to memory that it is not given."""
+    stream: int
+    """Streams are numbered in the order that the forward enters them."""
 
 
 class Origin(NamedTuple):
@@ -86,8 +122,12 @@ class Record:
     """The buffers that a fence or a break was given, and so may have written."""
     kept: set[int] = field(default_factory=set)
     """The values that Python still held at the end."""
-    eras: list[int] = field(default_factory=list)
-    """For each segment, how many stream switches, events and graph breaks came before it."""
+    cuts: set[int] = field(default_factory=set)
+    """The steps that end their segment, because Python reaches their memory by a name that no op gave."""
+    settings: list[Setting] = field(default_factory=list)
+    """One for each segment."""
+    needs_watching: bool = False
+    """Whether it orders streams, or makes another call that only `watched` may see."""
     fences: list[Fence] = field(default_factory=list)
 
     def hides_work(self) -> bool:
@@ -99,9 +139,14 @@ class Record:
 
     def outline(self) -> tuple[Any, ...]:
         """Everything but the sizes. Records with one outline may share their plans."""
-        sets = self.idle, self.escaped, self.lent, self.exposed, self.kept, self.weights
+        sets = self.idle, self.escaped, self.lent, self.exposed, self.kept, self.cuts, self.weights
         steps = tuple((step.op, step.segment, step.result) for step in self.steps)
-        return steps, tuple(self.buffers), tuple(self.eras), *map(frozenset, sets)
+        return steps, tuple(self.buffers), tuple(self.settings), self.needs_watching, *map(frozenset, sets)
+
+
+def span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements of memory such a tensor needs."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True) if size)
 
 
 def refs_in(template: Any) -> Iterator[int]:
@@ -112,13 +157,47 @@ def refs_in(template: Any) -> Iterator[int]:
             yield from refs_in(item)
 
 
+def leaves(template: Any) -> Iterator[Any]:
+    if isinstance(template, tuple) and not isinstance(template, Ref):
+        for item in template:
+            yield from leaves(item)
+    else:
+        yield template
+
+
+def renumbered(template: Any, number: Callable[[int], int]) -> Any:
+    if isinstance(template, Ref):
+        return Ref(number(template.value))
+    if isinstance(template, tuple):
+        return tuple.__new__(type(template), (renumbered(item, number) for item in template))
+    return template
+
+
+def decoded(template: Any, tensor: Callable[[int], Any], other: Callable[[Any], Any] = lambda x: x) -> Any:
+    """Arguments as an op takes them. `other` is given whatever is not a tensor, a list or an `Exact`."""
+    if isinstance(template, Ref):
+        return tensor(template.value)
+    if isinstance(template, tuple):
+        return [decoded(item, tensor, other) for item in template]
+    return template.number if isinstance(template, Exact) else other(template)
+
+
+def by_place(args: Sequence[Any], kwargs: Any) -> dict[int | str, Any]:
+    """A call's arguments, by position and then by name."""
+    return {**dict(enumerate(args)), **dict(kwargs)}
+
+
+def free_places(step: Step) -> list[int | str]:
+    return [place for place, each in by_place(step.args, step.kwargs).items() if type(each) is Free]
+
+
 def specialised(template: Any, tokens: Any) -> Any:
     """The same for a batch of `tokens`, which may be symbolic."""
     done: dict[int, Any] = {}  # layers share their layouts
 
     def visit(item: Any) -> Any:
         if type(item) is Scaled:
-            return item.per_token.numerator * tokens // item.per_token.denominator + item.fixed
+            return item.at(tokens)
         if type(item) is Ref or not isinstance(item, tuple):
             return item
         if id(item) not in done:
@@ -126,40 +205,3 @@ def specialised(template: Any, tokens: Any) -> Any:
         return done[id(item)]
 
     return visit(template)
-
-
-class _Unlike(Exception):
-    """Some records differ in more than a number that follows the batch."""
-
-
-def generalise(records: Sequence[Record]) -> list[tuple[Record, Sequence[Record]]]:
-    """Gives records that each stand for several of these, which must have one outline, and those several."""
-    records = sorted(records, key=lambda record: record.tokens)
-    tokens = [record.tokens[0] for record in records]
-
-    @functools.cache  # layers repeat their layouts
-    def merged(*samples: Any) -> Any:
-        first = samples[0]
-        if samples.count(first) == len(samples):
-            return first
-        if all(type(sample) is int for sample in samples):
-            return _scaled(tokens, samples)
-        alike = all(type(sample) is type(first) for sample in samples) and isinstance(first, tuple)
-        if not alike or isinstance(first, Ref) or len(set(map(len, samples))) > 1:
-            raise _Unlike
-        return tuple.__new__(type(first), map(merged, *samples))
-
-    try:
-        steps = list(map(merged, *(record.steps for record in records)))
-        values = list(map(merged, *(record.values for record in records)))
-    except _Unlike:  # the smallest is the likeliest to differ, and the rest should stay together
-        return generalise(records[:1]) + generalise(records[1:])
-    return [(replace(records[0], tokens=(tokens[0], tokens[-1]), steps=steps, values=values), records)]
-
-
-def _scaled(tokens: Sequence[int], numbers: Sequence[int]) -> Scaled:
-    per_token = Fraction(numbers[-1] - numbers[0], max(tokens[-1] - tokens[0], 1))
-    scaled = Scaled(per_token, int(numbers[0] - per_token * tokens[0]))
-    if per_token <= 0 or scaled.fixed < 0 or [per_token * n + scaled.fixed for n in tokens] != list(numbers):
-        raise _Unlike
-    return scaled

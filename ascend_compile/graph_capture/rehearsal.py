@@ -1,5 +1,6 @@
 """Runs a forward as it is, and records it."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Collection, Sequence
 from types import FrameType
@@ -8,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of
-from ascend_compile.graph_capture.observer import is_copy_onto_itself
-from ascend_compile.graph_capture.record import Fence, Origin, Record, Ref, Step
-from ascend_compile.ops.effects import CallArgs, CallKwargs
+from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of, watched
+from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
+from ascend_compile.graph_capture.ordering import Ordering
+from ascend_compile.graph_capture.record import Fence, Origin, Record, Ref, Setting, Step
+from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates, written_arguments
+
+_NEW_ERA = (Crossing.STREAM, Crossing.SWITCH, Crossing.BREAK)
 
 
 class Rehearsal(Follower):
@@ -30,21 +33,38 @@ class Rehearsal(Follower):
         """`attributes` has the ids of the tensors that modules hold beside their parameters."""
         super().__init__(device_type, treatment)
         self.record = Record((tokens, tokens))
-        self._is_source, self._attributes, self._era = is_source, attributes, 0
-        self._storages: dict[int, StorageWeakRef] = {}
-        """A weak reference keeps each storage's id unique."""
+        self._is_source, self._attributes = is_source, attributes
         self._buffers: dict[int, int] = {}
+        self._makers: dict[int, tuple[int, int]] = {}
+        """For each storage that a step allocated, that step and its result."""
         self._exposed: set[int] = set()
+        self._unnamed: set[int] = set()
+        """The storages that Python reaches by a name that no op gave it, such as `.data`."""
+        self._is_result = self._era_ends = self._epoch_ends = False
+        self._ordering = Ordering()
         self._shared: dict[Any, Any] = {}
         """Equal layouts and origins are kept once, because every size's record stays until its capture."""
 
-    def cross(self, name: str, crossing: Crossing, tensors: Sequence[Tensor]) -> None:
-        super().cross(name, crossing, tensors)
-        record = self.record
-        given = {known[0].value for tensor in tensors if (known := self._known.get(tensor._cdata))}
-        (record.lent if crossing is Crossing.BREAK else record.escaped).update(given)
-        self._exposed.update(map(self._storage, tensors))
-        self._era += crossing in (Crossing.STREAM, Crossing.BREAK)
+    def note_storage_read(self, tensor: Tensor) -> None:
+        self._note_unnamed(self._storage(tensor))
+
+    def _watching(self) -> contextlib.AbstractContextManager[None]:
+        return watched()
+
+    def _note_fence(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
+        record, storages = self.record, [*map(self._storage, tensors)]
+        for tensor, storage in zip(tensors, storages, strict=True):
+            if ref := self._ref_of(tensor):
+                (record.lent if crossing is Crossing.BREAK else record.escaped).add(ref.value)
+            else:
+                self._note_unnamed(storage)
+        self._exposed.update(storages)
+        self._era_ends |= crossing in _NEW_ERA
+        self._epoch_ends |= crossing in _NEW_ERA or not is_sealed
+        record.needs_watching |= crossing in (Crossing.STREAM, Crossing.SWITCH, Crossing.STORAGE)
+        if crossing is Crossing.STREAM:
+            self._ordering.note_call()
+        self._ordering.note_use(self._stream, storages, ())
         # A break is crossed once for each tensor that it borrows, and then once to be made.
         if crossing in (Crossing.OP, Crossing.KERNEL) or (crossing is Crossing.BREAK and not tensors):
             record.fences.append(Fence(name, crossing.value, self._origin()))
@@ -53,32 +73,64 @@ class Rehearsal(Follower):
         record, call = self.record, self._call(op, args, kwargs)
         if is_copy_onto_itself(op, args):
             record.idle.add(len(record.steps))
-        result = op(*args, **kwargs)
-        record.steps.append(Step._make((*call, self._encode(result))))
+        result, self._is_result = op(*args, **kwargs), True
+        step, self._is_result = Step._make((*call, self._encode(result))), False
+        record.steps.append(step)
         record.origins.append(self._origin())
         self._has_steps = True
+        reads = {*map(self._storage, tensors)}
+        writes = {*map(self._storage, tensors_in(result))} - reads
+        writes.update(map(self._storage, tensors_in(written_arguments(op, args, kwargs))))
+        if writes and not only_allocates(op):
+            self._ordering.note_step(self._stream, reads, writes)
         return result
 
     def _meet(self, ref: Ref, tensor: Tensor) -> None:
-        value = value_of(tensor)
+        value, storage = value_of(tensor), self._storage(tensor)
+        if not self._is_result:
+            self._note_unnamed(storage)
+        elif storage not in self._buffers:
+            self._makers[storage] = len(self.record.steps), ref.value
+        if storage in self._makers:
+            value = value._replace(offset=tensor.storage_offset())
         self.record.values.append(self._shared.setdefault(value, value))
-        self.record.buffers.append(self._buffers.setdefault(self._storage(tensor), ref.value))
+        self.record.buffers.append(self._buffers.setdefault(storage, ref.value))
         if isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._attributes:
             self.record.weights[ref.value] = tensor
 
+    def _note_unnamed(self, storage: int) -> None:
+        """A name that comes after a fence had the memory is taken to be that fence's. The trial run tells."""
+        if storage in self._makers and storage not in self._exposed:
+            self._unnamed.add(storage)
+
     def _close(self) -> None:
-        self.record.eras.append(self._era)
+        era, epoch, _ = self.record.settings[-1] if self.record.settings else (0, 0, 0)
+        self.record.settings.append(Setting(era + self._era_ends, epoch + self._epoch_ends, self._stream))
+        self._era_ends = self._epoch_ends = False
 
     def _finish(self) -> None:
+        self._ordering.finish()
         record = self.record
-        record.kept = {ref.value for ref, weak in self._known.values() if not weak.expired()}
+        record.kept = {ref.value for ref, weak, _ in self._known.values() if not weak.expired()}
         record.exposed = {self._buffers[storage] for storage in self._exposed & self._buffers.keys()}
+        named = {record.buffers[value] for value in record.kept}
+        for storage, (_, value) in self._makers.items():
+            if value not in named and not self._storages[storage].expired():
+                self._note_unnamed(storage)
+        for step, value in map(self._makers.__getitem__, self._unnamed):
+            record.cuts.add(step)
+            record.kept.add(value)
+        if record.cuts:
+            self._cut()
 
-    def _storage(self, tensor: Tensor) -> int:
-        storage = tensor.untyped_storage()
-        if (key := storage._cdata) not in self._storages:
-            self._storages[key] = StorageWeakRef(storage)
-        return key
+    def _cut(self) -> None:
+        """A name that we never saw cannot be given a plan's result, so its memory is real from the start."""
+        record, settings, last = self.record, list[Setting](), None
+        for i, step in enumerate(record.steps):
+            if step.segment != last or i - 1 in record.cuts:
+                settings.append(record.settings[last := step.segment])
+            record.steps[i] = step._replace(segment=len(settings) - 1)
+        record.settings = settings
 
     def _origin(self) -> Origin:
         frame: FrameType | None = sys._getframe(3)

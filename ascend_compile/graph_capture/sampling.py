@@ -1,6 +1,6 @@
 """Chooses which capture sizes to rehearse. A size between two that behave alike is taken to do the same.
 
-That is only a guess, which the capture itself checks step by step.
+That is only a guess. Each op's own shape rule checks the layouts, and the capture checks the rest.
 """
 
 import itertools
@@ -8,10 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ascend_compile.graph_capture.record import Record, generalise, specialised
-
-_WITNESSES = 3
-"""Any two sizes fit a line, so it takes a third to show that their numbers follow the batch."""
+from ascend_compile.graph_capture.generalising import WITNESSES, generalise
+from ascend_compile.graph_capture.record import Record, specialised
+from ascend_compile.graph_capture.shape_rules import ShapeRules
 
 
 @dataclass
@@ -40,7 +39,7 @@ def families(
     last, records = len(tokens) - 1, dict[int, Record | None]()
     ends = {0, 1, last // 2, last - 1, last}
     chosen = [i for i in range(len(tokens)) if thorough or i in ends]
-    found: list[Family] = []
+    found, rules = list[Family](), ShapeRules()
     while go_on(chosen):
         if not chosen:
             return found
@@ -48,8 +47,9 @@ def families(
         found, chosen = _grouped(records), []
         for low, high in itertools.pairwise(sorted(records)):
             both = (each for each in found if {low, high} <= each.rehearsed.keys())
-            if (family := next(both, None)) and len(family.rehearsed) >= _WITNESSES:
+            if (family := next(both, None)) and len(family.rehearsed) >= WITNESSES:
                 guesses = [i for i in range(low + 1, high) if tokens[low] > tokens[i] > tokens[high]]
+                guesses = [i for i in guesses if rules.confirm(family.record, tokens[i])]
                 family.between += guesses
                 chosen += sorted({*range(low + 1, high)} - {*guesses})
             elif high - low > 1:

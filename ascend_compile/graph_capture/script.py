@@ -1,7 +1,8 @@
 """Cuts a record at its fences into segments that the rules can take, so that equal layers give equal ones.
 
 Two things cross a fence, though never a stream switch, an event or a graph break. A buffer is made in the
-segment that first uses it, and work that every layer repeats on the same inputs is done once.
+segment that first uses it. Work that every layer repeats on the same inputs is done once, if each fence
+between writes only to what it is given.
 """
 
 from collections import defaultdict
@@ -12,7 +13,20 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Parameter
 
-from ascend_compile.graph_capture.record import Origin, Record, Ref, Step, Value, refs_in, specialised
+from ascend_compile.graph_capture.record import (
+    Origin,
+    Record,
+    Ref,
+    Scaled,
+    Step,
+    Value,
+    decoded,
+    free_places,
+    leaves,
+    refs_in,
+    renumbered,
+    specialised,
+)
 from ascend_compile.ops.effects import only_allocates, only_fills, written_arguments
 
 
@@ -27,9 +41,14 @@ class Segment(NamedTuple):
     outputs: tuple[int, ...]
     weights: tuple[int, ...]
     attributes: tuple[int, ...]
-    """These two are the parameters and the modules' other tensors among the inputs, where no step writes."""
+    """The parameters and the modules' other tensors among the inputs, if no step or fence may write them."""
     exact: bool
     """Whether the outputs must keep their strides."""
+
+    def fits_any_batch(self) -> bool:
+        """Whether its sizes make sense beyond the batches that it was seen at, as `tokens - 8` does not."""
+        numbers = leaves((self.steps, self.values))
+        return all(number.is_always_positive for number in numbers if isinstance(number, Scaled))
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,8 @@ class Part:
 
     segment: Segment
     inputs: list[int]
+    numbers: list[tuple[int, int | str]]
+    """The step and the place of each `Free` argument."""
     outputs: list[int]
     origins: list[Origin]
     results: list[int]
@@ -57,6 +78,8 @@ class Script:
     """The steps that only view a tensor which is already real, and so simply run."""
     shared: Collection[int]
     """The values that later parts take in place of their own."""
+    bridged: Collection[int]
+    """The parts that such a value is carried into or past, so that nothing before them may write unseen."""
 
 
 def write_script(record: Record, moves_buffers: bool, shares_work: bool) -> Script:
@@ -69,14 +92,13 @@ class _Writer:
     def __init__(self, record: Record, moves_buffers: bool, shares_work: bool) -> None:
         self._record, steps = record, record.steps
         self._reads = [list(refs_in((step.args, step.kwargs))) for step in steps]
-        self._writes = [
-            list(refs_in(tuple(written_arguments(step.op, step.args, dict(step.kwargs))))) for step in steps
-        ]
+        self._writes = [_written_by(step) for step in steps]
         self._makes = [
             [value for value in refs_in(step.result) if value not in reads]
             for step, reads in zip(steps, self._reads, strict=True)
         ]
         self._written = {record.buffers[value] for values in self._writes for value in values}
+        self._changing = self._written | record.exposed
         self._maker = {value: i for i, made in enumerate(self._makes) for value in made}
         self._escaped = record.escaped | record.lent | record.kept
         self._segments = [step.segment for step in steps]
@@ -95,16 +117,20 @@ class _Writer:
                     self._used_in[name].add(self._segments[i])
 
     def script(self) -> Script:
-        members: list[list[int]] = [[] for _ in self._record.eras]
+        members: list[list[int]] = [[] for _ in self._record.settings]
         for i, segment in enumerate(self._segments):
             members[segment].append(i)
         real = {
             i
-            for i, reads in enumerate(self._reads)
-            if self._is_view(i) and not self._writes[i] and not any(self._is_pending(v, i) for v in reads)
+            for i, step in enumerate(self._record.steps)
+            if self._is_view(i)
+            and not self._writes[i]
+            and not any(self._is_pending(v, i) for v in refs_in(step.result))
         }
         parts = [self._part(number, steps, real) for number, steps in enumerate(members)]
-        return Script(parts, self._segments, real, set(self._same.values()))
+        spans = {self._segments[first]: self._segments[i] for i, first in self._repeats.items()}
+        bridged = {part for first, last in spans.items() for part in range(first + 1, last + 1)}
+        return Script(parts, self._segments, real, set(self._same.values()), bridged)
 
     def _is_view(self, step: int) -> bool:
         buffers = self._record.buffers
@@ -125,13 +151,13 @@ class _Writer:
             if not self._reads[i] and (only_allocates(step.op) or only_fills(step.op)):
                 value = step.result.value
                 later = first_use.get(value, step.segment)
-                if value not in self._escaped and record.eras[later] == record.eras[step.segment]:
+                is_same_era = record.settings[later].era == record.settings[step.segment].era
+                if value not in self._escaped and is_same_era:
                     self._segments[i] = later
 
     def _find_repeats(self) -> dict[int, int]:
         """Each launch that repeats an earlier one, on inputs that nothing changes, and that one."""
-        record = self._record
-        changing = record.exposed | self._written
+        record, changing = self._record, self._changing
         kept = {record.buffers[value] for value in record.kept}
         constant = {v: v for v, buffer in enumerate(record.buffers) if buffer not in self._maker}
         seen, repeats = dict[Any, int](), {}
@@ -140,11 +166,13 @@ class _Writer:
             touched = {record.buffers[value] for value in (*reads, *made)}
             if not reads or touched & changing or only_allocates(step.op) or not constant.keys() >= {*reads}:
                 continue
+            if free_places(step):
+                continue
             is_launch = not self._is_view(i)
             if is_launch and (not kept.isdisjoint(made) or any(record.buffers[v] != v for v in made)):
                 continue
             call = renumbered((step.args, step.kwargs), constant.__getitem__)
-            first = seen.setdefault((step.op, call, len(made), record.eras[step.segment]), i)
+            first = seen.setdefault((step.op, call, len(made), record.settings[step.segment].epoch), i)
             constant.update(zip(made, self._makes[first], strict=True))
             if first != i and is_launch:
                 repeats[i] = first
@@ -169,11 +197,11 @@ class _Writer:
         def position(value: int) -> int:
             return local[self._same.get(value, value)]
 
-        constants = (v for v in inputs if v in record.weights and record.buffers[v] not in self._written)
+        constants = (v for v in inputs if v in record.weights and record.buffers[v] not in self._changing)
         held = {local[value]: record.weights[value] for value in constants}
         segment = Segment(
             tuple(renumbered(record.steps[i]._replace(segment=0), position) for i in steps),
-            tuple(record.values[value] for value in local),
+            tuple(record.values[value]._replace(offset=None) for value in local),
             frozenset(at for at, i in enumerate(steps) if self._is_view(i)),
             len(inputs),
             tuple(map(position, outputs)),
@@ -183,7 +211,8 @@ class _Writer:
         )
         origins = [record.origins[i] for i in steps]
         repeats = [record.origins[i] for i in members if i in self._repeats]
-        return Part(segment, inputs, outputs, origins, self._results(steps, outputs), repeats)
+        numbers = [(i, place) for i in steps for place in free_places(record.steps[i])]
+        return Part(segment, inputs, numbers, outputs, origins, self._results(steps, outputs), repeats)
 
     def _first_read_in(self, steps: Sequence[int]) -> Callable[[int], int]:
         """Orders inputs by their use, which is the same in every layer."""
@@ -214,14 +243,12 @@ class _Writer:
         return [*(value for value in outputs if buffers[value] not in blank), *dict.fromkeys(outside)]
 
 
+def _written_by(step: Step) -> list[int]:
+    args, kwargs = decoded((step.args, step.kwargs), Ref)
+    written = written_arguments(step.op, args, dict(kwargs))
+    return [ref.value for each in written for ref in (each if isinstance(each, list) else [each]) if ref]
+
+
 def _is_contiguous(value: Value) -> bool:
-    dtype, shape, stride = value
+    dtype, shape, stride, _ = value
     return torch.empty_strided(shape, stride, dtype=dtype, device="meta").is_contiguous()
-
-
-def renumbered(template: Any, number: Callable[[int], int]) -> Any:
-    if isinstance(template, Ref):
-        return Ref(number(template.value))
-    if isinstance(template, tuple):
-        return tuple.__new__(type(template), (renumbered(item, number) for item in template))
-    return template

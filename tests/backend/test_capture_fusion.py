@@ -30,9 +30,9 @@ def norm(x):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * WEIGHT
 
 
-def kernel(*tensors, crossing=Crossing.KERNEL):
+def kernel(*tensors, crossing=Crossing.KERNEL, is_sealed=True):
     """Stands for a launch that bypasses torch."""
-    with fence("a kernel", crossing, tensors):
+    with fence("a kernel", crossing, tensors, is_sealed):
         tensors[0].add_(1) if tensors else None
 
 
@@ -230,8 +230,13 @@ def test_work_that_every_layer_repeats_is_done_once():
 
 @pytest.mark.parametrize(
     "between",
-    [lambda x: kernel(crossing=Crossing.STREAM), lambda x: kernel(x[:0]), lambda x: x.mul_(1)],
-    ids=["a stream switch", "a kernel that may write", "a write"],
+    [
+        lambda x: kernel(crossing=Crossing.STREAM),
+        lambda x: kernel(x[:0]),
+        lambda x: kernel(is_sealed=False),
+        lambda x: x.mul_(1),
+    ],
+    ids=["a stream switch", "a kernel that may write", "a kernel that may write anywhere", "a write"],
 )
 def test_repeated_work_stays_if_its_input_may_change(between):
     assert Fused(repeating(between)).fused("repeated_work") == 0

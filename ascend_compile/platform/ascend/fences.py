@@ -1,6 +1,7 @@
 """What a rehearsal needs of Ascend: the capture's branches, and a view of the calls that order launches."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +25,35 @@ def as_if_capturing(original: Method) -> Method:
 )
 def fenced_task(original: Method) -> Method:
     def register_task(graph: Any, operation: Method, kwargs: dict[str, Any], provider: Any) -> None:
-        with fence("a task group", Crossing.OP, kwargs):
+        with fence("a task group", Crossing.OP, kwargs, is_sealed=True):
             original(graph, operation, kwargs, provider)
 
     return register_task
+
+
+@patch(
+    "torch.distributed:Work.wait", "Work that is meant to overlap a collective must be launched before this."
+)
+def fenced_wait(original: Method) -> Method:
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        with fence("Work.wait", Crossing.WAIT, is_sealed=True):
+            return original(*args, **kwargs)
+
+    return wait
+
+
+@functools.cache
+def makes_pointers(kernel: Method) -> bool:
+    """Whether a Triton function, or one that it calls, turns numbers into addresses."""
+    pending, seen = [kernel], set()
+    while pending:
+        seen.add(function := pending.pop())
+        names = function.__code__.co_names
+        if "pointer_type" in names:
+            return True
+        called = (inspect.getattr_static(function.__globals__.get(name), "fn", None) for name in names)
+        pending += [each for each in called if inspect.isfunction(each) and each not in seen]
+    return False
 
 
 def _fenced(original: Method) -> Method:
@@ -40,7 +66,6 @@ def _fenced(original: Method) -> Method:
 
 
 _ORDERING = (
-    "_C._npu_setStream",
     "npu.Event.record",
     "npu.Event.wait",
     "npu.ExternalEvent.record",
@@ -48,8 +73,11 @@ _ORDERING = (
     "npu.ExternalEvent.reset",
     "npu.graph_task_group_begin",
     "npu.graph_task_group_end",
+    "_C._npu_set_stream_res_limit",
+    "_C._npu_reset_stream_res_limit",
 )
 PATCHES = (
     fenced_task,
+    fenced_wait,
     *(patch(f"torch_npu:{name}", "No launch may move across this call.")(_fenced) for name in _ORDERING),
 )
