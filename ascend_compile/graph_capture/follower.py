@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from ascend_compile.graph_capture.observer import active_observer, device_key, tensors_in
+from ascend_compile.graph_capture.pointers import is_sealed_launch
 from ascend_compile.graph_capture.record import Exact, Ref, Value
 from ascend_compile.ops.effects import CallArgs, CallKwargs
 
@@ -89,7 +90,7 @@ class Follower(TorchDispatchMode, ABC):
         if devices == {"cpu"} != {self._device_type}:  # arithmetic on metadata, which no graph holds
             return op(*args, **kwargs)
         if treatment is not Treatment.STEP or types or devices != {self._device_type}:
-            is_sealed = treatment is not Treatment.FENCE and not types
+            is_sealed = not types and (treatment is not Treatment.FENCE or is_sealed_launch(op, kwargs))
             self.cross(str(getattr(op, "overloadpacket", op)), Crossing.OP, tensors, is_sealed)
             return op(*args, **kwargs)
         self._follow_the_stream()
@@ -103,6 +104,9 @@ class Follower(TorchDispatchMode, ABC):
 
     def note_storage_read(self, tensor: Tensor) -> None:
         """Python is about to take this tensor's storage."""
+
+    def note_watched_call(self) -> None:
+        """The next fence is one that only `watched` sees."""
 
     @abstractmethod
     def _watching(self) -> contextlib.AbstractContextManager[None]: ...
@@ -231,9 +235,14 @@ def _watch(frame: FrameType, event: str, function: Any) -> None:
     if event != "c_call":
         return
     name, kind = function.__name__, type(function.__self__)
-    if name == "untyped_storage":
-        if isinstance(follower := _get_current_dispatch_mode(), Follower):
-            follower.note_storage_read(function.__self__)
-    elif issubclass(kind, _WATCHED) and not name.startswith("_") and name not in _QUESTIONS:
+    is_fence = issubclass(kind, _WATCHED) and not name.startswith("_") and name not in _QUESTIONS
+    if not (is_fence or name == "untyped_storage") or not isinstance(
+        follower := _get_current_dispatch_mode(), Follower
+    ):
+        return
+    if is_fence:
+        follower.note_watched_call()
         with fence(name, Crossing.STORAGE if issubclass(kind, torch.UntypedStorage) else Crossing.STREAM):
             pass
+    else:
+        follower.note_storage_read(function.__self__)

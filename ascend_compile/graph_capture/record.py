@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from ascend_compile.ops.effects import only_allocates
+from ascend_compile.ops.effects import only_allocates, written_arguments
 
 
 class Ref(NamedTuple):
@@ -127,7 +127,7 @@ class Record:
     settings: list[Setting] = field(default_factory=list)
     """One for each segment."""
     needs_watching: bool = False
-    """Whether it orders streams, or makes another call that only `watched` may see."""
+    """Whether it uses several streams, or makes a call that only `watched` sees."""
     fences: list[Fence] = field(default_factory=list)
 
     def hides_work(self) -> bool:
@@ -182,6 +182,12 @@ def decoded(template: Any, tensor: Callable[[int], Any], other: Callable[[Any], 
     return template.number if isinstance(template, Exact) else other(template)
 
 
+def written_by(step: Step) -> list[int]:
+    args, kwargs = decoded((step.args, step.kwargs), Ref)
+    written = written_arguments(step.op, args, dict(kwargs))
+    return [ref.value for each in written for ref in (each if isinstance(each, list) else [each]) if ref]
+
+
 def by_place(args: Sequence[Any], kwargs: Any) -> dict[int | str, Any]:
     """A call's arguments, by position and then by name."""
     return {**dict(enumerate(args)), **dict(kwargs)}
@@ -196,12 +202,11 @@ def specialised(template: Any, tokens: Any) -> Any:
     done: dict[int, Any] = {}  # layers share their layouts
 
     def visit(item: Any) -> Any:
-        if type(item) is Scaled:
-            return item.at(tokens)
-        if type(item) is Ref or not isinstance(item, tuple):
+        kind = type(item)
+        if kind is not Scaled and (kind is Ref or not isinstance(item, tuple)):
             return item
         if id(item) not in done:
-            done[id(item)] = tuple.__new__(type(item), map(visit, item))
+            done[id(item)] = item.at(tokens) if kind is Scaled else tuple.__new__(kind, map(visit, item))
         return done[id(item)]
 
     return visit(template)

@@ -48,6 +48,9 @@ class Rehearsal(Follower):
     def note_storage_read(self, tensor: Tensor) -> None:
         self._note_unnamed(self._storage(tensor))
 
+    def note_watched_call(self) -> None:
+        self.record.needs_watching = True
+
     def _watching(self) -> contextlib.AbstractContextManager[None]:
         return watched()
 
@@ -61,7 +64,7 @@ class Rehearsal(Follower):
         self._exposed.update(storages)
         self._era_ends |= crossing in _NEW_ERA
         self._epoch_ends |= crossing in _NEW_ERA or not is_sealed
-        record.needs_watching |= crossing in (Crossing.STREAM, Crossing.SWITCH, Crossing.STORAGE)
+        record.needs_watching |= crossing is Crossing.SWITCH
         if crossing is Crossing.STREAM:
             self._ordering.note_call()
         self._ordering.note_use(self._stream, storages, ())

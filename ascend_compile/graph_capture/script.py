@@ -16,18 +16,17 @@ from torch.nn import Parameter
 from ascend_compile.graph_capture.record import (
     Origin,
     Record,
-    Ref,
     Scaled,
     Step,
     Value,
-    decoded,
     free_places,
     leaves,
     refs_in,
     renumbered,
     specialised,
+    written_by,
 )
-from ascend_compile.ops.effects import only_allocates, only_fills, written_arguments
+from ascend_compile.ops.effects import only_allocates, only_fills
 
 
 class Segment(NamedTuple):
@@ -92,7 +91,7 @@ class _Writer:
     def __init__(self, record: Record, moves_buffers: bool, shares_work: bool) -> None:
         self._record, steps = record, record.steps
         self._reads = [list(refs_in((step.args, step.kwargs))) for step in steps]
-        self._writes = [_written_by(step) for step in steps]
+        self._writes = [written_by(step) for step in steps]
         self._makes = [
             [value for value in refs_in(step.result) if value not in reads]
             for step, reads in zip(steps, self._reads, strict=True)
@@ -241,12 +240,6 @@ class _Writer:
         blank -= {buffers[value] for value in written}
         outside = [value for value in written if buffers[value] not in made]
         return [*(value for value in outputs if buffers[value] not in blank), *dict.fromkeys(outside)]
-
-
-def _written_by(step: Step) -> list[int]:
-    args, kwargs = decoded((step.args, step.kwargs), Ref)
-    written = written_arguments(step.op, args, dict(kwargs))
-    return [ref.value for each in written for ref in (each if isinstance(each, list) else [each]) if ref]
 
 
 def _is_contiguous(value: Value) -> bool:

@@ -20,6 +20,7 @@ from ascend_compile.graph_capture.record import (
     renumbered,
     span,
     specialised,
+    written_by,
 )
 
 logger = logging.getLogger(__name__)
@@ -79,8 +80,10 @@ def _holds(call: _Call) -> bool:
     if len(results) != len(wanted):
         return False
     buffers = {storage_id(tensor): call.buffers[value] for value, tensor in tensors.items()}
-    given = {*buffers.values()}
+    given, written = {*buffers.values()}, written_by(step)
     for value, result in zip(wanted, results, strict=True):
+        if value in written:  # the op gives it back, although a vendor's rule may make a new one
+            continue
         want, buffer = call.values[value], call.buffers[value]
         if buffers.get(storage_id(result)) != (buffer if buffer in given else None):
             return False

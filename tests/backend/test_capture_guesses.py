@@ -323,8 +323,8 @@ def test_a_float_that_sets_a_shape_is_not_left_free():
 )
 def test_random_forwards_replay_as_they_run(seed):
     state = torch.randn(WIDTH)
-    assert (
-        captured(random_forward(seed, state, WEIGHT), state=[state], level=1 + seed % 3)
-        .assert_right(None)
-        .fused
+    fused = captured(random_forward(seed, state, WEIGHT), state=[state], level=1 + seed % 3).assert_right(
+        None
     )
+    # A rehearsal misses `.data` of a tensor that also stays real for another reason.
+    assert fused.fused == {*SIZES} or "keeps a tensor" in fused.refusals

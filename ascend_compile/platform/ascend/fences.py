@@ -1,7 +1,6 @@
 """What a rehearsal needs of Ascend: the capture's branches, and a view of the calls that order launches."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,20 +39,6 @@ def fenced_wait(original: Method) -> Method:
             return original(*args, **kwargs)
 
     return wait
-
-
-@functools.cache
-def makes_pointers(kernel: Method) -> bool:
-    """Whether a Triton function, or one that it calls, turns numbers into addresses."""
-    pending, seen = [kernel], set()
-    while pending:
-        seen.add(function := pending.pop())
-        names = function.__code__.co_names
-        if "pointer_type" in names:
-            return True
-        called = (inspect.getattr_static(function.__globals__.get(name), "fn", None) for name in names)
-        pending += [each for each in called if inspect.isfunction(each) and each not in seen]
-    return False
 
 
 def _fenced(original: Method) -> Method:

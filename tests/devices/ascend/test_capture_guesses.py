@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ascend_compile.devices.ascend.device import AscendDevice
+from ascend_compile.graph_capture.pointers import makes_pointers
 from ascend_compile.platform.ascend import fences
 from ascend_compile.platform.patching import applied
 from tests.devices.ascend.generating import load_the_vendors_ops
@@ -154,7 +155,24 @@ def test_a_triton_kernel_that_makes_pointers_may_write_anywhere():
         tl.store(tl.load(table).to(tl.pointer_type(tl.float32)), 1.0)
 
     caller = eval("lambda table: helper(table)", {"helper": through_a_table})
-    assert [*map(fences.makes_pointers, (plain.fn, through_a_table.fn, caller))] == [False, True, True]
+    assert [*map(makes_pointers, (plain, through_a_table, caller))] == [False, True, True]
+
+
+def test_the_vendors_shape_rule_for_a_cache_write_spares_the_sizes_between(simulated):
+    def ones(*shape):
+        return torch.ones(shape, dtype=torch.bfloat16).npu()
+
+    gamma, turns, caches = ones(512), ones(24, 1, 1, 64), [ones(1, 128, 1, 64), ones(1, 128, 1, 512)]
+    slots = torch.arange(24).npu()
+
+    def forward(x):
+        kv, turn = x.bfloat16().repeat(1, 18).view(-1, 1, 1, 576), turns[: len(x)]
+        torch.ops.npu.npu_kv_rmsnorm_rope_cache(
+            kv, gamma, turn, turn, slots[: len(x)], *caches, cache_mode="PA"
+        )
+        return x * 2
+
+    assert len(captured(forward, state=caches).assert_right().rehearsed) == 5
 
 
 def test_one_row_fewer_and_a_float_get_one_generated_kernel_for_every_size(simulated):
