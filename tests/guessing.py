@@ -4,7 +4,9 @@ The self-check is off, so that it hides nothing.
 """
 
 import contextlib
+import gc
 import random
+import re
 
 import torch
 import torch.nn.functional as F
@@ -61,6 +63,16 @@ def kernel(action=lambda: None, *tensors, is_sealed=True):
         return action()
 
 
+@contextlib.contextmanager
+def frozen_heap():
+    """Keeps the collector from freeing an earlier test's graph, which would end the capture."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 class Forward:
     def __init__(self, function, x, fencing):
         self.function, self.x, self.fencing, self.tokens, self.runs = function, x, fencing, len(x), 0
@@ -97,6 +109,8 @@ class Captured:
         left = self._capture(sizes, guides)
         if guessed := [n for n, guided in left.items() if guided.is_guess]:
             left = {n: left[n] for n in left.keys() - guessed} | self._capture(guessed, plan(guessed, True))
+        for n, guided in left.items():
+            fuser.refuse("the graphs", (n, n), guided.departure)
         self._capture(left, {})
 
     def _capture(self, sizes, guides):
@@ -105,7 +119,7 @@ class Captured:
             forward = self.forwards[n]
             guided = guides[forward]() if forward in guides else None
             try:
-                with self.pool.capture() as graph:
+                with frozen_heap(), self.pool.capture() as graph:
                     result = forward.run(guided) if guided else forward.function(forward.x)
                 self.graphs[n] = graph, result
             except Exception:
@@ -144,6 +158,13 @@ class Captured:
             self.departures,
         )
         return self
+
+    def assert_right_and_mostly_fused(self):
+        """A rehearsal takes a name that no op gave to be a fence's, if one had that memory."""
+        self.assert_right(None)
+        assert self.fused == self.forwards.keys() or re.search("keeps a|takes a|by a name", self.refusals), (
+            self.refusals
+        )
 
     def _copies(self, result):
         tensors = torch.utils._pytree.tree_leaves([result, *self.state])

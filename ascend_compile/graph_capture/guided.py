@@ -59,6 +59,8 @@ class Lockstep(Follower):
         """The storage of each buffer that no step allocated."""
         self._given: dict[int, str] = {}
         """For each storage that a fence was given, that fence."""
+        self._aliases: set[int] = set()
+        """The tensors that `detach` gave, by their C++ objects."""
         self._unsealed: str | None = None
         """A fence since the last step that may have written to any memory."""
         self.departure: str | None = None
@@ -78,6 +80,7 @@ class Lockstep(Follower):
 
     def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any:
         if not self.departure:
+            self._forget_new_names(tensors)
             call, steps = self._call(op, args, kwargs), self._record.steps
             if self._next == len(steps):
                 self._depart(f"{op} at {model_line()} came after the rehearsal's last op")
@@ -95,6 +98,19 @@ class Lockstep(Follower):
         if self._next - 1 in self._record.cuts:
             self._end_segment()
         return result
+
+    def _another_name(self, tensor: Tensor, alias: Tensor) -> Tensor:
+        if self._ref_of(tensor):
+            self._aliases.add(alias._cdata)
+        return super()._another_name(tensor, alias)
+
+    def _forget_new_names(self, tensors: list[Tensor]) -> None:
+        """No mode sees `.data` of an NPU tensor, so the record has a new value. We do see a stand-in's."""
+        if self._next < len(self._record.steps) and any(x._cdata in self._aliases for x in tensors):
+            step = self._record.steps[self._next]
+            for tensor, value in zip(tensors, refs_in((step.args, step.kwargs)), strict=False):
+                if value >= self._count and tensor._cdata in self._aliases:
+                    self._known.pop(tensor._cdata, None)
 
     def _begin_segment(self) -> None:
         if self._stream != self._record.settings[self._segment].stream:

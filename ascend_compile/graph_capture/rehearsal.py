@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of, watched
-from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
+from ascend_compile.graph_capture.observer import is_copy_onto_itself, storage_id, tensors_in
 from ascend_compile.graph_capture.ordering import Ordering
 from ascend_compile.graph_capture.record import Fence, Origin, Record, Ref, Setting, Step
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates, written_arguments
@@ -116,9 +117,9 @@ class Rehearsal(Follower):
         record = self.record
         record.kept = {ref.value for ref, weak, _ in self._known.values() if not weak.expired()}
         record.exposed = {self._buffers[storage] for storage in self._exposed & self._buffers.keys()}
-        named = {record.buffers[value] for value in record.kept}
-        for storage, (_, value) in self._makers.items():
-            if value not in named and not self._storages[storage].expired():
+        names = Counter(place[0] for _, weak, place in self._known.values() if not weak.expired())
+        for storage in self._makers:
+            if not self._storages[storage].expired() and _tensors_on(storage) > names[storage]:
                 self._note_unnamed(storage)
         for step, value in map(self._makers.__getitem__, self._unnamed):
             record.cuts.add(step)
@@ -145,3 +146,9 @@ class Rehearsal(Follower):
             frame = frame.f_back
         origin = Origin(place, self._inside)
         return self._shared.setdefault(origin, origin)
+
+
+def _tensors_on(storage: int) -> int:
+    """Whether a storage's Python object counts among its users depends on torch's version."""
+    alone = torch.empty(1, device="meta")
+    return 1 + torch._C._storage_Use_Count(storage) - torch._C._storage_Use_Count(storage_id(alone))

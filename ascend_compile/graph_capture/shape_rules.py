@@ -56,7 +56,7 @@ class ShapeRules:
 
 
 def _calls_that_follow_the_batch(record: Record) -> tuple[_Call, ...]:
-    calls = {}
+    calls: dict[_Call, None] = {}
     for step in record.steps:
         if step.result:
             used = [*dict.fromkeys(refs_in((step.args, step.kwargs, step.result)))]

@@ -39,7 +39,8 @@ class StandIns:
 
     def are_in_use(self) -> bool:
         """Whether Python can still reach one, once the run is over."""
-        for generation in self._generations():
+        # The oldest generation may hold a dead graph, and to free one inside a capture ends that capture.
+        for generation in self._generations(2):
             gc.collect(generation)
         return not self._are_all_gone()
 
@@ -52,15 +53,15 @@ class StandIns:
 
     def give_memory_to_all(self) -> None:
         """Only the garbage collector knows of a name that no op gave."""
-        for generation in self._generations():
+        for generation in self._generations(3):
             # Allocating may move objects to an older generation, which is why the young come first.
             tensors = [each for each in gc.get_objects(generation) if type(each) in (Tensor, Parameter)]
             self.give_memory(filter(torch._C._has_storage, tensors))
 
-    def _generations(self) -> Iterator[int]:
-        """The garbage collector's, for as long as a stand-in lives. The last takes most of a second."""
+    def _generations(self, count: int) -> Iterator[int]:
+        """The garbage collector's youngest, for as long as a stand-in lives."""
         self._bases.clear()
-        return (generation for generation in range(3) if not self._are_all_gone())
+        return (generation for generation in range(count) if not self._are_all_gone())
 
     def _are_all_gone(self) -> bool:
         return all(storage.expired() for storage in self._storages.values())

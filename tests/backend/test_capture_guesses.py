@@ -175,6 +175,14 @@ def test_a_tensor_that_python_keeps_under_any_name(name, sizes):
     assert fused.count("rms_norm") and fused.departures.keys() == (set() if sizes == SIZES else {6})
 
 
+def test_a_tensor_that_python_keeps_under_a_name_that_we_see_and_one_that_we_do_not():
+    def forward(x):
+        gate = F.silu(x)
+        return gate * x, gate[1:], NAMES["a subclass"](gate)
+
+    assert not captured(forward).assert_right().departures
+
+
 def test_a_tensor_that_is_read_and_written_through_its_data():
     def forward(x):
         y = x * 2
@@ -319,12 +327,9 @@ def test_a_float_that_sets_a_shape_is_not_left_free():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(20), *(pytest.param(n, marks=pytest.mark.slow) for n in range(20, 200))]
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))]
 )
 def test_random_forwards_replay_as_they_run(seed):
     state = torch.randn(WIDTH)
-    fused = captured(random_forward(seed, state, WEIGHT), state=[state], level=1 + seed % 3).assert_right(
-        None
-    )
-    # A rehearsal misses `.data` of a tensor that also stays real for another reason.
-    assert fused.fused == {*SIZES} or "keeps a tensor" in fused.refusals
+    forward = random_forward(seed, state, WEIGHT)
+    captured(forward, state=[state], level=1 + seed % 3).assert_right_and_mostly_fused()

@@ -14,7 +14,7 @@ from ascend_compile.graph_capture.pointers import makes_pointers
 from ascend_compile.platform.ascend import fences
 from ascend_compile.platform.patching import applied
 from tests.devices.ascend.generating import load_the_vendors_ops
-from tests.guessing import WIDTH, WITH_A_FLOAT, Captured, opaque, random_forward
+from tests.guessing import NAMES, SIZES, WIDTH, WITH_A_FLOAT, Captured, opaque, random_forward
 
 
 def captured(function, *args, **how):
@@ -142,6 +142,30 @@ def test_work_that_overlaps_a_collective_is_launched_before_the_wait(simulated):
     assert all(seen)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_tensor_that_python_keeps_under_any_name(simulated, name):
+    """Unlike on the host, no mode sees `.data` here."""
+
+    def keeping(sizes):
+        def forward(x):
+            gate = F.silu(x)
+            kept = [NAMES[name](gate)] if len(x) in sizes else []
+            return gate * x, kept
+
+        return captured(forward).assert_right()
+
+    assert not keeping(SIZES).departures and keeping([6]).departures.keys() == {6}
+
+
+def test_a_tensor_that_is_read_and_written_through_its_data(simulated):
+    def forward(x):
+        y = x * 2
+        y.data.add_(1)
+        return block(y) + y.data
+
+    assert not captured(forward, (2, 4, 8)).assert_right().departures
+
+
 def test_a_triton_kernel_that_makes_pointers_may_write_anywhere():
     import triton
     import triton.language as tl
@@ -197,4 +221,4 @@ def test_no_rule_takes_a_free_float_for_a_tensor_or_a_constant(simulated):
 )
 def test_random_forwards_replay_as_they_run(simulated, seed):
     state = torch.randn(WIDTH).npu()
-    assert captured(random_forward(seed, state, weight()), state=[state]).assert_right(None).fused
+    captured(random_forward(seed, state, weight()), state=[state]).assert_right_and_mostly_fused()
