@@ -21,11 +21,12 @@ from ascend_compile.fx.nodes import is_model_code
 from ascend_compile.graph_capture.comparison import Comparison
 from ascend_compile.graph_capture.errors import first_line, is_plumbing
 from ascend_compile.graph_capture.follower import Follower
-from ascend_compile.graph_capture.guided import Guided, Lockstep, StandIns, Witness
+from ascend_compile.graph_capture.guided import Guided, Lockstep, Witness
 from ascend_compile.graph_capture.record import Record, specialised
 from ascend_compile.graph_capture.rehearsal import Rehearsal
 from ascend_compile.graph_capture.sampling import Family, families
 from ascend_compile.graph_capture.script import Part, Script, Segment, write_script
+from ascend_compile.graph_capture.stand_ins import StandIns
 from ascend_compile.report import Leftover, Remark
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,6 @@ class _Plans:
     record: Record
     script: Script
     programs: list[Program]
-    stand_ins: StandIns
 
 
 class CaptureFuser:
@@ -159,8 +159,7 @@ class CaptureFuser:
             return None, str(error)
         self._report.segments += len({*programs} - self._counted)
         self._counted.update(programs)
-        stand_ins = StandIns(self._device, {value.dtype for value in record.values}, compiler.device.forbid)
-        return _Plans(record, scripts[-1], programs, stand_ins), None
+        return _Plans(record, scripts[-1], programs), None
 
     def _script(self, record: Record) -> Script:
         rules = self._compiler.rules
@@ -174,7 +173,7 @@ class CaptureFuser:
         if least > 1 and self._compiler.device.generator:
             # One row needs no copy to be contiguous, so a kernel that wins at other sizes may lose there.
             sizes = max(sizes[0], 2), sizes[1]
-        key = part.segment, tokens if least == most else sizes
+        key = part.segment, tokens if least == most or not part.segment.fits_any_batch() else sizes
         if key not in self._programs:
             for (segment, (first, last)), program in self._programs.items():
                 if first <= least == most <= last and specialised(segment, most) == part.segment:
@@ -198,8 +197,7 @@ class CaptureFuser:
         return Guided(
             *(self._device.type, self._treatment, record, plans.script, witness),
             plans=plans.programs,
-            stand_ins=plans.stand_ins,
-            stream=self._compiler.device.current_stream,
+            stand_ins=StandIns(self._device, self._compiler.device.forbid),
         )
 
     def _try(self, plans: _Plans, record: Record, forward: Forward) -> str | None:

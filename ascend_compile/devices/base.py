@@ -41,10 +41,6 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
-    def current_stream(self) -> Any:
-        """Names the stream that launches go to now."""
-        return None
-
     def forbid(self, storage: int, message: str) -> None:
         """Has every use of a storage's memory raise `message`."""
         torch._C._set_storage_data_ptr_access_error_msg(storage, message)

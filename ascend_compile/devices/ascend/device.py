@@ -95,9 +95,6 @@ class AscendDevice(Device):
 
         return AclGraphPool(self.torch_device)
 
-    def current_stream(self) -> Any:
-        return torch.accelerator.current_stream(self.torch_device).stream_id
-
     def forbid(self, storage: int, message: str) -> None:
         import torch_npu
 

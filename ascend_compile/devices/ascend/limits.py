@@ -97,7 +97,7 @@ def presence(name: str, wanted: str) -> Limit:
 
 
 def largest(size: Any, site: Site) -> int | None:
-    return evaluate(size, site.tokens[1]) if site.tokens else static(size)
+    return max(evaluate(size, n) for n in site.tokens) if site.tokens else static(size)
 
 
 def most_rows(args: Args, site: Site) -> int | None:
@@ -106,7 +106,7 @@ def most_rows(args: Args, site: Site) -> int | None:
 
 def fewest_rows(args: Args, site: Site) -> int | None:
     rows = math.prod(args["x"].shape[:-1])
-    return evaluate(rows, site.tokens[0]) if site.tokens else static(rows)
+    return min(evaluate(rows, n) for n in site.tokens) if site.tokens else static(rows)
 
 
 def per_column(columns: Callable[[int], int]) -> Limit:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import SymFloat, Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
@@ -89,6 +89,8 @@ class Group:
                 if isinstance(x, Tensor)
             ]
             require(len({x.device for x in tensors}) == 1, "its tensors are on several devices")
+            inputs = map(val, node.all_input_nodes)
+            require(not any(isinstance(x, SymFloat) for x in inputs), "an operand is a run-time number")
             values = self._values(node)
             self._note_memory(node, writes_a_cache=len(reader.cache_writes) > mark[0])
         except Declined:  # it is simply not row-wise work of this group

@@ -12,6 +12,7 @@ from vllm.triton_utils import HAS_TRITON
 from ascend_compile.devices.ascend.launches import hidden_copies
 from ascend_compile.graph_capture.follower import Crossing, fence
 from ascend_compile.graph_capture.observer import active_observer, unobserved
+from ascend_compile.graph_capture.pointers import makes_pointers
 from ascend_compile.platform.patching import apply, patch
 
 _BYPASSES_TORCH = "The library's launches bypass torch, so a capture would not see what they read."
@@ -21,7 +22,7 @@ _BYPASSES_TORCH = "The library's launches bypass torch, so a capture would not s
 def observed_triton_launch(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        with fence(kernel.fn.__name__, Crossing.KERNEL, (args, kwargs)):
+        with fence(kernel.fn.__name__, Crossing.KERNEL, (args, kwargs), not makes_pointers(kernel.fn)):
             if (observer := active_observer()) and not warmup:
                 observer.note_launch(kernel.fn.__name__, args, kwargs)
             return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
@@ -33,7 +34,7 @@ def observed_triton_launch(original: Callable[..., Any]) -> Callable[..., Any]:
 def observed_fla_launch(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def launch(*args: Any, **kwargs: Any) -> Any:
-        with fence(original.__name__, Crossing.KERNEL, (args, kwargs)):
+        with fence(original.__name__, Crossing.KERNEL, (args, kwargs), is_sealed=True):
             if observer := active_observer():
                 named = inspect.signature(original).bind(*args, **kwargs).arguments
                 copies = unobserved(lambda: hidden_copies(original.__name__, named))

@@ -146,7 +146,12 @@ class FusedCapture:
 
         def forward(mode: CUDAGraphMode) -> None:
             if mode != CUDAGraphMode.NONE and ours in self._guides:
-                ours.follow(guided := self._guides.pop(ours)(), theirs)
+                guided = self._guides.pop(ours)()
+                try:
+                    ours.follow(guided, theirs)
+                except Exception:
+                    if not guided.departure:  # with one, the graph is captured again
+                        raise
                 self._departures |= {batch: guided} if guided.departure else {}
             elif mode != CUDAGraphMode.NONE or not ours.is_warm:
                 theirs(mode)

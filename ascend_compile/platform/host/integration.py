@@ -14,6 +14,7 @@ from ascend_compile.graph_capture.errors import CaptureError, model_line
 from ascend_compile.graph_capture.follower import Crossing, fence
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import active_observer, unobserved
+from ascend_compile.graph_capture.pointers import makes_pointers
 from ascend_compile.platform.patching import patch
 
 _NO_WAITING = "vLLM's CPU stand-in does nothing, and an NPU refuses to wait during capture."
@@ -96,7 +97,7 @@ def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]
         # Some grid functions write to their argument, which in the interpreter holds the kernel's own.
         sizes = (lambda meta: grid(dict(meta))) if callable(grid) else grid
         launch = functools.partial(original, kernel, grid=sizes, warmup=warmup)
-        with fence(kernel.__name__, Crossing.KERNEL, (args, kwargs)):
+        with fence(kernel.__name__, Crossing.KERNEL, (args, kwargs), not makes_pointers(kernel)):
             if (observer := active_observer()) and not warmup:
                 observer.launch(kernel.__name__, launch, args, kwargs)
             else:
