@@ -29,7 +29,8 @@ PLATFORM_LAYERS = [
     {"session"},
     {"config"},
     {"compat", "patching", "selection"},
-    {"vllm_types", "__init__"},
+    {"probe"},
+    {"vllm_types", "their_source", "__init__"},
 ]
 TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())

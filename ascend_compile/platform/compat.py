@@ -1,39 +1,47 @@
 """All that we know of vLLM's versions. It tests for features where it can, and for ranges elsewhere."""
 
-import ast
 import contextlib
-import importlib.util
-import re
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from ascend_compile.platform.vllm_types import CompilationConfig, ModelRunner, VllmConfig
+from ascend_compile.platform import probe
+from ascend_compile.platform.their_source import Source
+from ascend_compile.platform.vllm_types import CompilationConfig, ModelRunner, Part, VllmConfig
 
 OLDEST = {"ascend": (0, 23), "host": (0, 35)}
 NEWEST = (0, 35)
 RUN_WITH = ("0.23.0", "0.35.0")
 """The releases that the tests start engines on."""
-_SERVING = {"ascend": ("", "config", "graphs", "ascend"), "host": ("", "config", "graphs", "host")}
-"""The folders that serving loads, apart from the Dynamo adapter."""
+_MOST_NAMED = 8
 
 
-def obstacle(platform: str, version: str, package: Path | None = None) -> str | None:
-    """Says why we cannot work with this vLLM, whose source is in `package`."""
+def obstacle(platform: str, version: str, copies: Path | None = None) -> str | None:
+    """Says why we cannot work with this vLLM. A package in the folder `copies` hides the installed one."""
     if (line := _line(version)) and line < OLDEST[platform]:
         return (
             f"vLLM {version} is too old: the {platform} platform needs {_dotted(OLDEST[platform])} or later"
         )
-    missing = list(_missing_imports(_SERVING[platform], package or _installed()))
-    return f"vLLM {version} lacks {', '.join(missing[:3])}" if missing else None
+    source = Source(copies)
+    parts = {Part[platform.upper()], *_runners(platform, line, source)}
+    missing = probe.missing(source, parts)
+    return f"vLLM {version}, as installed, lacks {_listed(missing)}" if missing else None
 
 
-def why_no_dynamo(package: Path | None = None) -> str | None:
+def why_no_dynamo(copies: Path | None = None) -> str | None:
     """Says what this vLLM lacks of its torch.compile path. Graphs and their guards work without it."""
-    missing = next(_missing_imports(["dynamo"], package or _installed()), None)
-    return missing and f"this vLLM has no {missing}, so nothing can be compiled"
+    missing = probe.missing(Source(copies), {Part.DYNAMO}, Part.DYNAMO)
+    return f"this vLLM has no {_listed(missing)}, so nothing can be compiled" if missing else None
+
+
+def why_without(part: Part, platform: str | None, copies: Path | None = None) -> str | None:
+    """Says what this vLLM lacks for fusion at capture, or for the check of whole steps."""
+    parts = {part, Part.SECOND_RUNNER, Part.ASCEND if platform == "ascend" else Part.HOST}
+    missing = probe.missing(Source(copies), parts, part)
+    return f"this vLLM has no {_listed(missing)}" if missing else None
 
 
 def caution(version: str) -> str | None:
@@ -78,14 +86,20 @@ def capture_sizes(config: CompilationConfig) -> tuple[list[int], list[int]]:
     )
 
 
-def set_capture_sizes(config: CompilationConfig, mixed: list[int], decode: list[int], length: int) -> None:
-    if has_decode_sizes(config):
-        config.prefill_cudagraph_capture_token_sizes = mixed
-        config.decode_cudagraph_capture_request_sizes = decode
-        config.max_prefill_cudagraph_capture_tokens = max(mixed, default=0)
-        config.max_decode_cudagraph_capture_requests = max(decode, default=0)
-    config.cudagraph_capture_sizes = sorted({*mixed, *(requests * length for requests in decode)})
-    config.max_cudagraph_capture_size = max(config.cudagraph_capture_sizes, default=0)
+def set_capture_sizes(vllm_config: VllmConfig, mixed: list[int], decode: list[int]) -> None:
+    config = vllm_config.compilation_config
+    if not has_decode_sizes(config):
+        config.cudagraph_capture_sizes, config.max_cudagraph_capture_size = mixed, max(mixed, default=0)
+        # This vLLM refuses a size to compile for if it would pad that size.
+        sizes = config.compile_sizes or []
+        config.compile_sizes = [n for n in sizes if n in mixed or n > config.max_cudagraph_capture_size]
+        return
+    config.prefill_cudagraph_capture_token_sizes = mixed
+    config.decode_cudagraph_capture_request_sizes = decode
+    config.max_prefill_cudagraph_capture_tokens = config.max_decode_cudagraph_capture_requests = None
+    # vLLM derives the list of all sizes, a drafter's included, and refuses a list that it would not derive.
+    lengths = vllm_config.get_decode_cudagraph_query_lens(query_length(vllm_config))
+    vllm_config._split_cudagraph_capture_sizes(False, lengths)
 
 
 def uses_breakable_graphs(compilation_config: CompilationConfig) -> bool:
@@ -140,26 +154,14 @@ def _dotted(line: tuple[int, ...]) -> str:
     return ".".join(map(str, line))
 
 
-def _installed() -> Path:
-    spec = importlib.util.find_spec("vllm")
-    assert spec and spec.origin
-    return Path(spec.origin).parent
+def _runners(platform: str, line: tuple[int, ...] | None, source: Source) -> set[Part]:
+    """A vllm-ascend that has the first runner uses it. After 0.23, a variable may ask for the second."""
+    if platform == "host" or not source.has("vllm_ascend.worker.model_runner_v1"):
+        return {Part.SECOND_RUNNER}
+    is_asked = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" and line != (0, 23)
+    return {Part.FIRST_RUNNER, *([Part.SECOND_RUNNER] if is_asked else [])}
 
 
-def _missing_imports(folders: Sequence[str], package: Path) -> Iterator[str]:
-    """The names that these folders' modules import as they load, and that vLLM lacks.
-
-    We read vLLM's source, because a plugin loads before it is safe to import.
-    """
-    modules = (path for folder in folders for path in sorted((Path(__file__).parent / folder).glob("*.py")))
-    for ours in (path for path in modules if path.stem != "inductor"):  # only the host's baseline loads that
-        for node in ast.parse(ours.read_bytes()).body:
-            if not isinstance(node, ast.ImportFrom) or not str(node.module).startswith("vllm."):
-                continue
-            stem = package.joinpath(*str(node.module).split(".")[1:])
-            text = b"".join(
-                path.read_bytes() for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.exists()
-            )
-            for name in (alias.name for alias in node.names):
-                if not (re.search(rf"\b{name}\b|import \*".encode(), text) or (stem / f"{name}.py").exists()):
-                    yield f"{node.module}.{name}"
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -45,8 +45,6 @@ def _apply_patches(platform: str) -> str | None:
 
     patches = [user_settings.keep_pass_switches, metrics.count_steps]
     if platform == "ascend":
-        if missing := hooks.missing():
-            return f"vllm-ascend's platform has no {missing}"
         patches.append(hooks.with_our_compiler)
     if not (reason := patching.incompatibility(patches)):
         patching.apply(patches)

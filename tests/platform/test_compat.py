@@ -1,4 +1,3 @@
-import shutil
 import types
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from ascend_compile.platform import compat, patching
 from ascend_compile.upstream.files import read_plugin
 from ascend_compile.upstream.releases import find_releases
 from ascend_compile.upstream.steps import Reading
+from tests.probing import folder_of
 
 
 @pytest.mark.parametrize(
@@ -44,23 +44,6 @@ def test_an_old_one_is_told_what_it_needs():
     )
 
 
-def test_a_missing_name_is_found_without_importing_it(tmp_path):
-    package = shutil.copytree(
-        compat._installed(), tmp_path / "vllm", copy_function=lambda a, b: Path(b).symlink_to(a)
-    )
-    (package / "model_executor/model_loader/utils.py").unlink()  # which only `dump` needs
-    assert compat.obstacle("ascend", "0.36.0", package) is None
-    assert compat.why_no_dynamo(package) is None
-    (package / "compilation/compiler_interface.py").unlink()
-    assert "no vllm.compilation.compiler_interface.CompilerInterface" in compat.why_no_dynamo(package)
-    assert compat.obstacle("ascend", "0.36.0", package) is None
-    (package / "compilation/counter.py").unlink()
-    assert (
-        compat.obstacle("ascend", "0.36.0", package)
-        == "vLLM 0.36.0 lacks vllm.compilation.counter.compilation_counter"
-    )
-
-
 def passing_on(target):
     return patching.patch(target, "")(lambda original: lambda *args: original(*args))
 
@@ -92,7 +75,7 @@ def test_the_checker_finds_nothing_broken_in_us(version):
     release = (
         find_releases(version, version)[0]
         if version != compat.RUN_WITH[-1]
-        else find_releases(*[str(compat._installed())] * 2)[0]
+        else find_releases(*[str(folder_of("vllm"))] * 2)[0]
     )
     assert release.label == version
     uses = Reading(read_plugin(Path(ascend_compile.__file__).parent), release).uses

@@ -3,8 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from vllm.config import CompilationMode, CUDAGraphMode
-from vllm.platforms import current_platform
+from vllm.config import CompilationMode, CUDAGraphMode, get_current_vllm_config_or_none
 
 from ascend_compile.platform.ascend import collectives
 from ascend_compile.platform.config.user_settings import (
@@ -17,12 +16,6 @@ from ascend_compile.platform.config.user_settings import (
 )
 from ascend_compile.platform.patching import patch
 from ascend_compile.platform.vllm_types import VllmConfig
-
-
-def missing() -> str | None:
-    """Names a hook that we need and that the platform lacks."""
-    needed = "get_static_graph_wrapper_cls", "apply_config_platform_defaults", "check_and_update_config"
-    return next((name for name in needed if not hasattr(type(current_platform), name)), None)
 
 
 @patch(
@@ -58,7 +51,8 @@ def with_our_compiler(base: Any) -> type:
                 _build_static_kernels_at_warm_up(vllm_config)
             super().check_and_update_config(vllm_config)
             # vllm-ascend turns compilation off with the graphs. Ours is worth having without them.
-            if mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager:
+            compiles = mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager
+            if compiles and not _is_a_helpers(vllm_config):
                 if find_spec("vllm_ascend.compilation.compiler_interface"):
                     config.mode = mode
                 elif config.mode != mode:
@@ -75,6 +69,15 @@ def with_our_compiler(base: Any) -> type:
 
     Platform.__name__ = Platform.__qualname__ = base.__name__
     return Platform
+
+
+def _is_a_helpers(vllm_config: VllmConfig) -> bool:
+    """Whether a worker is making this config for a module of its own, such as the n-gram drafter.
+
+    Such a config has no session, so our compiler could not serve it.
+    """
+    engine = get_current_vllm_config_or_none()
+    return engine is not None and user_settings(engine) is not user_settings(vllm_config)
 
 
 def _build_static_kernels_at_warm_up(vllm_config: VllmConfig) -> None:

@@ -46,7 +46,7 @@ def fit_capture_sizes(
     for message in (*result.reasons, *result.warnings):
         logger.warning("Capture sizes: %s", message)
     if result.reasons:
-        compat.set_capture_sizes(config, result.mixed, result.decode, length)
+        compat.set_capture_sizes(vllm_config, result.mixed, result.decode)
         request.reasons |= {name: "; ".join(result.reasons) for name in request.config if "_capture_" in name}
         if per_mixed and not result.mixed:
             config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY if result.decode else CUDAGraphMode.NONE

@@ -91,7 +91,8 @@ def use_our_compiler(vllm_config: VllmConfig) -> None:
     if request.config["backend"]:
         config.inductor_compile_config.pop("ascend_compile", None)  # Inductor rejects unknown keys
         return
-    if vllm_config.optimization_level and (reason := compat.why_no_dynamo()):
+    compiles = vllm_config.optimization_level if config.mode is None else config.mode
+    if compiles and (reason := compat.why_no_dynamo()):
         request.reasons["mode"], config.mode = reason, CompilationMode.NONE
     config.backend = COMPILER  # part of vLLM's own cache key
     if config.mode in (CompilationMode.STOCK_TORCH_COMPILE, CompilationMode.DYNAMO_TRACE_ONCE):

@@ -17,7 +17,7 @@ from ascend_compile.platform.graphs.inputs import named_arguments
 from ascend_compile.platform.graphs.piecewise import PiecewiseGraphs
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import ForwardContext
+from ascend_compile.platform.vllm_types import BreakableWrapper, ForwardContext
 
 
 class Breaks(BreakableCUDAGraphCapture):
@@ -62,7 +62,7 @@ def weak_ref(session: Session, original: Any) -> Callable[[Any], Any]:
 class BreakableGraphs(PiecewiseGraphs):
     """Takes the place of vLLM's wrapper, which compares addresses only when logging at DEBUG."""
 
-    def __init__(self, theirs: Any) -> None:
+    def __init__(self, theirs: BreakableWrapper) -> None:
         super().__init__(theirs.runnable, theirs.vllm_config, CUDAGraphMode.PIECEWISE)
         self._name, self._is_last, self._key_fn = "breakable graph", True, theirs.key_fn
         self._compares = False  # the step's checker does, since it can restore the caches
@@ -99,5 +99,5 @@ class BreakableGraphs(PiecewiseGraphs):
 
 
 @patch(":breakable_cg_runner", "The graph manager names vLLM's own wrapper class.")
-def our_breakable_graphs(theirs: Any) -> BreakableGraphs:
+def our_breakable_graphs(theirs: BreakableWrapper) -> BreakableGraphs:
     return BreakableGraphs(theirs)

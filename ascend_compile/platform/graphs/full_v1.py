@@ -11,6 +11,7 @@ from ascend_compile.platform.graphs.full import moved_in_mid_step, observed_capt
 from ascend_compile.platform.graphs.inputs import named_arguments
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.session import GraphSize, session_of
+from ascend_compile.platform.vllm_types import GraphWrapper
 
 observed_npu_capture = patch("torch:npu.graph", "The wrapper names this function.")(observed_capture.replace)
 
@@ -20,7 +21,7 @@ observed_npu_capture = patch("torch:npu.graph", "The wrapper names this function
     "The first model runner names this class for FULL graphs.",
 )
 def checked_call(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(wrapper: GraphWrapper, *args: Any, **kwargs: Any) -> Any:
         context, session = get_forward_context(), session_of(wrapper.vllm_config)
         batch = context.batch_descriptor
         if not context.cudagraph_runtime_mode == wrapper.runtime_mode == CUDAGraphMode.FULL:

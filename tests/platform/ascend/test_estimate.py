@@ -61,6 +61,14 @@ def test_one_layer_of_each_kind_gives_what_all_layers_do(tmp_path, name, config,
     assert short.step_us == pytest.approx(whole.step_us, rel=1e-3)
 
 
+def test_three_draft_tokens_are_counted(tmp_path):
+    model = write_model("deepseek-v3", tmp_path / "model", num_nextn_predict_layers=1)
+    step, facts = count(
+        tmp_path, model, '--speculative-config={"method": "mtp", "num_speculative_tokens": 3}'
+    )
+    assert facts["tokens_per_request"] == 4 and step.launches > 0
+
+
 @slow
 def test_one_process_counts_what_the_first_of_two_real_ranks_captures(tmp_path):
     model = write_model("qwen3-moe", tmp_path / "model")

@@ -5,22 +5,27 @@ import json
 import multiprocessing
 import os
 import subprocess
+import sys
 
 import pytest
 import torch
 
 from ascend_compile.graph_capture.errors import CaptureError
+from ascend_compile.platform import compat
+from ascend_compile.platform.vllm_types import Part
 from tests.compiling import Outcome
 from tests.engines import (
     FAULT,
     PROMPTS,
     plant_op,
     replaced,
+    report_in,
     runner_of,
     settings_in,
     warnings_logged,
     worker_of,
 )
+from tests.probing import not_in_the_engine, renamed
 from tools.forked import Forked, ForkedError, run_forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
@@ -28,6 +33,14 @@ from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.null_npu.traffic import serve_traffic
 from tools.served import serve
+
+_CHECKED_ENGINE = """
+import pathlib, sys
+from tools.host import generate
+from tools.null_npu.engine import start
+
+generate(start(pathlib.Path(sys.argv[1]), "qwen3", {"num_hidden_layers": 1}, {"check": True}), [[1, 2, 3]], 2)
+"""
 
 
 def start_with_planted_op(folder):
@@ -203,6 +216,55 @@ def test_if_we_cannot_attach_the_log_says_why_and_vllm_serves(tmp_path):
         finished.result == 2
         and finished.output.count("cannot attach, so vLLM runs without it: vLLM 0.22.1 is too old") == 1
     )
+
+
+@pytest.mark.slow
+def test_vllm_serve_starts_without_us_when_a_method_that_we_patch_is_renamed(tmp_path):
+    copies = renamed(tmp_path / "packages", ["run_fullgraph"], "vllm", "vllm_ascend")
+    env = {"NULL_NPU_LOG": str(tmp_path), "PYTHONPATH": f"{copies}:{os.environ['PYTHONPATH']}"}
+    model = write_model("qwen3", tmp_path / "model", num_hidden_layers=1)
+    with serve(
+        ["vllm", "serve", model, "-O3", *SERVER_FLAGS, "--max-model-len=256"], tmp_path, env
+    ) as server:
+        assert len(server.complete([1, 2, 3], max_tokens=4, ignore_eos=True)[0]["token_ids"]) == 4
+        (warning,) = [line for line in server.output.splitlines() if "ascend_compile cannot attach" in line]
+        assert "CudaGraphManager.run_fullgraph" in warning and "ascend_compile on" not in server.output
+    assert LaunchLog.read(tmp_path).full_graphs()
+
+
+def serve_with_renamed_copies(folder):
+    command = [sys.executable, "-c", _CHECKED_ENGINE, folder]
+    env = {**os.environ, "PYTHONPATH": f"{folder / 'packages'}:{os.environ['PYTHONPATH']}"}
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_a_name_that_only_fusion_or_the_check_needs_costs_only_that(tmp_path):
+    renamed(tmp_path / "packages", ["_warmup_for_capture", "run_pw_graph"], "vllm", "vllm_ascend")
+    output, settings = serve_with_renamed_copies(tmp_path), settings_in(report_in(tmp_path))
+    assert report_in(tmp_path)["pieces"] and "became False: this vLLM has no" in output
+    assert "_warmup_for_capture" in settings["capture_fusion"][2] and "run_pw_graph" in settings["check"][2]
+
+
+def test_the_probe_finds_nothing_missing_and_each_name_of_vllm_ascends_that_goes(tmp_path):
+    assert compat.obstacle("ascend", "0.35.0") is compat.why_without(Part.FUSION, "ascend") is None
+    names = ["_acl_graph_wrappers", "enable_sp", "enable_fused_mc2"]
+    copies = renamed(tmp_path, [*names, "register_task"], "vllm_ascend")
+    assert [name for name in names if name not in compat.obstacle("ascend", "0.35.0", copies)] == []
+    assert "UpdatableGraph.register_task" in compat.why_without(Part.FUSION, "ascend", copies)
+
+
+def test_the_probe_sees_what_torch_npu_lacks(monkeypatch):
+    import torch_npu
+
+    monkeypatch.delattr(torch_npu._C, "_weak_ref_tensor")
+    monkeypatch.delattr(torch_npu.npu, "graph_task_group_end")
+    assert compat.obstacle("ascend", "0.35.0").endswith("lacks torch_npu._C._weak_ref_tensor")
+    assert "graph_task_group_end" in compat.why_without(Part.FUSION, "ascend")
+
+
+def test_the_protocols_describe_the_live_objects(llm):
+    assert not_in_the_engine(llm, Part.ASCEND) == []
 
 
 def test_off_leaves_vllm_ascend_as_it_is(tmp_path):

@@ -84,6 +84,23 @@ def test_two_drafts_on_four_ranks(args, qwen3, sequence_parallel, smallest):
     assert (decode[0], decode[-1]) == (smallest, 24) and all(size % smallest == 0 for size in decode)
 
 
+@pytest.mark.parametrize("drafts", [1, 2, 3, 7])
+@pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL", "PIECEWISE"])
+def test_vllm_takes_our_sizes_again_when_it_configures_a_drafter(args, qwen3, drafts, mode):
+    from vllm.config.utils import replace
+
+    from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
+
+    drafter = {"method": "draft_model", "model": str(qwen3), "num_speculative_tokens": drafts}
+    given = {"speculative_config": drafter, "compilation_config": {"cudagraph_mode": mode}, "max_num_seqs": 8}
+    config = args(str(qwen3), skip_tokenizer_init=True, **given).create_engine_config()
+    before = config.compilation_config.cudagraph_capture_sizes
+    fit_capture_sizes(config, 3, 1, 4, 1)
+    sizes = config.compilation_config.cudagraph_capture_sizes
+    assert sizes != before and set(config.get_draft_decode_cudagraph_request_sizes()) <= set(sizes)
+    assert replace(config).compilation_config.cudagraph_capture_sizes == sizes
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -96,12 +113,17 @@ def test_what_the_host_cannot_do_is_refused_at_start(args, qwen3, flags, named):
         args(str(qwen3), skip_tokenizer_init=True, **flags).create_engine_config()
 
 
-def test_without_vllms_torch_compile_code_the_engine_is_configured_with_graphs_alone(args, qwen3):
+@pytest.mark.parametrize(("level", "given"), [(3, {}), (0, {"mode": 3, "cudagraph_mode": "FULL"})])
+def test_without_vllms_torch_compile_code_the_engine_is_configured_with_graphs_alone(
+    args, qwen3, level, given
+):
     from ascend_compile.platform import compat
     from ascend_compile.platform.config.user_settings import user_settings
 
     with replaced(compat, "why_no_dynamo", lambda: "it has gone"):
-        config = args(str(qwen3), skip_tokenizer_init=True, optimization_level=3).create_engine_config()
+        config = args(
+            str(qwen3), skip_tokenizer_init=True, optimization_level=level, compilation_config=given
+        ).create_engine_config()
     assert (config.compilation_config.mode, user_settings(config).reasons["mode"]) == (0, "it has gone")
     assert config.compilation_config.cudagraph_mode.has_full_cudagraphs()
 
