@@ -43,6 +43,15 @@ def compare_with_eager(
     rows: int | None = None,
 ) -> None:
     """Compares a replay that has just run with an eager run, in the first `rows` rows if given."""
+    differing, steps = difference_from(eager, graph, replayed, before, rows)
+    if differing:
+        raise differs(name, differing, graph.observer.steps, steps)
+
+
+def difference_from(
+    eager: Callable[[], Any], graph: DeviceGraph, replayed: Any, before: Snapshot, rows: int | None
+) -> tuple[str | None, list[Step]]:
+    """The first tensor in which a replay that has just run differs from an eager run, and that run's ops."""
     after = Snapshot(before.tensors)
     got = [tensor[:rows].clone() if rows else tensor.clone() for tensor in tensors_in(replayed)]
     before.restore()
@@ -50,11 +59,13 @@ def compare_with_eager(
         want = [tensor[:rows] if rows else tensor for tensor in tensors_in(eager())]
     pairs = {f"result {i}": pair for i, pair in enumerate(zip(got, want, strict=True))}
     pairs |= {key: (after.copies[key], tensor) for key, tensor in before.tensors.items()}
-    differing = [key for key, pair in pairs.items() if not _close(*pair)]
+    differing = next((key for key, pair in pairs.items() if not _close(*pair)), None)
     after.restore()
-    if differing:
-        cause = _first_difference(graph.observer.steps, observer.steps)
-        raise CheckFailure(f"{name}: {differing[0]} differs from an eager run. {cause}")
+    return differing, observer.steps
+
+
+def differs(name: str, tensor: str, captured: Sequence[Step], now: Sequence[Step]) -> CheckFailure:
+    return CheckFailure(f"{name}: {tensor} differs from an eager run. {_first_difference(captured, now)}")
 
 
 def check_padding(name: str, output: Any, eager: Callable[[], Any], real: int, padded: int) -> None:

@@ -13,7 +13,7 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.devices.ascend.launches import AclObserver
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import DeviceGraph
-from ascend_compile.platform.ascend import collectives, fences, kernel_libraries
+from ascend_compile.platform.ascend import collectives, fences, kernel_libraries, task_updates
 from ascend_compile.platform.patching import applied
 from ascend_compile.platform.vllm_types import VllmConfig
 
@@ -87,6 +87,9 @@ class AscendIntegration:
 
     def fencing(self) -> contextlib.AbstractContextManager[None]:
         return applied(fences.PATCHES)
+
+    def updating(self, metadata: object) -> contextlib.AbstractContextManager[None]:
+        return task_updates.updating(metadata)
 
     def why_not_rehearse(self) -> str | None:
         from vllm_ascend.ascend_config import get_ascend_config

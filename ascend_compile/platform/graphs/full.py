@@ -48,9 +48,13 @@ def adopt_manager(
             original(manager, create, *args, **kwargs)
 
         with applied([observed_capture], session):
-            if runner and fusion.fuses_at_capture(session, runner):
-                return fusion.FusedCapture(session, runner, manager, create_forward_fn).run(capture_with)
-            return capture_with(create_forward_fn)
+            if not (runner and fusion.fuses_at_capture(session, runner)):
+                return capture_with(create_forward_fn)
+            fused_capture = fusion.FusedCapture(session, runner, manager, create_forward_fn)
+            fused_capture.run(capture_with)
+        if checker:
+            checker.fused |= fused_capture.fused
+        return None
 
     return capture
 

@@ -12,14 +12,17 @@ from vllm.config import CUDAGraphMode
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from ascend_compile.backend.capture_fusion import MakeGuide
+from ascend_compile.backend.capture_fusion import Guide
 from ascend_compile.graph_capture.follower import Crossing, Follower, fence
 from ascend_compile.graph_capture.guided import Guided
+from ascend_compile.platform import compat
 from ascend_compile.platform.config.user_settings import user_settings
+from ascend_compile.platform.graphs.fused_check import FusedGraph, run_unfused
 from ascend_compile.platform.graphs.trial_batch import TrialBatch
 from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Session, first_of_any_replica
-from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, ModelRunner
+from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, ModelRunner, Part
 
 Method = Callable[..., Any]
 
@@ -31,8 +34,10 @@ def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
     is_ours = not user_settings(config).config["backend"]
     if not (options.capture_fusion and is_ours and options.level >= (3 if is_compiled else 1)):
         return False
+    if lacking := compat.why_without(Part.FUSION, active_platform()):
+        user_settings(config).reasons["capture_fusion"] = lacking
+        return False
     obstacles = {
-        "check=true compares each replay with the unfused forward": options.check,
         "VLLM_BATCH_INVARIANT needs captured and uncaptured steps to round alike": (
             session.integration.device.batch_invariant
         ),
@@ -83,18 +88,20 @@ class _Forward:
 
     def run(self, follower: Follower, seed: int | None = None) -> None:
         forward = self.create(self.batch)
+        with contextlib.nullcontext() if seed is None else self.trial.filled(self.tokens, seed):
+            self.rehearse(follower, forward)
+
+    def rehearse(self, follower: Follower, forward: Method) -> Any:
         with contextlib.ExitStack() as stack:
-            if seed is not None:
-                stack.enter_context(self.trial.filled(self.tokens, seed))
             get_offloader().sync_prev_onload()  # a capture starts and ends in the same way
             stack.enter_context(self.session.integration.rehearsing())
             stack.callback(get_offloader().join_after_forward)
             if self.batch.cg_mode == CUDAGraphMode.PIECEWISE:
                 self.manager.breakable_cg_runner.is_rehearsing = True
                 stack.callback(setattr, self.manager.breakable_cg_runner, "is_rehearsing", False)
-            self.follow(follower, forward)
+            return self.follow(follower, forward)
 
-    def follow(self, follower: Follower, forward: Method) -> None:
+    def follow(self, follower: Follower, forward: Method) -> Any:
         with self.session.integration.fencing(), applied([fenced_address]):
             if self.batch.cg_mode == CUDAGraphMode.FULL:
                 with follower.following():
@@ -106,6 +113,16 @@ class _Forward:
                 return forward(CUDAGraphMode.PIECEWISE)
             finally:
                 graphs.followers = []
+
+
+@dataclass(frozen=True)
+class Fused:
+    """What `check=true` keeps of a fused capture, to make its launches again outside the graph."""
+
+    graph: FusedGraph
+    rehearse: Callable[[Follower, Method], Any]
+    forward: Method
+    """vLLM's forward, as it was prepared for the capture."""
 
 
 class FusedCapture:
@@ -120,9 +137,13 @@ class FusedCapture:
             *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner else []),
         ]
         self._forwards: dict[BatchDescriptor, _Forward] = {}
-        self._guides: dict[Any, MakeGuide] = {}
+        self._guides: dict[Any, Guide] = {}
         self._departures: dict[BatchDescriptor, Guided] = {}
         self._is_thorough = False
+        self._is_checked = session.options.check and session.capturing_for == "target"
+        self._to_check: dict[BatchDescriptor, FusedGraph] = {}
+        self.fused: dict[BatchDescriptor, Fused] = {}
+        """The graphs that were captured fused, if their replays are to be checked."""
 
     def run(self, capture_with: Callable[[Method], None]) -> None:
         """A size that is unlike its neighbours gets its own rehearsal, and if it leaves that, no fusion."""
@@ -142,7 +163,14 @@ class FusedCapture:
             return self._create(batch)
         if batch not in self._forwards:
             self._plan(batch)
-        ours, theirs = self._forwards[batch], self._create(batch)
+        ours = self._forwards[batch]
+        if self._is_checked and ours in self._guides and batch not in self._to_check:
+            ours.warm_up()
+            guide, device = self._guides[ours], self._session.integration.device.torch_device
+            run = functools.partial(ours.rehearse, forward=self._create(batch))
+            _, steps = run_unfused(guide, run, device.type)
+            self._to_check[batch] = FusedGraph(guide, steps)
+        theirs = self._create(batch)
 
         def forward(mode: CUDAGraphMode) -> None:
             if mode != CUDAGraphMode.NONE and ours in self._guides:
@@ -153,13 +181,15 @@ class FusedCapture:
                     if not guided.departure:  # with one, the graph is captured again
                         raise
                 self._departures |= {batch: guided} if guided.departure else {}
+                if graph := self._to_check.pop(batch, None):
+                    self.fused[batch] = Fused(graph, ours.rehearse, theirs)
             elif mode != CUDAGraphMode.NONE or not ours.is_warm:
                 theirs(mode)
 
         return forward
 
     def _plan(self, first: BatchDescriptor) -> None:
-        def kind(batch: BatchDescriptor) -> Any:
+        def kind(batch: Any) -> Any:
             return dataclasses.replace(batch, num_tokens=0, num_reqs=0)
 
         batches = self._manager._capture_descs[first.cg_mode]
@@ -185,6 +215,7 @@ class FusedCapture:
         for batch in batches:
             del self._forwards[batch]
             self._departures.pop(batch, None)
+            self.fused.pop(batch, None)
             if batch.cg_mode == CUDAGraphMode.PIECEWISE:
                 old += manager.breakable_cg_runner.take_graphs(batch.num_tokens, batch.num_active_loras)
         manager._capture_descs = {mode: [b for b in some if b in batches] for mode, some in every.items()}

@@ -1,6 +1,7 @@
 """`check=true` for a whole step: NaN in the padded rows, stray cache writes, and the replay against eager."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,12 +13,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from ascend_compile.graph_capture import check
+from ascend_compile.graph_capture.follower import Follower
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import tensors_in, unobserved
 from ascend_compile.platform.graphs.breakable import breaking
+from ascend_compile.platform.graphs.fused_check import FusedGraph, Run
+from ascend_compile.platform.graphs.fusion import Fused
 from ascend_compile.platform.graphs.kv_connector import without_layer_hooks
 from ascend_compile.platform.patching import patch
-from ascend_compile.platform.session import Session
+from ascend_compile.platform.session import Session, first_of_any_replica
 from ascend_compile.platform.vllm_types import BatchDescriptor, ModelRunner
 
 Method = Callable[..., Any]
@@ -29,14 +33,17 @@ class StepChecker:
     def __init__(self, session: Session, runner: ModelRunner) -> None:
         self.session, self.runner = session, runner
         self.model_inputs: dict[int, dict[str, Any]] = {}
+        self.fused: dict[BatchDescriptor, Fused] = {}
         self.is_capturing = False
         self._is_padding = torch.zeros(
             self.runner.max_num_tokens, dtype=torch.bool, device=self.runner.device
         )
+        nan = torch.tensor(torch.nan, dtype=runner.vllm_config.model_config.dtype, device=runner.device)
         # Token ids cannot hold NaN, so it goes into their embeddings, inside the graph.
         for module in self.runner.get_model().modules():
             if isinstance(getattr(module, "base_layer", module), VocabParallelEmbedding):
                 module.ascend_compile_is_padding = self._is_padding
+                module.ascend_compile_nan = nan
                 module.register_forward_hook(_poison)
                 break
 
@@ -48,6 +55,7 @@ class StepChecker:
             self.model_inputs[kwargs["positions"].shape[-1]] = kwargs
 
         self.is_capturing = True
+        self.fused.clear()
         try:
             with self.runner.model.register_forward_pre_hook(note, with_kwargs=True):
                 yield
@@ -64,7 +72,13 @@ class StepChecker:
         }
 
     def check_step(
-        self, mode: str, inputs: dict[str, Any], replay: Method, eager: Method, graph: DeviceGraph | None
+        self,
+        mode: str,
+        inputs: dict[str, Any],
+        replay: Method,
+        eager: Method,
+        graph: DeviceGraph | None,
+        fused: tuple[FusedGraph, Run] | None,
     ) -> Any:
         real, padded = self.session.step.batch.num_tokens, inputs["positions"].shape[-1]
         name = f"The {mode} graph for {padded} tokens"
@@ -76,15 +90,21 @@ class StepChecker:
             output = replay()
             self._check_writes(name, before, caches, states, real, padded)
 
-            def from_the_start() -> Any:
+            def from_the_start(run: Method, *args: Any) -> Any:
                 unobserved(before.restore)
                 unobserved(given_before.restore)
                 with without_layer_hooks():
-                    return _plain(eager())
+                    return _plain(run(*args))
 
-            if graph:
-                check.compare_with_eager(name, graph, _plain(output), from_the_start, before, real)
-            check.check_padding(name, _plain(output), from_the_start, real, padded)
+            replayed, unfused = _plain(output), functools.partial(from_the_start, eager)
+            if graph and fused:
+                differing, _ = check.difference_from(unfused, graph, replayed, before, real)
+                if first_of_any_replica(differing):
+                    run = functools.partial(from_the_start, fused[1])
+                    fused[0].check_replay(name, graph, replayed, run, unfused, before, real)
+            elif graph:
+                check.compare_with_eager(name, graph, replayed, unfused, before, real)
+            check.check_padding(name, replayed, unfused, real, padded)
         return output
 
     @contextlib.contextmanager
@@ -140,7 +160,7 @@ class StepChecker:
 
 def _poison(module: Any, args: Any, embeddings: Tensor) -> Tensor:
     is_padding = module.ascend_compile_is_padding[: embeddings.shape[-2], None]
-    return embeddings.masked_fill(is_padding, torch.nan)
+    return torch.where(is_padding, module.ascend_compile_nan, embeddings)
 
 
 def _plain(value: Any) -> Any:
@@ -154,6 +174,7 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
         tokens, runner = batch.num_tokens, checker.runner
         inputs, graph = checker.model_inputs[tokens], runner.cudagraph_manager.graphs[batch].ascend_compile
         across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
+        outputs: list[Any] = []
 
         def eager() -> Any:
             with set_forward_context(
@@ -166,7 +187,18 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
             ):
                 return runner.model(**inputs)
 
-        return checker.check_step("FULL", inputs, lambda: original(batch), eager, graph)
+        def replay() -> Any:
+            outputs.append(original(batch))
+            return outputs[0]
+
+        def as_captured(follower: Follower) -> Any:
+            """vLLM's forward for a capture gives nothing, and leaves its result where a replay does."""
+            with checker.session.integration.updating(checker.session.step.metadata):
+                checker.fused[batch].rehearse(follower, checker.fused[batch].forward)
+            return outputs[0]
+
+        fused = (checker.fused[batch].graph, as_captured) if batch in checker.fused else None
+        return checker.check_step("FULL", inputs, replay, eager, graph, fused)
 
     return run_fullgraph
 
@@ -183,10 +215,26 @@ def check_piecewise_step(checker: StepChecker, original: Method) -> Method:
             with breaking(checker.session, unobserved) if breakable else contextlib.nullcontext():
                 return model(**inputs)
 
+        def as_captured(fused: Fused, follower: Follower) -> Any:
+            context.cudagraph_runtime_mode = CUDAGraphMode.PIECEWISE
+            return fused.rehearse(follower, lambda mode: original(model, inputs))
+
+        size = CUDAGraphMode.PIECEWISE, context.batch_descriptor.num_tokens
+        fused = (
+            (each.graph, functools.partial(as_captured, each))
+            for batch, each in checker.fused.items()
+            if (batch.cg_mode, batch.num_tokens) == size
+            and batch.num_active_loras == context.batch_descriptor.num_active_loras
+        )
         # Compiled pieces compare themselves with an eager run.
         entry = breakable and breakable.entry(context, (), inputs)
         return checker.check_step(
-            "PIECEWISE", inputs, lambda: original(model, inputs), eager, entry and entry.graph
+            "PIECEWISE",
+            inputs,
+            lambda: original(model, inputs),
+            eager,
+            entry and entry.graph,
+            next(fused, None),
         )
 
     return run_pw_graph

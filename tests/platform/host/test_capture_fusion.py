@@ -90,18 +90,13 @@ def _serve(folder, model, engine_args):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("engine_args", "why"),
-    [
-        ({"options": {"capture_fusion": False}}, None),
-        ({"options": {"check": True}}, "check=true"),
-    ],
-)
-def test_it_can_be_off(tmp_path, llama, engine_args, why):
-    run_forked(_serve, tmp_path, llama, {"compilation_config": NO_DYNAMO, **engine_args})
+def test_it_can_be_off(tmp_path, llama):
+    run_forked(
+        _serve, tmp_path, llama, {"compilation_config": NO_DYNAMO, "options": {"capture_fusion": False}}
+    )
     _, effective, reason = settings_in(report_in(tmp_path))["capture_fusion"]
     assert not report_in(tmp_path)["remarks"] and effective is False
-    assert reason is None if why is None else why in reason
+    assert reason is None
 
 
 def test_breakable_graphs_fuse_from_the_first_level(tmp_path, llama):

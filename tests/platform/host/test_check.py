@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from ascend_compile.graph_capture.check import CheckFailure
-from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of
+from ascend_compile.platform.vllm_types import Part
+from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, worker_of
+from tests.probing import not_in_the_engine
 from tools.forked import Forked
 from tools.host import expected_tokens, generate, start
 
@@ -43,6 +45,15 @@ def next_step_is(llm, mode):
 
 def test_a_healthy_engine_has_no_findings(llm, qwen3):
     assert generate(llm, PROMPTS, 5) == expected_tokens(qwen3, PROMPTS, 5)
+
+
+def test_the_checked_graphs_are_the_fused_ones(llm):
+    guard = worker_of(llm).ascend_compile
+    assert set(guard.checker.fused) == set(runner_of(llm).cudagraph_manager.graphs) != set()
+
+
+def test_the_protocols_describe_the_live_objects(llm):
+    assert not_in_the_engine(llm, Part.HOST) == []
 
 
 @pytest.mark.parametrize("mode", MODES)
