@@ -33,8 +33,6 @@ logger = logging.getLogger(__name__)
 
 _BATCHES = 8
 """A near tie between experts can fall the other way after a rounding. A fault shows in every batch."""
-MakeGuide = Callable[[], Guided]
-"""Makes the follower for one size's capture."""
 
 
 class Forward(Protocol):
@@ -61,6 +59,33 @@ class _Plans:
     programs: list[Program]
 
 
+@dataclass(frozen=True)
+class Guide:
+    """Makes the followers of one size's forward. A call gives the one for its capture."""
+
+    fuser: "CaptureFuser"
+    plans: _Plans
+    family: Family
+    position: int
+    tokens: int
+
+    def __call__(self) -> Guided:
+        return self.fuser._guide_capture(self.plans, self.family, self.position, self.tokens)
+
+    @property
+    def script(self) -> Script:
+        return self.plans.script
+
+    def fused(self, witness: Witness | None = None) -> Guided:
+        return self.fuser._guided(self.plans, self._record(), witness)
+
+    def unfused(self, witness: Witness | None = None) -> Lockstep:
+        return Lockstep(self.fuser._device.type, self.fuser._treatment, self._record(), self.script, witness)
+
+    def _record(self) -> Record:
+        return self.family.rehearsed.get(self.position) or self.family.predicted(self.tokens)
+
+
 class CaptureFuser:
     """The capture front end for one model. `agree` spans the ranks that run a forward together."""
 
@@ -76,7 +101,7 @@ class CaptureFuser:
 
     def plan(
         self, what: str, forwards: Sequence[Forward], model: nn.Module, thorough: bool = False
-    ) -> dict[Forward, MakeGuide]:
+    ) -> dict[Forward, Guide]:
         """Plans forwards that differ in size alone, and gives those that may be captured fused.
 
         `what` names their graphs. Only if `thorough` is every size rehearsed.
@@ -94,7 +119,7 @@ class CaptureFuser:
             )
         # The larger families come first, because a size that stands alone can borrow most of their plans.
         found.sort(key=lambda family: -len(family.rehearsed))
-        guides: dict[Forward, MakeGuide] = {}
+        guides: dict[Forward, Guide] = {}
         for family in found if self._ranks_agree(what, [[*each.rehearsed] for each in found]) else ():
             plans, failure = self._compile(family.record, (tokens[-1], tokens[0]))
             if not (failure := self._agree(failure)) and plans:
@@ -110,7 +135,7 @@ class CaptureFuser:
                 self._leftovers[id(model)] = leftovers.leftovers(graphs, family.record.fences)
                 self._report.opaque = [each for some in self._leftovers.values() for each in some]
             for i in *family.rehearsed, *family.between:
-                guides[forwards[i]] = functools.partial(self._guide_capture, plans, family, i, tokens[i])
+                guides[forwards[i]] = Guide(self, plans, family, i, tokens[i])
             for record in family.rehearsed.values():
                 self._prepare_weights(plans, record)
         return guides

@@ -30,7 +30,7 @@ from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.effective import choose_rules, describe_settings
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.vllm_types import BatchDescriptor, VllmConfig
+from ascend_compile.platform.vllm_types import PaddedBatch, VllmConfig
 from ascend_compile.report import CapturedGraph, Leftover, Report, Setting
 
 logger = logging.getLogger(__name__)
@@ -69,6 +69,9 @@ class Integration(Protocol):
     def fencing(self) -> AbstractContextManager[Any]:
         """Has a followed forward see each stream switch, event and task group."""
 
+    def updating(self, metadata: object) -> AbstractContextManager[Any]:
+        """Gives a rehearsed forward what a FULL replay takes from this step's attention metadata."""
+
     def why_not_rehearse(self) -> str | None: ...
 
     def adopt(self, wrapper: "GraphOwner") -> None:
@@ -79,7 +82,7 @@ class GraphSize(NamedTuple):
     """Names a capture size: its mode, vLLM's description of the batch, and the model."""
 
     mode: str
-    batch: BatchDescriptor
+    batch: PaddedBatch
     model: Model
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from ascend_compile.platform import metrics
+from ascend_compile.platform import compat, metrics
 from ascend_compile.platform.ascend.integration import AscendIntegration
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.graphs import full, full_v1, guard, visitors
@@ -16,7 +16,7 @@ from ascend_compile.platform.graphs.step_check import StepChecker
 from ascend_compile.platform.patching import apply
 from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Integration, Session
-from ascend_compile.platform.vllm_types import SchedulerOutput
+from ascend_compile.platform.vllm_types import Part, SchedulerOutput
 
 
 def __getattr__(name: str) -> type:
@@ -76,7 +76,9 @@ def _attach_to_the_model(graphs: guard.GraphGuard) -> None:
         apply([metrics.keep_step_statistics], runner, to=runner)
     if config.kv_transfer_config or session.options.check:
         apply([full.remember_step], session, to=runner.model_state)
-    if session.options.check:
+    if session.options.check and (lacking := compat.why_without(Part.CHECK, active_platform())):
+        user_settings(config).reasons["check"] = f"{lacking}, so only PIECEWISE pieces are checked"
+    elif session.options.check:
         graphs.checker = StepChecker(session, runner)
 
 

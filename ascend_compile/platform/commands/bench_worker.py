@@ -14,8 +14,8 @@ from ascend_compile.devices.arithmetic import computes
 from ascend_compile.devices.host.build import library
 from ascend_compile.devices.host.native import Batch, encode
 from ascend_compile.platform import compat
+from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.patching import applied, patch
-from ascend_compile.platform.vllm_types import Worker
 
 
 @dataclass

@@ -13,8 +13,8 @@ from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
 from ascend_compile.platform.commands.verify import switch
+from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.selection import active_platform
-from ascend_compile.platform.vllm_types import Worker
 
 # The step at which a request arrives, the tokens of its prompt, and those of its answer. Prompts join
 # decodes, batches need padding, and the long request crosses into a second KV block of 128 tokens.

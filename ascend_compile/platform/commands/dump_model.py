@@ -24,9 +24,9 @@ from ascend_compile.devices.base import Device
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
 from ascend_compile.platform.commands.lone_rank import first_worker
+from ascend_compile.platform.commands.vllm_types import VllmConfig
 from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import VllmConfig
 from ascend_compile.report import CapturedGraph, Setting
 
 _TOKENS = 16

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ascend_compile.platform.commands.flags import engine_config, refusals_of
-from ascend_compile.platform.vllm_types import EngineArgs
+from ascend_compile.platform.commands.vllm_types import EngineArgs
 
 NEEDS_TEXT = "this command needs a model that generates text"
 _WATCHED_TOKENS = 128

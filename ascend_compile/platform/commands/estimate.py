@@ -170,7 +170,7 @@ def _capture_only_what_is_counted(config: Any, requests: Sequence[int]) -> None:
     compilation, length = config.compilation_config, compat.query_length(config)
     mixed, decode = compat.capture_sizes(compilation)
     mixed = needed(mixed, [n * length for n in requests])
-    compat.set_capture_sizes(compilation, mixed, needed(decode, requests), length)
+    compat.set_capture_sizes(config, mixed, needed(decode, requests))
 
 
 def _built_layers(worker: Any) -> int:

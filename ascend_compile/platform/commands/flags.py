@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ascend_compile.files import InputError
-from ascend_compile.platform.vllm_types import EngineArgs, VllmConfig
+from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig
 
 _LONGEST_MESSAGE = 400
 _DESCRIPTIONS = "config.json", "quant_model_description.json"

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed
 
+from ascend_compile.platform.commands.vllm_types import VllmConfig
 from ascend_compile.platform.patching import applied, patch
-from ascend_compile.platform.vllm_types import VllmConfig
 
 _NOBODY_ANSWERS = "It would wait for the other ranks, which do not exist."
 

@@ -12,8 +12,8 @@ from ascend_compile.files import InputError
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import parse_engine_flags
+from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.selection import active_platform, require_our_platform
-from ascend_compile.platform.vllm_types import Worker
 
 _WATCHED_TOKENS = 128
 

@@ -56,6 +56,9 @@ class HostIntegration:
     def fencing(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def updating(self, metadata: object) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def why_not_rehearse(self) -> str | None:
         return None
 

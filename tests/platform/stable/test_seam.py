@@ -40,6 +40,25 @@ def test_vllm_serve(tmp_path):
     assert "SwiGlu" in LaunchLog.read(tmp_path).layer()
 
 
+def test_the_ngram_drafter_builds_a_config_of_its_own(tmp_path):
+    drafts = {"method": "ngram_gpu", "prompt_lookup_max": 2, "num_speculative_tokens": 3}
+    assert run_engine(tmp_path, "qwen3", config={"num_hidden_layers": 1}, speculative_config=drafts).report[
+        "pieces"
+    ]
+
+
+def test_a_size_to_compile_for_goes_with_its_graph(tmp_path):
+    sizes = {"cudagraph_capture_sizes": [2, 4, 8], "compile_sizes": [2, 4]}
+    run = run_engine(
+        tmp_path,
+        "qwen3",
+        config={"num_hidden_layers": 1},
+        options={"max_graphs": 3},
+        compilation_config=sizes,
+    )
+    assert {graph["tokens"] for graph in run.report["graphs"]} == {8}
+
+
 @pytest.fixture
 def llm(tmp_path):
     with contextlib.closing(Forked(start, tmp_path, "qwen3")) as engine:
