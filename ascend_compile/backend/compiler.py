@@ -83,7 +83,15 @@ class Compiler:
         start, piece = time.process_time(), self.report.pieces
         try:
             inputs = sorted(job.weights), sorted(job.attributes), job.absent_weights
-            key = digest([fingerprint(job.dynamo, job.inputs), *inputs, job.tokens, job.exact_results])
+            key = digest(
+                [
+                    fingerprint(job.dynamo, job.inputs),
+                    *inputs,
+                    job.tokens,
+                    job.exact_results,
+                    job.indices_are_valid,
+                ]
+            )
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
 

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from ascend_compile.backend.traced import GraphInfo, TracedGraph
 from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import input_name, placeholders, source_frame
 from ascend_compile.fx.trace import fake_inputs, trace
+from ascend_compile.graph_capture.observer import storage_id
 from ascend_compile.report import Report
 
 
@@ -34,6 +36,8 @@ class Job(GraphInfo):
         with fake_inputs(self.inputs) as inputs:
             with report.timed("tracing to ATen"):
                 module = trace(self.dynamo, inputs)
+            for node, value in zip(placeholders(module.graph), self.inputs, strict=True):
+                note(node, storage=storage_id(value) if isinstance(value, Tensor) else None)
             for i in self.absent_weights:
                 note(placeholders(module.graph)[i], stands_for_no_weight=True)
             traces = {node.meta.get("stack_trace") for node in self.dynamo.graph.nodes}

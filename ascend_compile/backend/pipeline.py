@@ -114,7 +114,14 @@ class Pipeline:
         generated: list[Generated] = []
         if (generator := self.device.generator) and "generate" in self.rules:
             with step("generate", "lowered"):
-                terms = Terms(generator, self._refusal, info.captured, self.device.batch_invariant, folds)
+                terms = Terms(
+                    generator,
+                    self._refusal,
+                    info.captured,
+                    self.device.batch_invariant,
+                    folds,
+                    info.indices_are_valid,
+                )
                 fixed = {nodes[i] for i in (*info.weights, *info.attributes)}
                 generated, found = generate(graph, context, terms, fixed)
                 lowering_remarks += found

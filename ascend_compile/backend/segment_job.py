@@ -39,6 +39,7 @@ class SegmentJob(GraphInfo):
             weights=[1 + position for position in segment.weights],
             attributes=[1 + position for position in segment.attributes],
             captured=True,
+            indices_are_valid=True,
             tokens=tokens,
             exact_results=segment.exact,
         )
@@ -76,7 +77,7 @@ class SegmentJob(GraphInfo):
         for i in range(segment.inputs):
             nodes[i] = graph.placeholder(f"{'weight' if i in segment.weights else 'input'}_{i}")
             nodes[i].meta["val"] = fake(segment.values[i])
-            note(nodes[i], is_read_only=i in segment.weights)
+            note(nodes[i], is_read_only=i in segment.weights, storage=segment.storages[i])
 
         count = sum(len(free_places(step)) for step in segment.steps)
         floats = [graph.placeholder(f"number_{i}") for i in range(count)]

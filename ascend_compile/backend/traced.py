@@ -21,6 +21,8 @@ class GraphInfo:
     """Whether the results must keep eager's strides. vLLM's pieces feed ops that take any."""
     captured: bool = False
     """Whether it only ever runs in a captured graph, where a launch costs the CPU nothing."""
+    indices_are_valid: bool = False
+    """Whether the caller keeps token ids, positions and slots within their tables, as an engine does."""
     body_of: Callable[[Any], Callable[..., Any] | None] = lambda target: None
     """For an op that is several launches, gives the torch code that makes them."""
 

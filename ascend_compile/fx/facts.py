@@ -35,6 +35,8 @@ class Facts:
     """Whether its result shared memory with an input when traced. Unless it writes, it launches nothing."""
     is_read_only: bool = False
     """Whether it is an input that is known to share no memory with anything that the graph writes."""
+    storage: int | None = None
+    """For an input, a number that it shares with each other input that was seen in its storage."""
     stands_for_no_weight: bool = False
     """Whether it is an input of ones, which a norm without a weight passes to a kernel that needs one."""
     is_data: bool = False

@@ -205,7 +205,9 @@ class CaptureObserver(TorchDispatchMode):
         if self.device_type == "cpu":
             return False
         if op._opname == "copy_":
-            return bool(args[0].is_cpu)
+            # A graph can hold a copy into pinned memory that nobody waits for.
+            is_async = arguments_by_name(op, args, kwargs)["non_blocking"]
+            return bool(args[0].is_cpu and not (is_async and args[0].is_pinned()))
         target = (
             arguments_by_name(op, args, kwargs).get("device") if op._opname in ("to", "_to_copy") else None
         )

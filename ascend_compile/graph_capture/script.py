@@ -43,6 +43,8 @@ class Segment(NamedTuple):
     """The parameters and the modules' other tensors among the inputs, if no step or fence may write them."""
     exact: bool
     """Whether the outputs must keep their strides."""
+    storages: tuple[int, ...]
+    """For each input, the first one that lies in the same storage, if a step writes there; or else itself."""
 
     def fits_any_batch(self) -> bool:
         """Whether its sizes make sense beyond the batches that it was seen at, as `tokens - 8` does not."""
@@ -198,6 +200,8 @@ class _Writer:
 
         constants = (v for v in inputs if v in record.weights and record.buffers[v] not in self._changing)
         held = {local[value]: record.weights[value] for value in constants}
+        buffers = [record.buffers[value] for value in inputs]
+        written = {record.buffers[value] for i in steps for value in self._writes[i]}
         segment = Segment(
             tuple(renumbered(record.steps[i]._replace(segment=0), position) for i in steps),
             tuple(record.values[value]._replace(offset=None) for value in local),
@@ -207,6 +211,7 @@ class _Writer:
             tuple(at for at, tensor in held.items() if isinstance(tensor, Parameter)),
             tuple(at for at, tensor in held.items() if not isinstance(tensor, Parameter)),
             self._needs_exact_strides(number, outputs),
+            tuple(buffers.index(buffer) if buffer in written else at for at, buffer in enumerate(buffers)),
         )
         origins = [record.origins[i] for i in steps]
         repeats = [record.origins[i] for i in members if i in self._repeats]

@@ -128,7 +128,7 @@ class ParallelConfig(Protocol):
     pipeline_parallel_size: int
     data_parallel_size: int
     data_parallel_index: int
-    prefill_context_parallel_size: Host[int]
+    prefill_context_parallel_size: int
     decode_context_parallel_size: Host[int]
     disable_custom_all_reduce: Host[bool]
     enable_expert_parallel: Ascend[bool]
@@ -546,10 +546,26 @@ class WorkerWrapper(Protocol):
     worker: Worker
 
 
-class Model(Protocol):
-    """Any model. Each has a class of its own, so there is none to probe."""
+@theirs("vllm.v1.executor.uniproc_executor.UniProcExecutor")
+class DirectExecutor(Protocol):
+    """Calls the one worker that lives in the engine's process."""
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> object: ...
+    driver_worker: WorkerWrapper
+
+
+@theirs("vllm.distributed.device_communicators.shm_broadcast.MessageQueue")
+class CallQueue(Protocol):
+    """Gives every rank each remote call, as a tuple that starts with the method."""
+
+    def dequeue(self) -> tuple[object, ...]: ...
+
+
+@theirs("vllm.v1.executor.multiproc_executor.WorkerProc")
+class WorkerProcess(Protocol):
+    """Runs a worker in a process of its own."""
+
+    worker: WorkerWrapper
+    rpc_broadcast_mq: CallQueue
 
 
 @theirs("vllm_ascend.ascend_config.AscendCompilationConfig", Part.ASCEND, Part.FUSION)

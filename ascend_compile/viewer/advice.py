@@ -10,6 +10,7 @@ _SHARDED = re.compile(
     r"(?:vector buffer|last dimension|width of q) is (\d+), and must be at most ([1-9]\d*)",
 )
 _BY_REASON = {
+    r"crashed with": "Send us that crash folder. The model runs without that pass, or else unfused.",
     r"without capture-time fusion": (
         "The graphs are still captured, with the compiler's other fusions. Send us this report."
     ),
@@ -53,8 +54,8 @@ _BY_REASON = {
     r"writes in place": "Make that write out of place, or move it out from between the pattern's ops.",
     r"epsilon is": "Give the norm its epsilon as a Python float.",
     r"broadcasts or mixes dtypes": "Give both terms of the add one shape and one dtype.",
-    r"converted at every step": "Turn on rule fold_weights, which converts the scale once.",
-    r"cannot see every write": "Set enable=pack_weights, if nothing writes weights through .data or NumPy.",
+    r"converted at every step": "Rule fold_weights converts it, under vLLM with graphs and no weight offload.",
+    r"the forward writes to a weight": "Nothing: that arithmetic runs where the model has it, after the write.",
     r"gradients are needed": "Call the model under torch.no_grad() or torch.inference_mode().",
     r"autocast": "Cast the model to that dtype, and call it without autocast.",
     r"reads a value back to the CPU": "Keep the value in a tensor, as torch.where does for a branch.",
@@ -67,7 +68,7 @@ _BY_REASON = {
     r"the graphs need (\d+) bytes": r"Raise the option max_graph_bytes to at least \1.",
     r"inside a capture": "Call the compiled function once before you capture it.",
     r"uses a mode or a stream|inference mode|gradient mode": "Switch it outside the compiled function.",
-    r"compiling failed": "Send us the crash folder that the warning names. The model runs uncompiled.",
+    r"compiling failed": "Send us this report. The model runs uncompiled.",
     r"(head size|rotary size|last dimension|half a row|list of sections).*, and must be": (
         "No flag changes this: the size is part of the model, and the vendor's kernel does not take it."
     ),

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.aliasing import Memory
+from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import describe, first_input, is_item, is_launch, op_name, results, val
 from ascend_compile.fx.sizes import Size, static
 from ascend_compile.ops import declared_in
@@ -123,14 +124,17 @@ class Group:
         return value.to(dtype_name(tensor.dtype))
 
     def _note_memory(self, node: Node, writes_a_cache: bool) -> None:
-        """Unlike other inputs, a paged cache is taken to overlap only its own views."""
+        """Unlike other inputs, a paged cache is taken to overlap only what was seen in its storage."""
         written = aliasing.written(node)
         if not writes_a_cache:
             require(all(_is_last_use(x, node) for x in written), "others see what it writes in place")
             written = []
         reads = aliasing.owners(weight_of(x, self.folds) for x in node.all_input_nodes if x not in written)
         caches = aliasing.owners(written)
-        require((self._reads | reads).isdisjoint(self._caches | caches), "a cache is also read")
+        require(
+            _storages(self._reads | reads).isdisjoint(_storages(self._caches | caches)),
+            "a cache is also read",
+        )
         require(self._caches.isdisjoint(caches), "a cache is written twice")
         self._reads |= reads
         self._caches |= caches
@@ -147,6 +151,10 @@ class Group:
             or buffers(aliasing.written(node)) & buffers(self._reads)
             or buffers(node.all_input_nodes) & buffers(self._caches)
         )
+
+
+def _storages(nodes: Collection[Node]) -> set[Node | int]:
+    return {node if (storage := facts(node).storage) is None else storage for node in nodes}
 
 
 def tokens_at(node: Node, known: int | None, is_symbolic: bool) -> Size | None:

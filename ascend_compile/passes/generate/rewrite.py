@@ -50,6 +50,7 @@ class Terms:
     batch_invariant: bool
     folds: bool
     """Whether a kernel may take in the arithmetic on the weights that it reads."""
+    indices_are_valid: bool
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,8 @@ def _launcher_costs_more(plan: _Plan, generator: Generator) -> str | None:
 def _refusal(plan: _Plan, terms: Terms) -> str | None:
     if not terms.generator.version:
         return "a generated kernel needs triton-ascend, and it is not installed"
+    if plan.program.of_kind("table", "cache") and not terms.indices_are_valid:
+        return "nothing bounds its index, and a generated kernel cannot raise an error as torch would"
     keeps_bits = (_keeps_its_bits(node, plan, terms.generator) for node in plan.members)
     if terms.captured and terms.batch_invariant and not all(keeps_bits):
         return "VLLM_BATCH_INVARIANT rules it out: a batch that is not captured would round differently"

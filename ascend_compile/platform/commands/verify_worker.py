@@ -1,7 +1,7 @@
 """Turns single graphs and rewrites off in a live worker, so that `verify` can bisect without restarts."""
 
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -10,9 +10,9 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.reproducer import whole_graph, write_case
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.platform import compat
+from ascend_compile.platform.commands.vllm_types import VllmConfig
 from ascend_compile.platform.patching import apply, patch
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import BatchDescriptor
 
 GraphName = tuple[str, int, int, int]
 """A mode, its tokens, its LoRA adapters, and a decode graph's tokens for each request, or else 0."""
@@ -56,7 +56,7 @@ class Switches:
         return list(self._gaps())
 
     def _gaps(self) -> Iterator[str]:
-        session, config = self._session, self._session.vllm_config
+        session, config = self._session, cast(VllmConfig, self._session.vllm_config)
         if drafts := sum(size.model == "drafter" for size in session.observers()):
             yield f"the drafter's {drafts} graphs, which change only how many drafts are accepted"
         if config.lora_config:
@@ -117,7 +117,7 @@ class Switches:
         return sorted(self._session.options.disable)
 
 
-def _name(mode: str, batch: BatchDescriptor) -> GraphName:
+def _name(mode: str, batch: BatchExecutionDescriptor) -> GraphName:
     per_request = (batch.uniform_token_count or batch.max_query_len or 0) if mode == "FULL" else 0
     return mode, batch.num_tokens, batch.num_active_loras, per_request
 

@@ -69,6 +69,7 @@ class AscendCompiler(CompilerInterface):
             weights=weights,
             attributes=attributes,
             tokens=tokens,
+            indices_are_valid=True,
             body_of=_native_body,
         )
         program = session.compiler.compile(job, manager if manager.passes else None)

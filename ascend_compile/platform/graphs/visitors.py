@@ -5,13 +5,12 @@ the user's own process, by being the one who calls for each step.
 """
 
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from ascend_compile.platform.patching import apply, patch
+from ascend_compile.platform.vllm_types import DirectExecutor, Method, WorkerProcess, WorkerWrapper
 
-Method = Callable[..., Any]
 _OF_EVERY_STEP = ("execute_model", "execute_dummy_batch", "sample_tokens", "take_draft_token_ids")
 _THE_ENGINES = {"vllm", "vllm_ascend", "ascend_compile", "torch", "contextlib"}
 
@@ -40,7 +39,7 @@ class Visitors:
         return was_called, frame is not loop
 
 
-def _visitors_of(wrapper: Any) -> Visitors | None:
+def _visitors_of(wrapper: WorkerWrapper) -> Visitors | None:
     guard = getattr(wrapper.worker, "ascend_compile", None)
     return guard and guard.visitors
 
@@ -50,7 +49,7 @@ def _visitors_of(wrapper: Any) -> Visitors | None:
     "Any remote call may replace a weight, and nothing announces one.",
 )
 def note_direct_calls(original: Method) -> Method:
-    def collective_rpc(executor: Any, method: object, *args: Any, **kwargs: Any) -> Any:
+    def collective_rpc(executor: DirectExecutor, method: object, *args: Any, **kwargs: Any) -> Any:
         if visitors := _visitors_of(executor.driver_worker):
             visitors.note_call(method)
         return original(executor, method, *args, **kwargs)
@@ -63,7 +62,7 @@ def note_direct_calls(original: Method) -> Method:
     "Only here do all ranks see a remote call, even those on which it does nothing.",
 )
 def note_queued_calls(original: Method) -> Method:
-    def worker_busy_loop(process: Any) -> Any:
+    def worker_busy_loop(process: WorkerProcess) -> Any:
         if visitors := _visitors_of(process.worker):
             visitors.has_own_process = True
             apply([_noting_each_call], visitors, to=process.rpc_broadcast_mq)

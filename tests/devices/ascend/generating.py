@@ -82,7 +82,7 @@ def compile_for_npu(function, args, tokens, captured=True, compiler=None, by_tok
         places = {id(x): i for i, x in enumerate(args)}
         positions = [places[id(x)] if isinstance(x, torch.Tensor) else dims[0] for x in inputs]
         weights = [i for i, at in enumerate(positions) if isinstance(at, int) and at not in by_token]
-        job = Job(graph, fakes, weights=weights, tokens=tokens, captured=captured)
+        job = Job(graph, fakes, weights=weights, tokens=tokens, captured=captured, indices_are_valid=True)
         made.append(Compiled(compiler.compile(job), positions, compiler))
         raise _Compiled
 

@@ -122,3 +122,27 @@ def test_a_function_that_writes_to_fresh_inputs_says_why_it_has_no_graph(simulat
     for x in [torch.zeros(2, 2).npu() for _ in range(3)]:
         assert compiled(x, mask, rows).tolist() == [[2, 2], [0, 0]]
     assert not trial.outcome.report["graphs"] and "at a new address" in trial.outcome.why("capture")
+
+
+def test_outside_vllm_an_index_past_the_table_is_left_to_torchs_own_kernel(simulated, trial):
+    table, look_up = (
+        torch.randn(8, 64).npu(),
+        lambda index, table: torch.nn.functional.embedding(index, table) * 2 + 1,
+    )
+    compiled = trial.compile(lambda *args: look_up(*args).sigmoid() * 3, level=3)
+    compiled(torch.tensor([1, 7, 2]).npu(), table)
+    assert "nothing bounds its index" in trial.outcome.why("generate")
+    with pytest.raises((RuntimeError, IndexError)):
+        compiled(torch.tensor([1, 8, 2]).npu(), table).cpu()
+
+
+def test_a_graph_may_hold_a_copy_into_pinned_memory(simulated):
+    from ascend_compile.devices.ascend.graph import AclGraphPool
+
+    x, pinned = torch.ones(8).npu(), torch.zeros(8).pin_memory()
+    with AclGraphPool(x.device).capture() as graph:
+        pinned.copy_(x * 2, non_blocking=True)
+    x.fill_(3)
+    graph.replay()
+    torch.npu.synchronize()
+    assert pinned.tolist() == [6] * 8
