@@ -12,7 +12,9 @@ FLAGS += ["--kv-cache-memory-bytes=16M", '--additional-config={"enable_cpu_bindi
 def verify(folder, *flags):
     model = write_checkpoint("qwen3", folder / "model", num_hidden_layers=2)
     cache = private_vllm_cache(folder / "cache")
-    return ascend_compile("verify", model, *FLAGS, *flags, NULL_NPU_COMPUTE="1", VLLM_CACHE_ROOT=cache)
+    return ascend_compile(
+        "verify", model, *FLAGS, *flags, cwd=folder, NULL_NPU_COMPUTE="1", VLLM_CACHE_ROOT=cache
+    )
 
 
 @slow

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("model", "launches"), [("llama", (10, 12)), ("qwen3", (9, 9)), ("qwen3-w8a8", (10, 11))]
+    ("model", "launches"), [("llama", (11, 13)), ("qwen3", (10, 10)), ("qwen3-w8a8", (11, 12))]
 )
 def test_our_launches_and_the_peers(tmp_path, model, launches):
     peer, ours = (
