@@ -94,7 +94,7 @@ def test_a_transformer_fuses_with_one_plan_for_all_sizes():
         return model(ids[None], masks, positions, use_cache=False).last_hidden_state
 
     fused = Fused(forward, make=lambda n: torch.randint(256, (n,)), level=3)
-    assert fused.fused("add_rms_norm") == 6 and fused.fused("pack_weights") == 21
+    assert fused.fused("add_rms_norm") == 6 and fused.fused("linear") == 21
     assert fused.launches(7) == fused.launches(2) < fused.launches(fused=False) / 2
     assert {tuple(remark.tokens) for remark in fused.report.remarks} == {(2, 7)}
 

@@ -18,7 +18,7 @@ import torch
 from packaging.version import Version
 
 import ascend_compile
-from ascend_compile.platform import compat, probe, vllm_types
+from ascend_compile.platform import compat, probe
 from ascend_compile.platform.their_source import Source
 from ascend_compile.platform.vllm_types import Part
 from tests.probing import folder_of, renamed
@@ -130,7 +130,6 @@ def test_serving_uses_no_name_of_theirs_that_the_probe_does_not_know():
     """mypy checks that a name is declared on the right Protocol. This also sees through `Any`."""
     known = {part for name in really_probed(Source()) for part in name.split(".")} | names_of_ours()
     known |= {name for kind in NOT_THEIRS for name in dir(kind)} | OF_TORCH_AND_TRANSFORMERS
-    known |= probe.members(vllm_types.Model).keys()
     unknown = {
         f"{path.name}: {name}"
         for path in probe.serving_files()

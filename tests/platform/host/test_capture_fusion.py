@@ -50,7 +50,7 @@ def launches_after_capturing_again(llm, during_capture=lambda x: None):
 def test_it_fuses_with_no_dynamo_and_gives_transformers_tokens(engine, qwen3):
     report = worker_of(engine).ascend_compile.session.report
     fused = report.count("fused", lambda remark: [remark.rule])
-    assert (report.pieces, fused["add_rms_norm"], fused["swiglu"], fused["pack_weights"]) == (0, 4, 2, 8)
+    assert (report.pieces, fused["add_rms_norm"], fused["swiglu"], fused["linear"]) == (0, 4, 2, 8)
     assert {each.inside for each in report.opaque} >= {"vllm::unified_attention_with_output"}
     assert generate(engine, PROMPTS, 8) == expected_tokens(qwen3, PROMPTS, 8)
 

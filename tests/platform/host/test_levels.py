@@ -64,7 +64,7 @@ def test_o2_fuses_the_same_with_custom_ops_on_and_off(tmp_path, qwen3):
 
 def test_no_graphs_still_compiles_and_compile_sizes_are_specialised(tmp_path, qwen3):
     report = serve(tmp_path, qwen3, compilation_config={"cudagraph_mode": "NONE", "compile_sizes": [3]})
-    assert not report["graphs"] and Outcome(report).fused["pack_weights"] == 16
+    assert not report["graphs"] and Outcome(report).fused["linear"] == 16
     assert settings_in(report)["compile_sizes"] == ([3], [3], None)
 
 

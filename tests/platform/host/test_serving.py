@@ -55,7 +55,7 @@ def test_every_layer_is_fused_and_one_line_says_so(server):
         "add_rms_norm": 2 * LAYERS,
         "rope": 2 * LAYERS,
         "swiglu": LAYERS,
-        "pack_weights": 4 * LAYERS,
+        "linear": 4 * LAYERS,
     }
     assert re.search(
         r"ascend_compile on host: fused 271 .*missed 0; captured 4 PIECEWISE and 3 FULL sizes; cache miss",
