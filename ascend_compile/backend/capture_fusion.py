@@ -115,6 +115,7 @@ class CaptureFuser:
                 tokens,
                 lambda i: self._rehearse(what, forwards[i], attributes),
                 lambda chosen: self._ranks_agree(what, chosen),
+                lambda error: self.refuse(what, None, self._compiler.save_crash(error, {})),
                 thorough,
             )
         # The larger families come first, because a size that stands alone can borrow most of their plans.
@@ -126,18 +127,13 @@ class CaptureFuser:
                 smallest = max(family.rehearsed)
                 with self._report.timed("the self-check"):
                     failure = self._try(plans, family.rehearsed[smallest], forwards[smallest])
+            if plans and not failure:
+                failure = self._agree(self._adopt(plans, family, None if guides else model))
             if failure or not plans:
                 self.refuse(what, family.record.tokens, str(failure))
                 continue
-            self._describe(plans)
-            if not guides:
-                graphs = [program.compilation.module.graph for program in plans.programs]
-                self._leftovers[id(model)] = leftovers.leftovers(graphs, family.record.fences)
-                self._report.opaque = [each for some in self._leftovers.values() for each in some]
             for i in *family.rehearsed, *family.between:
                 guides[forwards[i]] = Guide(self, plans, family, i, tokens[i])
-            for record in family.rehearsed.values():
-                self._prepare_weights(plans, record)
         return guides
 
     def can_add_to_dynamo(self, what: str, forward: Forward) -> bool:
@@ -185,6 +181,20 @@ class CaptureFuser:
         self._report.segments += len({*programs} - self._counted)
         self._counted.update(programs)
         return _Plans(record, scripts[-1], programs), None
+
+    def _adopt(self, plans: _Plans, family: Family, model: nn.Module | None) -> str | None:
+        """Readies plans that have passed, and reports them; with `model`, also what they leave of it."""
+        try:
+            for record in family.rehearsed.values():
+                self._prepare_weights(plans, record)
+            self._describe(plans)
+            if model is not None:
+                graphs = [program.compilation.module.graph for program in plans.programs]
+                self._leftovers[id(model)] = leftovers.leftovers(graphs, family.record.fences)
+                self._report.opaque = [each for some in self._leftovers.values() for each in some]
+        except Exception as error:
+            return self._compiler.save_crash(error, {})
+        return None
 
     def _script(self, record: Record) -> Script:
         rules = self._compiler.rules

@@ -177,7 +177,7 @@ class Compiler:
         except PassCrash as crash:  # the user's own pass, without which the model may not be right
             raise crash.__cause__ or crash from None
         except Exception as error:
-            failure = self._save_crash(error, {})
+            failure = self.save_crash(error, {})
         if self._agree(fault or failure):
             if fault := self._agree(fault):
                 raise DeviceFault(fault)
@@ -228,13 +228,13 @@ class Compiler:
         name = error.name if isinstance(error, PassCrash) else None
         if name == CUSTOM_PASS:
             raise error
-        what = self._save_crash(error, job.sources())
+        what = self.save_crash(error, job.sources())
         if name not in self.rules:
             raise CompilerError(what) from error
         logger.warning("Going on without %s, because %s", name, what)
         self._setbacks.passes[name] = what
 
-    def _save_crash(self, error: Exception, sources: Mapping[str, str]) -> str:
+    def save_crash(self, error: Exception, sources: Mapping[str, str]) -> str:
         context = {"device": self.device.name, "rules": sorted(self.rules), **self._factors}
         return save_crash(error, sources, self.options, context)
 

@@ -30,9 +30,12 @@ def families(
     tokens: Sequence[int],
     rehearse: Callable[[int], Record | None],
     go_on: Callable[[list[int]], bool],
+    on_crash: Callable[[Exception], None],
     thorough: bool = False,
 ) -> list[Family]:
     """`tokens` is in descending order. `go_on` sees each round's choice first, and may call it all off.
+
+    If the records cannot be compared, `on_crash` is told, and the last choice is of nothing.
 
     The ends often stand alone: a full buffer needs no slice, and one row needs no copy.
     """
@@ -44,17 +47,30 @@ def families(
         if not chosen:
             return found
         records |= {i: rehearse(i) for i in chosen}
-        found, chosen = _grouped(records), []
-        for low, high in itertools.pairwise(sorted(records)):
-            both = (each for each in found if {low, high} <= each.rehearsed.keys())
-            if (family := next(both, None)) and len(family.rehearsed) >= WITNESSES:
-                guesses = [i for i in range(low + 1, high) if tokens[low] > tokens[i] > tokens[high]]
-                guesses = [i for i in guesses if rules.confirm(family.record, tokens[i])]
-                family.between += guesses
-                chosen += sorted({*range(low + 1, high)} - {*guesses})
-            elif high - low > 1:
-                chosen.append((low + high) // 2)
+        try:
+            found = _grouped(records)
+            chosen = _guess_between(found, sorted(records), tokens, rules)
+        except Exception as error:
+            on_crash(error)
+            found, chosen = [], []
     return []
+
+
+def _guess_between(
+    found: list[Family], rehearsed: list[int], tokens: Sequence[int], rules: ShapeRules
+) -> list[int]:
+    """Gives each family the sizes between its own that it can stand for. Returns those to rehearse next."""
+    chosen = []
+    for low, high in itertools.pairwise(rehearsed):
+        both = (each for each in found if {low, high} <= each.rehearsed.keys())
+        if (family := next(both, None)) and len(family.rehearsed) >= WITNESSES:
+            guesses = [i for i in range(low + 1, high) if tokens[low] > tokens[i] > tokens[high]]
+            guesses = [i for i in guesses if rules.confirm(family.record, tokens[i])]
+            family.between += guesses
+            chosen += sorted({*range(low + 1, high)} - {*guesses})
+        elif high - low > 1:
+            chosen.append((low + high) // 2)
+    return chosen
 
 
 def _grouped(records: dict[int, Record | None]) -> list[Family]:

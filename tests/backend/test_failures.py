@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
-from ascend_compile.backend import capture_fusion, pipeline
+from ascend_compile.backend import capture_fusion, leftovers, pipeline
 from ascend_compile.backend.capture_fusion import CaptureFuser
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.cache import Cache
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.devices.self_check import DeviceFault, alone
+from ascend_compile.graph_capture import sampling
 from ascend_compile.options import Options
 from ascend_compile.passes import driver
 from ascend_compile.report import Report
@@ -92,7 +93,10 @@ def test_the_same_holds_at_capture(tmp_path, crash_in_swiglu):
     assert str(saved) in rank.why("swiglu") and "silu" in (saved / "segment.txt").read_text()
 
 
-@pytest.mark.parametrize(("module", "part"), [(pipeline, "lower"), (capture_fusion, "write_script")])
+@pytest.mark.parametrize(
+    ("module", "part"),
+    [(pipeline, "lower"), (capture_fusion, "write_script"), (sampling, "generalise"), (leftovers, "misses")],
+)
 def test_graphs_are_captured_unfused_if_a_part_that_they_need_crashes(tmp_path, monkeypatch, module, part):
     monkeypatch.setattr(module, part, lambda *args, **kwargs: 1 / 0)
     rank = plan(layer, tmp_path)
@@ -155,9 +159,12 @@ def test_a_pass_that_crashes_on_one_rank_is_left_out_on_both(tmp_path, crash_in_
         assert "crashed with ZeroDivisionError" in rank.why("swiglu")
 
 
-def test_graphs_that_one_rank_cannot_compile_are_unfused_on_both(tmp_path, monkeypatch):
-    lower = pipeline.lower
-    monkeypatch.setattr(pipeline, "lower", lambda *args: 1 / 0 if is_the_second_rank() else lower(*args))
+@pytest.mark.parametrize(
+    ("module", "part"), [(pipeline, "lower"), (sampling, "generalise"), (leftovers, "misses")]
+)
+def test_graphs_that_one_rank_cannot_compile_are_unfused_on_both(tmp_path, monkeypatch, module, part):
+    original = getattr(module, part)
+    monkeypatch.setattr(module, part, lambda *args: 1 / 0 if is_the_second_rank() else original(*args))
     assert [rank.sizes_fused for rank in on_two_ranks(lambda i, agree: plan(layer, tmp_path, agree))] == [
         0,
         0,
