@@ -40,7 +40,7 @@ def wrong_segment(llm, mode, only_at_capture=False):
     wrong, follow = [], fusion._Forward.follow
 
     def halving(plan):
-        return lambda *args: [x * 0.5 if x.is_floating_point() else x for x in plan(*args)]
+        return lambda *args: [x.mul_(0.5) if x.is_floating_point() else x for x in plan(*args)]
 
     def follow_wrongly(forward, follower, run):
         is_served = isinstance(follower, Guided) and (follower.is_capturing or follower in wrong)
@@ -61,6 +61,7 @@ def wrong_segment(llm, mode, only_at_capture=False):
         with replaced(fusion._Forward, "follow", follow_wrongly), replaced(Guide, "fused", fused):
             with torch.inference_mode():
                 guard.recapture()
+            assert mode in {batch.cg_mode.name for batch in guard.checker.fused}
             yield
     finally:
         with torch.inference_mode():
