@@ -130,7 +130,12 @@ class RowGraph:
             sizes.inline(module.graph)
             context = Context(None, tokens=(2, 16) if self.is_symbolic else (tokens, tokens))
             terms = Terms(
-                _SmallChip(self.buffer_bytes), lambda name: None, captured=True, batch_invariant=False
+                _SmallChip(self.buffer_bytes),
+                lambda name: None,
+                captured=True,
+                batch_invariant=False,
+                folds=True,
+                indices_are_valid=True,
             )
             uses, _ = generate(module.graph, context, terms, placeholders(module.graph)[4:6])
             sizes.bind(module.graph)

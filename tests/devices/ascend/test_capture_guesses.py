@@ -97,17 +97,16 @@ def test_every_way_to_order_streams_stays_fused(simulated, name):
 
 
 def test_a_cache_is_read_through_an_older_view_after_it_is_written(simulated):
-    """The self-check's rows need not be those that are written, so it would not notice."""
-    k, v = (torch.zeros(4, 16, 1, WIDTH).npu() for _ in "kv")
+    k, v = (torch.zeros(4, 16, 1, WIDTH).half().npu() for _ in "kv")
     slots = torch.arange(64, dtype=torch.int32).npu()
 
     def forward(x):
         flat, rows = k.view(-1, WIDTH), slots[: len(x)]
-        new = (opaque(x) * 2).view(-1, 1, WIDTH)
+        new = (opaque(x) * 2).half().view(-1, 1, WIDTH)
         torch.ops.npu.npu_scatter_pa_kv_cache(new, new, k, v, rows, cache_mode="Norm")
         return F.embedding(rows, flat) * 2
 
-    fused = captured(forward, (2, 4, 8), level=3, self_check=True)
+    fused = captured(forward, (2, 4, 8), state=(k, v), self_check=True).assert_right()
     kernels = {remark.kernel for remark in fused.report.remarks if remark.rule == "generate"} - {None}
     assert kernels and not [name for name in kernels if "cache" in name and "lookup" in name]
 
