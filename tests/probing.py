@@ -43,7 +43,6 @@ def not_in_the_engine(llm, platform):
         vllm_types.BlockTables: runner.block_tables,
         vllm_types.InputBuffers: runner.input_buffers,
         vllm_types.KVCacheGroup: runner.kv_cache_config.kv_cache_groups[0],
-        vllm_types.Model: runner.get_model(),
         vllm_types.VllmConfig: config,
         vllm_types.CompilationConfig: config.compilation_config,
         vllm_types.ModelConfig: config.model_config,

@@ -82,7 +82,7 @@ class Compiler:
         """Compiles one of Dynamo's graphs. All ranks must call this together."""
         start, piece = time.process_time(), self.report.pieces
         try:
-            inputs = sorted(job.weights), sorted(job.attributes), job.absent_weights
+            inputs = sorted(job.weights), sorted(job.attributes), job.absent_weights, job.storages()
             key = digest(
                 [
                     fingerprint(job.dynamo, job.inputs),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -26,6 +27,15 @@ class Job(GraphInfo):
     absent_weights: Sequence[int] = ()
     """The inputs that stand in for the weight of a norm that has none."""
 
+    def storages(self) -> list[int]:
+        """For each input, the first one that lies in the same storage."""
+        first: dict[object, int] = {}
+        places = (
+            storage_id(x) if isinstance(x, Tensor) and x.layout == torch.strided else object()
+            for x in self.inputs
+        )
+        return [first.setdefault(place, i) for i, place in enumerate(places)]
+
     def sources(self) -> dict[str, str]:
         """Files that show the job, for a crash folder."""
         return {"dynamo_graph.py": self.dynamo.graph.python_code("self", verbose=True).src}
@@ -36,8 +46,8 @@ class Job(GraphInfo):
         with fake_inputs(self.inputs) as inputs:
             with report.timed("tracing to ATen"):
                 module = trace(self.dynamo, inputs)
-            for node, value in zip(placeholders(module.graph), self.inputs, strict=True):
-                note(node, storage=storage_id(value) if isinstance(value, Tensor) else None)
+            for node, storage in zip(placeholders(module.graph), self.storages(), strict=True):
+                note(node, storage=storage)
             for i in self.absent_weights:
                 note(placeholders(module.graph)[i], stands_for_no_weight=True)
             traces = {node.meta.get("stack_trace") for node in self.dynamo.graph.nodes}

@@ -320,6 +320,13 @@ class IrOpImpl(Protocol):
     impl_fn: Method
 
 
+@theirs("vllm.model_executor.layers.layernorm.RMSNorm", Part.DYNAMO)
+class Norm(Protocol):
+    """A layer that normalises."""
+
+    has_weight: bool
+
+
 @theirs("vllm.model_executor.offloader.base.BaseOffloader")
 class Offloader(Protocol):
     """Copies weights in on a stream of its own."""

@@ -8,6 +8,7 @@ import enum
 import logging
 import re
 import sys
+import types
 import weakref
 from pathlib import Path
 
@@ -39,7 +40,7 @@ OPTIONAL = {
 }
 NOT_THEIRS = (
     *(str, bytes, list, dict, set, collections.Counter, Path, enum.Enum, logging.Logger, weakref.WeakSet),
-    *(contextlib.ExitStack, contextvars.ContextVar, Version),
+    *(contextlib.ExitStack, contextvars.ContextVar, types.FrameType, Version),
     *(torch.Tensor, torch.nn.Module, torch.dtype, torch.device, torch.distributed.ProcessGroup),
     *(numpy.ndarray, numpy.random.Generator, prometheus_client.Counter, prometheus_client.Histogram),
 )

@@ -79,6 +79,7 @@ class WeightlessModel:
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             with torch.device("meta"):
                 self.module = initialize_model(config).eval()
+            session.target = lambda: self.module
             self._move_to_the_device()
             with self._fake, _LayoutsOnly():
                 process_weights_after_loading(self.module, config.model_config, self._device)

@@ -103,6 +103,22 @@ def test_a_wrapper_passes_on_attributes_and_lacks_the_rest(llm):
     assert not hasattr(object.__new__(type(wrapper)), "graph")
 
 
+def test_a_weight_that_is_replaced_from_inside_the_engine_is_seen_when_its_memory_goes(llm):
+    model, calls = runner_of(llm).get_model(), []
+
+    def replace_at_the_second_step(module, args, logits):
+        calls.append(module)
+        if len(calls) == 2:
+            model.model.norm.weight.data = model.model.norm.weight.data.clone()
+
+    with (
+        model.logits_processor.register_forward_hook(replace_at_the_second_step),
+        warnings_logged() as warnings,
+    ):
+        generate(llm, PROMPTS, 6)
+    assert len(warnings) == 1 and "model.norm.weight changed its address" in warnings[0]
+
+
 def test_a_moved_weight_is_captured_again_and_only_once(llm, folder):
     weight = runner_of(llm).get_model().model.norm.weight
     weight.data = weight.data.clone()

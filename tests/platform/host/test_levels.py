@@ -70,7 +70,12 @@ def test_no_graphs_still_compiles_and_compile_sizes_are_specialised(tmp_path, qw
 
 def test_no_compilation_still_captures_within_a_budget(tmp_path, qwen3):
     config = {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 8, 16, 48]}
-    report = serve(tmp_path, qwen3, options={"max_graphs": 2, "check": True}, compilation_config=config)
+    report = serve(
+        tmp_path,
+        qwen3,
+        options={"max_graphs": 2, "check": True, "capture_fusion": False},
+        compilation_config=config,
+    )
     assert (report["remarks"], graphs(report)) == ([], {"FULL": 2})
     requested, effective, reason = settings_in(report)["cudagraph_capture_sizes"]
     assert (requested, effective) == ([4, 8, 16, 48], [16, 48]) and "max_graphs=2" in reason

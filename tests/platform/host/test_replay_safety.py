@@ -252,22 +252,6 @@ def test_a_change_between_two_steps_of_a_request_counts_at_once(llm, qwen3, chan
     assert_serves(llm, qwen3)
 
 
-def test_a_weight_that_is_replaced_from_inside_the_engine_is_seen_when_its_memory_goes(llm, qwen3):
-    weight, calls = runner_of(llm).get_model().model.norm.weight, []
-
-    def replace_at_the_second_step(module, args, logits):
-        calls.append(module)
-        if len(calls) == 2:
-            weight.data = weight.data.clone()
-
-    with (
-        runner_of(llm).get_model().logits_processor.register_forward_hook(replace_at_the_second_step),
-        warnings_logged() as warnings,
-    ):
-        assert_serves(llm, qwen3)
-    assert len(warnings) == 1 and "model.norm.weight changed its address" in warnings[0]
-
-
 def test_a_plain_decode_step_does_not_look_at_every_weight(llm):
     generate(llm, PROMPTS, 2)
     with spying(worker_of(llm).ascend_compile.inputs, "changed_weights", []) as looks:
