@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 
-from ascend_compile.devices.ascend.generated.generator import BUFFER_BYTES
+from ascend_compile.devices.ascend.generator import BUFFER_BYTES
 from tests.commands import ROOT
 
 

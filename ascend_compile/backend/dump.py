@@ -9,8 +9,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from ascend_compile.devices.ascend.generated.tiling import module_of, source_of
-from ascend_compile.ops.rows.program import parse
+from ascend_compile.codegen.program import parse
+from ascend_compile.codegen.triton.tiling import module_of, source_of
 from ascend_compile.report import Report
 from ascend_compile.viewer.advice import advised
 from ascend_compile.viewer.folder import Folder

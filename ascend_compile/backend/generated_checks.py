@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ascend_compile.backend.kernel_checks import MOST_TIMED_TOKENS, ODD_TOKENS, Case, KernelCheck, case_of
+from ascend_compile.codegen.program import Program
+from ascend_compile.codegen.rewrite import RULE, Generated
 from ascend_compile.fx import codec
 from ascend_compile.ops import INT8_STEPS, TOLERANCES, Args, Layout, Op, Results, relative_error
 from ascend_compile.ops.kernel import Kernel
-from ascend_compile.ops.rows.program import Program
-from ascend_compile.passes.generate.rewrite import RULE, Generated
 
 _TABLE_ROWS = 64
 _PADDING_EVERY = 5

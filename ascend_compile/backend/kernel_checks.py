@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ascend_compile.codegen.rewrite import Generated
 from ascend_compile.fx import codec, sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.ops import Args, Layout
-from ascend_compile.passes.generate.rewrite import Generated
 from ascend_compile.passes.lower import Lowered
 
 # A kernel's tiling changes with the batch: one row, two, rows that divide evenly among nothing, and the most.

@@ -15,13 +15,13 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ascend_compile.backend.traced import TracedGraph
+from ascend_compile.codegen.call import ROWS
+from ascend_compile.codegen.program import parse
 from ascend_compile.fx.facts import facts
 from ascend_compile.fx.liveness import allocated_bytes
 from ascend_compile.fx.nodes import is_launch, placeholders, val
 from ascend_compile.fx.trace import trace_function
 from ascend_compile.ops import Op
-from ascend_compile.ops.rows.call import ROWS
-from ascend_compile.ops.rows.program import parse
 from ascend_compile.viewer.history import History, Line, Snapshot
 
 

@@ -18,6 +18,7 @@ from ascend_compile.backend.generated_checks import generated_checks
 from ascend_compile.backend.kernel_checks import kernel_checks
 from ascend_compile.backend.pass_recorder import PassRecorder
 from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.codegen.rewrite import Generated, Terms, generate
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import aliasing, sizes
 from ascend_compile.fx.liveness import peak_bytes
@@ -30,7 +31,6 @@ from ascend_compile.passes.buffers import drop_dead_fills, forward_copies
 from ascend_compile.passes.cat_in_place import cat_in_place
 from ascend_compile.passes.dead_code import remove_dead_code
 from ascend_compile.passes.folds import hoist_folds
-from ascend_compile.passes.generate.rewrite import Generated, Terms, generate
 from ascend_compile.passes.hoist_packing import hoist_packing
 from ascend_compile.passes.lower import lower
 from ascend_compile.passes.noops import remove_noops

@@ -8,10 +8,10 @@ import torch
 from torch._ops import OpOverload
 
 from ascend_compile.backend.catalogue import catalogue
+from ascend_compile.codegen.call import ROWS
+from ascend_compile.codegen.group import MEANINGS
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.follower import Treatment
-from ascend_compile.ops.rows.call import ROWS
-from ascend_compile.passes.generate.group import MEANINGS
 
 # Beyond those that a rule lifts or a kernel uses. Each writes only what its schema or `ops/effects.py` says,
 # returns fresh tensors otherwise, and waits for no other stream or rank.

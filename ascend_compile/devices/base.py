@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from ascend_compile.codegen.call import Generator
 from ascend_compile.devices.packing import PackedWeights
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
-from ascend_compile.ops.rows.call import Generator
 
 
 class Device(ABC):

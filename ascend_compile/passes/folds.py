@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
+from ascend_compile.codegen.program import FLOATS, dtype_name
 from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.nodes import (
     arguments,
@@ -20,7 +21,6 @@ from ascend_compile.fx.nodes import (
     val,
 )
 from ascend_compile.fx.sizes import static
-from ascend_compile.ops.rows.program import FLOATS, dtype_name
 from ascend_compile.passes.matching import is_cast, is_number, is_reshape, is_tensor
 
 _ALIGNMENT = 32

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ascend_compile.devices.ascend.generated.generator import BUFFER_BYTES, TritonGenerator
+from ascend_compile.devices.ascend.generator import BUFFER_BYTES, TritonGenerator
 from ascend_compile.devices.ascend.kernels import activations, matmuls, norms, rotary
 from ascend_compile.devices.ascend.limits import A2, A3, A950, P310
 from ascend_compile.devices.base import Device

@@ -11,13 +11,13 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Interpreter
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ascend_compile.devices.ascend.generated import launch
-from ascend_compile.devices.ascend.generated.generator import TritonGenerator
+from ascend_compile.codegen.call import ROWS
+from ascend_compile.codegen.rewrite import Terms, generate
+from ascend_compile.codegen.triton import launch
+from ascend_compile.devices.ascend.generator import TritonGenerator
 from ascend_compile.fx import sizes
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.fx.trace import trace_function
-from ascend_compile.ops.rows.call import ROWS
-from ascend_compile.passes.generate.rewrite import Terms, generate
 from ascend_compile.passes.rule import Context
 
 npu = torch.ops.npu

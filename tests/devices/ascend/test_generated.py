@@ -10,12 +10,12 @@ import torch
 
 from ascend_compile.backend.kernel_checks import KernelCheck
 from ascend_compile.cache import Cache
-from ascend_compile.devices.ascend.generated import launch
-from ascend_compile.devices.ascend.generated.tiling import module_of
+from ascend_compile.codegen.call import ROWS
+from ascend_compile.codegen.program import parse
+from ascend_compile.codegen.triton import launch
+from ascend_compile.codegen.triton.tiling import module_of
 from ascend_compile.devices.survey import survey
 from ascend_compile.fx.nodes import arguments
-from ascend_compile.ops.rows.call import ROWS
-from ascend_compile.ops.rows.program import parse
 from tests.compiling import assert_same
 from tests.devices.ascend import row_graphs
 from tests.devices.ascend.generating import (

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile.codegen import formulas
+from ascend_compile.codegen.builder import Builder, Value
+from ascend_compile.codegen.call import ROWS, Generator
+from ascend_compile.codegen.program import Operand, Store, coalesce, dtype_name
 from ascend_compile.ops import Args, Results
 from ascend_compile.ops.kernel import Kernel, Site, require
-from ascend_compile.ops.rows import formulas
-from ascend_compile.ops.rows.builder import Builder, Value
-from ascend_compile.ops.rows.call import ROWS, Generator
-from ascend_compile.ops.rows.program import Operand, Store, coalesce, dtype_name
 
 Declare = Callable[[str, str], int]
 """Takes the name of one of the op's arguments and a kind, and gives the operand."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ascend_compile.codegen.program import COMPARISONS, FLOATS, Operand, Program, Step, Store, coalesce
 from ascend_compile.ops.kernel import require
-from ascend_compile.ops.rows.program import COMPARISONS, FLOATS, Operand, Program, Step, Store, coalesce
 
 Shape = tuple[int, ...]
 _LONGEST_CHAIN = 80

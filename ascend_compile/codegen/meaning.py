@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.fx import Node
 
+from ascend_compile.codegen.reader import Reader
 from ascend_compile.fx.nodes import arguments, describe
 from ascend_compile.ops.kernel import require
-from ascend_compile.passes.generate.reader import Reader
 
 
 @dataclass(frozen=True)

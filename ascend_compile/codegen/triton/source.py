@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ascend_compile.devices.ascend.generated.blocks import COLUMNS, HEADS, Block, Window, Write
-from ascend_compile.devices.ascend.generated.buffer import Use, peak_bytes
-from ascend_compile.ops.rows.program import Operand, Program
+from ascend_compile.codegen.program import Operand, Program
+from ascend_compile.codegen.triton.blocks import COLUMNS, HEADS, Block, Window, Write
+from ascend_compile.codegen.triton.buffer import Use, peak_bytes
 
 _COMPARES, _ADDS, _MULTIPLIES, _NEGATES, _ATOM = range(5)
 _OPERATORS = {

@@ -10,6 +10,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from ascend_compile.codegen.call import ROWS, Generator
+from ascend_compile.codegen.group import MEANINGS, Group, is_view, meaning_of, tokens_at
+from ascend_compile.codegen.program import READ, Program, Store, coalesce, dtype_name, parse
+from ascend_compile.codegen.reader import Given, is_leading
 from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment
@@ -26,11 +30,7 @@ from ascend_compile.fx.nodes import (
 from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, require
-from ascend_compile.ops.rows.call import ROWS, Generator
-from ascend_compile.ops.rows.program import READ, Program, Store, coalesce, dtype_name, parse
 from ascend_compile.passes.folds import find_folds
-from ascend_compile.passes.generate.group import MEANINGS, Group, is_view, meaning_of, tokens_at
-from ascend_compile.passes.generate.reader import Given, is_leading
 from ascend_compile.passes.rule import Context
 from ascend_compile.report import Remark
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.devices.ascend.generated.tiling import module_of, source_of
-from ascend_compile.ops.rows.call import LIBRARY, new_results, token_counts
-from ascend_compile.ops.rows.program import READ, Operand, as_rows, parse
+from ascend_compile.codegen.call import LIBRARY, new_results, token_counts
+from ascend_compile.codegen.program import READ, Operand, as_rows, parse
+from ascend_compile.codegen.triton.tiling import module_of, source_of
 
 
 @torch.library.impl(LIBRARY, "rows", "PrivateUse1")

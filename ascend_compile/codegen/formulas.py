@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from ascend_compile.codegen.builder import Value
 from ascend_compile.ops.kernel import require
-from ascend_compile.ops.rows.builder import Value
 
 _NO_FRACTION = 1.5 * 2**23
 """Near this number fp32 holds no fraction, so adding it rounds to the nearest integer, and ties to even."""

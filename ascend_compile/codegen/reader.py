@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from ascend_compile.codegen.builder import Builder, Shape, Value
+from ascend_compile.codegen.program import DTYPES, Dims, Operand, Store, coalesce, dtype_name
 from ascend_compile.fx.nodes import describe, first_input, val
 from ascend_compile.fx.sizes import Size, evaluate, static
 from ascend_compile.ops.kernel import Declined, require
-from ascend_compile.ops.rows.builder import Builder, Shape, Value
-from ascend_compile.ops.rows.program import DTYPES, Dims, Operand, Store, coalesce, dtype_name
 from ascend_compile.passes.folds import stage_of
 
 _UNNAMED = "x"

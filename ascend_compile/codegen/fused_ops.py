@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.fx import Node
 
+from ascend_compile.codegen import formulas
+from ascend_compile.codegen.builder import Value
+from ascend_compile.codegen.meaning import means
+from ascend_compile.codegen.program import READ, dtype_name, parse
+from ascend_compile.codegen.reader import Reader
 from ascend_compile.fx.nodes import op_name, val
 from ascend_compile.ops.kernel import require
-from ascend_compile.ops.rows import formulas
-from ascend_compile.ops.rows.builder import Value
-from ascend_compile.ops.rows.program import READ, dtype_name, parse
-from ascend_compile.passes.generate.meaning import means
-from ascend_compile.passes.generate.reader import Reader
 
 Values = Sequence[Value | None]
 

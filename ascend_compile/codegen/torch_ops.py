@@ -6,14 +6,14 @@ from typing import Any
 
 from torch.fx import Node
 
+from ascend_compile.codegen import formulas
+from ascend_compile.codegen.builder import Value
+from ascend_compile.codegen.meaning import means
+from ascend_compile.codegen.program import COMPARISONS, FLOATS, dtype_name
+from ascend_compile.codegen.reader import Reader
 from ascend_compile.fx.nodes import describe, op_name, val
 from ascend_compile.fx.sizes import same_shape, static
 from ascend_compile.ops.kernel import require
-from ascend_compile.ops.rows import formulas
-from ascend_compile.ops.rows.builder import Value
-from ascend_compile.ops.rows.program import COMPARISONS, FLOATS, dtype_name
-from ascend_compile.passes.generate.meaning import means
-from ascend_compile.passes.generate.reader import Reader
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: (lambda x, op=name: x.map(op)) for name in ("exp", "log", "sqrt", "rsqrt", "sigmoid", "erf")},

@@ -9,6 +9,11 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ascend_compile.codegen import fused_ops, torch_ops
+from ascend_compile.codegen.builder import Value
+from ascend_compile.codegen.meaning import Meaning
+from ascend_compile.codegen.program import DTYPES, dtype_name
+from ascend_compile.codegen.reader import Reader
 from ascend_compile.fx import aliasing
 from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts
@@ -16,12 +21,7 @@ from ascend_compile.fx.nodes import describe, first_input, is_item, is_launch, o
 from ascend_compile.fx.sizes import Size, static
 from ascend_compile.ops import declared_in
 from ascend_compile.ops.kernel import Declined, require
-from ascend_compile.ops.rows.builder import Value
-from ascend_compile.ops.rows.program import DTYPES, dtype_name
 from ascend_compile.passes.folds import weight_of
-from ascend_compile.passes.generate import fused_ops, torch_ops
-from ascend_compile.passes.generate.meaning import Meaning
-from ascend_compile.passes.generate.reader import Reader
 from ascend_compile.passes.matching import is_reshape, only_user
 
 MEANINGS = {op: meaning for meaning in declared_in((torch_ops, fused_ops), Meaning) for op in meaning.ops}

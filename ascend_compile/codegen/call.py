@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ascend_compile.codegen.program import READ, Program, parse
 from ascend_compile.ops.base import Args
 from ascend_compile.ops.kernel import Kernel
-from ascend_compile.ops.rows.program import READ, Program, parse
 
 LIBRARY = torch.library.Library("ascend_compile", "DEF")
 LIBRARY.define(

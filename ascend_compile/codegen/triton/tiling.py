@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterable, Iterator
 
-from ascend_compile.devices.ascend.generated.blocks import writes_of
-from ascend_compile.devices.ascend.generated.source import Source, Tiling, write_source
+from ascend_compile.codegen.program import Program
+from ascend_compile.codegen.triton.blocks import writes_of
+from ascend_compile.codegen.triton.source import Source, Tiling, write_source
 from ascend_compile.ops.kernel import Declined
-from ascend_compile.ops.rows.program import Program
 
 _TILES = (8192, 6144, 4096, 3072, 2048, 1024, 512, 256, 128, 64, 32)
 _MOST_KEPT_TILES = 10

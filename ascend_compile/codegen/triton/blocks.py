@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ascend_compile.codegen.program import ELEMENTWISE, FLOATS, REDUCTIONS, Program, Step
 from ascend_compile.ops.kernel import require
-from ascend_compile.ops.rows.program import ELEMENTWISE, FLOATS, REDUCTIONS, Program, Step
 
 HEADS, COLUMNS = 0, 1
 _MOST_PARTS = 16

@@ -1,1 +1,0 @@
-"""Turns a row program into a Triton-Ascend kernel: into blocks, then into source, and then into a launch."""
