@@ -16,9 +16,9 @@ from ascend_compile.backend.program import Program
 from ascend_compile.backend.segment_job import SegmentJob, source_of
 from ascend_compile.backend.setbacks import differs
 from ascend_compile.backend.trust import treatment_on
-from ascend_compile.devices.self_check import Agree, alone
+from ascend_compile.checks.forward import Comparison
+from ascend_compile.checks.trial import Agree, alone
 from ascend_compile.fx.nodes import is_model_code
-from ascend_compile.graph_capture.comparison import Comparison
 from ascend_compile.graph_capture.errors import first_line, is_plumbing
 from ascend_compile.graph_capture.follower import Follower
 from ascend_compile.graph_capture.guided import Guided, Lockstep, Witness

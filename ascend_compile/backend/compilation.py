@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ascend_compile.backend.kernel_checks import KernelCheck
+from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.fx import codec
 from ascend_compile.passes.folds import Hoisted, Stage
 from ascend_compile.report import Remark

@@ -21,8 +21,8 @@ from ascend_compile.backend.job import Job
 from ascend_compile.backend.program import Program
 from ascend_compile.backend.torchair import TorchairError, run_with_torchair
 from ascend_compile.cache import Cache
+from ascend_compile.checks.trial import DeviceFault
 from ascend_compile.devices.base import Device
-from ascend_compile.devices.self_check import DeviceFault
 from ascend_compile.files import user_cache_dir
 from ascend_compile.fx.admission import runs_in_inference_mode
 from ascend_compile.fx.nodes import placeholders, source_line

@@ -14,10 +14,10 @@ from torch.types import py_sym_types
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compilation import Compilation
-from ascend_compile.backend.generated_checks import generated_checks
-from ascend_compile.backend.kernel_checks import kernel_checks
 from ascend_compile.backend.pass_recorder import PassRecorder
 from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.checks.cases import kernel_checks
+from ascend_compile.checks.generated_cases import generated_checks
 from ascend_compile.codegen.rewrite import Generated, Terms, generate
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import aliasing, sizes

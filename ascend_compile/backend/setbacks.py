@@ -3,7 +3,7 @@
 import json
 import logging
 
-from ascend_compile.devices.self_check import Agree
+from ascend_compile.checks.trial import Agree
 
 logger = logging.getLogger(__name__)
 

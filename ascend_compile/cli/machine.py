@@ -28,8 +28,8 @@ def _examine(wanted: str | None) -> dict[str, Any]:
 
     from ascend_compile import devices
     from ascend_compile.backend.catalogue import catalogue
+    from ascend_compile.checks.survey import survey
     from ascend_compile.devices.arithmetic import computes
-    from ascend_compile.devices.survey import survey
     from ascend_compile.platform import selection
 
     platform = selection.describe_platform() if importlib.util.find_spec("vllm") else "vLLM is not installed"

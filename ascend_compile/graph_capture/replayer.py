@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
+from ascend_compile.checks.replay import Snapshot, compare_with_eager
 from ascend_compile.graph_capture.errors import first_line
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.inputs import overlap, reach, signature, unexpanded

@@ -15,8 +15,8 @@ from ascend_compile.backend import capture_fusion, leftovers, pipeline
 from ascend_compile.backend.capture_fusion import CaptureFuser
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.cache import Cache
+from ascend_compile.checks.trial import DeviceFault, alone
 from ascend_compile.devices.host.device import HostDevice
-from ascend_compile.devices.self_check import DeviceFault, alone
 from ascend_compile.graph_capture import sampling
 from ascend_compile.options import Options
 from ascend_compile.passes import driver

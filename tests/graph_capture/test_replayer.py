@@ -3,8 +3,8 @@ import gc
 import pytest
 import torch
 
+from ascend_compile.checks.replay import CheckFailure
 from ascend_compile.devices.host.graph import HostPool
-from ascend_compile.graph_capture.check import CheckFailure
 from ascend_compile.graph_capture.replayer import Replayer
 from tests.compiling import assert_same
 

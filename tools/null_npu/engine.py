@@ -71,7 +71,7 @@ def start(
     """
     if trusting:
         mock.patch("ascend_compile.backend.pipeline.Pipeline._refusal", return_value=None).start()
-        mock.patch("ascend_compile.backend.checker.Checker.check").start()
+        mock.patch("ascend_compile.checks.checker.Checker.check").start()
     os.environ |= {"NULL_NPU_LOG": str(folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ["VLLM_CACHE_ROOT"] = private_vllm_cache(folder / "cache")
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from ascend_compile.backend.kernel_checks import KernelCheck
+from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.ops import Layout
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine

@@ -36,7 +36,7 @@ class Question:
     dump_dir: Path | None = None
 
 
-@patch("ascend_compile.backend.checker:Checker.check", _NO_RESULTS)
+@patch("ascend_compile.checks.checker:Checker.check", _NO_RESULTS)
 def _passing_every_kernel(original: Any) -> Any:
     return lambda *args: None
 

@@ -14,8 +14,8 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.platforms import current_platform
 
+from ascend_compile.checks.replay import Snapshot, compare_with_eager
 from ascend_compile.fx.nodes import input_name, placeholders
-from ascend_compile.graph_capture.check import Snapshot, compare_with_eager
 from ascend_compile.graph_capture.errors import StaleGraphError
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import FrozenInputs

@@ -12,7 +12,7 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from ascend_compile.graph_capture import check
+from ascend_compile.checks import replay as check
 from ascend_compile.graph_capture.follower import Follower
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import tensors_in, unobserved

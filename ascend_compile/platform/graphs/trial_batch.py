@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.graph_capture.check import Snapshot
+from ascend_compile.checks.replay import Snapshot
 from ascend_compile.graph_capture.observer import storage_id, tensors_in
 from ascend_compile.platform.vllm_types import ModelRunner
 

@@ -8,13 +8,13 @@ from unittest import mock
 import pytest
 import torch
 
-from ascend_compile.backend.kernel_checks import KernelCheck
 from ascend_compile.cache import Cache
+from ascend_compile.checks.cases import KernelCheck
+from ascend_compile.checks.survey import survey
 from ascend_compile.codegen.call import ROWS
 from ascend_compile.codegen.program import parse
 from ascend_compile.codegen.triton import launch
 from ascend_compile.codegen.triton.tiling import module_of
-from ascend_compile.devices.survey import survey
 from ascend_compile.fx.nodes import arguments
 from tests.compiling import assert_same
 from tests.devices.ascend import row_graphs
@@ -56,14 +56,14 @@ def compiled_like_eager(function, args, tokens=(2, 8), **how):
 
 
 def unchecked(function, args, tokens=(2, 8), **how):
-    with mock.patch("ascend_compile.backend.checker.Checker.check"):
+    with mock.patch("ascend_compile.checks.checker.Checker.check"):
         return compile_for_npu(function, on_npu(args), tokens, **how)
 
 
 @pytest.mark.parametrize("name", [x if x in _IN_CI else pytest.param(x, marks=slow) for x in LAYERS])
 def test_a_layers_row_wise_work_is_one_checked_launch(simulated, name):
     # The simulator's clock is a guess, by which a few of the widest lose.
-    with mock.patch("ascend_compile.backend.checker._slowness", return_value=None):
+    with mock.patch("ascend_compile.checks.checker._slowness", return_value=None):
         compiled = compiled_like_eager(*LAYERS[name]())
     assert compiled.launches == [GENERATED]
     timings = [timing for timing in compiled.compiler.report.timings if timing.rule == "generate"]
@@ -314,7 +314,7 @@ def survey_of_samples():
 
 
 def test_doctor_tries_the_generator(simulated):
-    with mock.patch("ascend_compile.devices.survey._ROUNDS", 1):
+    with mock.patch("ascend_compile.checks.survey._ROUNDS", 1):
         assert [(row.kernel, row.status) for row in survey_of_samples()] == [
             ("generated rope_lookup", "passed"),
             ("generated swiglu_quant", "passed"),

@@ -5,10 +5,10 @@ import itertools
 import pytest
 
 from ascend_compile import ops
+from ascend_compile.checks.survey import survey, usable_examples
+from ascend_compile.checks.trial import DeviceFault, Trial
 from ascend_compile.devices.ascend.device import KERNELS
 from ascend_compile.devices.ascend.limits import CHIPS
-from ascend_compile.devices.self_check import DeviceFault, Trial
-from ascend_compile.devices.survey import survey, usable_examples
 from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops import Layout
 from tools.null_npu import references

@@ -8,7 +8,7 @@ import torch
 
 from ascend_compile import ops
 from ascend_compile.cache import Cache
-from ascend_compile.devices import self_check
+from ascend_compile.checks import trial as self_check
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.ops import Layout
 from tests.compiling import Trial, assert_same, rms

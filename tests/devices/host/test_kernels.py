@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_compile import ops
+from ascend_compile.checks.trial import Trial
 from ascend_compile.devices.host import attention, experts, kernels
 from ascend_compile.devices.host.device import HostDevice
-from ascend_compile.devices.self_check import Trial
 from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops import Layout
 from tests.commands import run

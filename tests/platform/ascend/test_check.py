@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_compile.graph_capture.check import CheckFailure
+from ascend_compile.checks.replay import CheckFailure
 from tests.compiling import Outcome
 from tests.engines import PROMPTS, failing, report_in
 from tests.fused_checks import SIZES, explained, wrong_segment

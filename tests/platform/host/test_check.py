@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 
-from ascend_compile.graph_capture.check import CheckFailure
+from ascend_compile.checks.replay import CheckFailure
 from ascend_compile.platform.vllm_types import Part
 from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, worker_of
 from tests.probing import not_in_the_engine

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from ascend_compile.graph_capture.check import CheckFailure
-from ascend_compile.graph_capture.choices import Choices
+from ascend_compile.checks.choices import Choices
+from ascend_compile.checks.replay import CheckFailure
 from tests.engines import PROMPTS, failing
 from tests.fused_checks import SIZES, explained, wrong_segment
 from tests.workloads import QWEN3_MOE, slow

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
-from ascend_compile.backend.generated_checks import as_kernel
-from ascend_compile.backend.kernel_checks import Case, KernelCheck
 from ascend_compile.cache import Cache, digest
+from ascend_compile.checks.cases import Case, KernelCheck
+from ascend_compile.checks.generated_cases import as_kernel
+from ascend_compile.checks.trial import RESTART, Agree, DeviceFault, StepFailed, Trial, alone
 from ascend_compile.devices.base import Device
-from ascend_compile.devices.self_check import RESTART, Agree, DeviceFault, StepFailed, Trial, alone
 from ascend_compile.fx import codec
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.ops import Args, Results

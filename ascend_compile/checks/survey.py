@@ -10,8 +10,8 @@ from typing import Literal
 
 import torch
 
+from ascend_compile.checks.trial import DeviceFault, Trial
 from ascend_compile.devices.base import Device
-from ascend_compile.devices.self_check import DeviceFault, Trial
 from ascend_compile.ops import Args, Layout
 from ascend_compile.ops.kernel import Declined, Kernel, Site
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.backend.kernel_checks import MOST_TIMED_TOKENS, ODD_TOKENS, Case, KernelCheck, case_of
+from ascend_compile.checks.cases import MOST_TIMED_TOKENS, ODD_TOKENS, Case, KernelCheck, case_of
 from ascend_compile.codegen.program import Program
 from ascend_compile.codegen.rewrite import RULE, Generated
 from ascend_compile.fx import codec
