@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from ascend_compile.graph_capture.guided import Guided
+from ascend_compile.frontends.capture.following.guided import Guided
 from tests.engines import replaced, worker_of
 
 SIZES = {"prefill_cudagraph_capture_token_sizes": [48], "decode_cudagraph_capture_request_sizes": [4]}
@@ -34,7 +34,7 @@ def wrong_segment(llm, mode, only_at_capture=False):
 
     The self-check sees the right plans, and passes them.
     """
-    from ascend_compile.backend.capture_fusion import Guide
+    from ascend_compile.frontends.capture.fuser import Guide
     from ascend_compile.platform.graphs import fusion
 
     wrong, follow = [], fusion._Forward.follow

@@ -11,9 +11,9 @@ import re
 import torch
 import torch.nn.functional as F
 
-from ascend_compile.backend.capture_fusion import CaptureFuser
 from ascend_compile.backend.compiler import Compiler
-from ascend_compile.graph_capture.follower import Crossing, fence
+from ascend_compile.frontends.capture.following.follower import Crossing, fence
+from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.options import Options
 from ascend_compile.report import Report
 

@@ -123,7 +123,7 @@ def test_only_a_patch_replaces_an_attribute_by_name():
 
 
 @pytest.mark.parametrize(
-    "module", ["ascend_compile", "ascend_compile.backend.entry", "ascend_compile.extend"]
+    "module", ["ascend_compile", "ascend_compile.frontends.dynamo.torch_compile", "ascend_compile.extend"]
 )
 def test_importing_us_imports_neither_vllm_nor_torch_npu(module):
     code = f"import sys, {module}; print(sorted({{'vllm', 'torch_npu'}} & set(sys.modules)))"

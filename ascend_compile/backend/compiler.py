@@ -15,19 +15,19 @@ from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.crash import CompilerError, save_crash
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
-from ascend_compile.backend.job import Job
 from ascend_compile.backend.pipeline import CUSTOM_PASS, PassCrash, Pipeline
 from ascend_compile.backend.program import Program
-from ascend_compile.backend.segment_job import SegmentJob
 from ascend_compile.backend.setbacks import Setbacks, differs
 from ascend_compile.cache import Cache, digest, source_digest
 from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.checks.checker import Checker
 from ascend_compile.checks.trial import Agree, DeviceFault, alone
 from ascend_compile.devices.base import Device
+from ascend_compile.frontends.capture.segment_job import SegmentJob
+from ascend_compile.frontends.dynamo.admission import Untraceable, admit
+from ascend_compile.frontends.dynamo.fingerprint import Unidentifiable, fingerprint
+from ascend_compile.frontends.dynamo.piece import Job
 from ascend_compile.fx import codec
-from ascend_compile.fx.admission import Untraceable, admit
-from ascend_compile.fx.fingerprint import Unidentifiable, fingerprint
 from ascend_compile.options import Options
 from ascend_compile.passes.rule import Gate
 from ascend_compile.report import CacheStatus, Remark, Report

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ascend_compile.graph_capture.guided import unwritten
+from ascend_compile.frontends.capture.following.guided import unwritten
+from ascend_compile.frontends.capture.script import Script
 from ascend_compile.graph_capture.inputs import unexpanded
-from ascend_compile.graph_capture.script import Script
 
 # Of a row's length. A segment is a dozen kernels, each of which may round differently.
 _NARROW_TOLERANCE, _WIDE_TOLERANCE = 0.05, 0.002

@@ -18,8 +18,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from ascend_compile.frontends.dynamo.admission import MODE_SWITCHES, Untraceable
 from ascend_compile.fx import aliasing, sizes
-from ascend_compile.fx.admission import MODE_SWITCHES, Untraceable
 from ascend_compile.fx.facts import facts, note
 from ascend_compile.fx.nodes import first_input, is_aten, layer_of, source_line, val
 

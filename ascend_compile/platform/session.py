@@ -19,12 +19,12 @@ from vllm.config import CUDAGraphMode
 from vllm.distributed import get_dp_group, get_pcp_group, get_tp_group
 from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
 
-from ascend_compile.backend.capture_fusion import CaptureFuser
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.cache import Cache
 from ascend_compile.devices.base import Device
+from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.platform import compat

@@ -10,11 +10,11 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascend_compile.backend.capture_fusion import CaptureFuser
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.devices.host import kernels
 from ascend_compile.devices.host.device import HostDevice
-from ascend_compile.graph_capture.follower import Crossing, fence
+from ascend_compile.frontends.capture.following.follower import Crossing, fence
+from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.options import Options
 from ascend_compile.report import Report
 from tools.host import tiny_config

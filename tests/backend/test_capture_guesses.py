@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ascend_compile.backend.trust import treatment_on
 from ascend_compile.devices.host.device import HostDevice
-from ascend_compile.graph_capture.follower import Treatment
-from ascend_compile.graph_capture.generalising import generalise
-from ascend_compile.graph_capture.record import Record, Ref, Step
-from ascend_compile.graph_capture.rehearsal import Rehearsal
-from ascend_compile.graph_capture.script import write_script
+from ascend_compile.frontends.capture.following.follower import Treatment
+from ascend_compile.frontends.capture.following.rehearsal import Rehearsal
+from ascend_compile.frontends.capture.generalising import generalise
+from ascend_compile.frontends.capture.record import Record, Ref, Step
+from ascend_compile.frontends.capture.script import write_script
+from ascend_compile.frontends.capture.trust import treatment_on
 from tests.guessing import (
     NAMES,
     SIZES,

@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
-from ascend_compile.backend import capture_fusion, leftovers, pipeline
-from ascend_compile.backend.capture_fusion import CaptureFuser
+from ascend_compile.backend import pipeline
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.cache import Cache
 from ascend_compile.checks.trial import DeviceFault, alone
 from ascend_compile.devices.host.device import HostDevice
-from ascend_compile.graph_capture import sampling
+from ascend_compile.frontends.capture import fuser as capture_fusion
+from ascend_compile.frontends.capture import leftovers, sampling
+from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.options import Options
 from ascend_compile.passes import driver
 from ascend_compile.report import Report

@@ -5,7 +5,7 @@ import torch
 
 from ascend_compile.checks.replay import CheckFailure
 from ascend_compile.devices.host.graph import HostPool
-from ascend_compile.graph_capture.replayer import Replayer
+from ascend_compile.frontends.dynamo.replayer import Replayer
 from tests.compiling import assert_same
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ascend_compile.graph_capture.follower import Crossing, fence
+from ascend_compile.frontends.capture.following.follower import Crossing, fence
 from ascend_compile.platform.patching import patch
 
 Method = Callable[..., Any]

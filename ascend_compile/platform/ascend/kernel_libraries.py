@@ -10,9 +10,9 @@ from typing import Any
 from vllm.triton_utils import HAS_TRITON
 
 from ascend_compile.devices.ascend.launches import hidden_copies
-from ascend_compile.graph_capture.follower import Crossing, fence
+from ascend_compile.frontends.capture.following.follower import Crossing, fence
+from ascend_compile.frontends.capture.following.pointers import makes_pointers
 from ascend_compile.graph_capture.observer import active_observer, unobserved
-from ascend_compile.graph_capture.pointers import makes_pointers
 from ascend_compile.platform.patching import apply, patch
 
 _BYPASSES_TORCH = "The library's launches bypass torch, so a capture would not see what they read."

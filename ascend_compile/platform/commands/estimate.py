@@ -41,7 +41,7 @@ def _passing_every_kernel(original: Any) -> Any:
     return lambda *args: None
 
 
-@patch("ascend_compile.backend.capture_fusion:CaptureFuser._try", _NO_RESULTS)
+@patch("ascend_compile.frontends.capture.fuser:CaptureFuser._try", _NO_RESULTS)
 def _passing_every_fused_forward(original: Any) -> Any:
     def try_without_comparing(fuser: Any, *args: Any) -> Any:
         compiler, options = fuser._compiler, fuser._compiler.options

@@ -7,7 +7,7 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from ascend_compile.backend.catalogue import catalogue
-from ascend_compile.backend.reproducer import whole_graph, write_case
+from ascend_compile.frontends.dynamo.reproducer import whole_graph, write_case
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.vllm_types import VllmConfig

@@ -10,9 +10,9 @@ from vllm.compilation.compiler_interface import CompilerInterface
 from vllm.ir.op import IrOp
 from vllm.platforms import current_platform
 
-from ascend_compile.backend.job import Job
-from ascend_compile.backend.torchair import run_with_torchair
 from ascend_compile.cache import source_digest
+from ascend_compile.frontends.dynamo.piece import Job
+from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.platform.dynamo.absent_weights import absent_weights
 from ascend_compile.platform.session import session_of

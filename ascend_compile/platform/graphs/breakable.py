@@ -10,7 +10,7 @@ from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture, Brea
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 
-from ascend_compile.graph_capture.follower import Crossing, Follower, fence
+from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import unobserved
 from ascend_compile.platform.graphs.inputs import named_arguments

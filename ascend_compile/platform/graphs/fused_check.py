@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ascend_compile.backend.capture_fusion import Guide
-from ascend_compile.backend.segment_job import source_of
 from ascend_compile.checks import replay as check
 from ascend_compile.checks.choices import Choices
 from ascend_compile.checks.forward import Comparison
-from ascend_compile.graph_capture.follower import Follower
+from ascend_compile.frontends.capture.following.follower import Follower
+from ascend_compile.frontends.capture.fuser import Guide
+from ascend_compile.frontends.capture.segment_job import source_of
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import CaptureObserver, Step, tensors_in
 

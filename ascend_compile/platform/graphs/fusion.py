@@ -12,9 +12,9 @@ from vllm.config import CUDAGraphMode
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from ascend_compile.backend.capture_fusion import Guide
-from ascend_compile.graph_capture.follower import Crossing, Follower, fence
-from ascend_compile.graph_capture.guided import Guided
+from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
+from ascend_compile.frontends.capture.following.guided import Guided
+from ascend_compile.frontends.capture.fuser import Guide
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.graphs.fused_check import FusedGraph, run_unfused

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from ascend_compile.checks import replay as check
-from ascend_compile.graph_capture.follower import Follower
+from ascend_compile.frontends.capture.following.follower import Follower
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import tensors_in, unobserved
 from ascend_compile.platform.graphs.breakable import breaking

@@ -10,11 +10,11 @@ from vllm import envs
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.devices.base import Device
 from ascend_compile.devices.host.device import HostDevice
+from ascend_compile.frontends.capture.following.follower import Crossing, fence
+from ascend_compile.frontends.capture.following.pointers import makes_pointers
 from ascend_compile.graph_capture.errors import CaptureError, model_line
-from ascend_compile.graph_capture.follower import Crossing, fence
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import active_observer, unobserved
-from ascend_compile.graph_capture.pointers import makes_pointers
 from ascend_compile.platform.patching import patch
 
 _NO_WAITING = "vLLM's CPU stand-in does nothing, and an NPU refuses to wait during capture."

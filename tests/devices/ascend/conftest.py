@@ -10,8 +10,8 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
-from ascend_compile.backend.job import Job
 from ascend_compile.devices.ascend.device import AscendDevice
+from ascend_compile.frontends.dynamo.piece import Job
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.options import Options
 from ascend_compile.platform.ascend.integration import load_kernels

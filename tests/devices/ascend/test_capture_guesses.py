@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ascend_compile.devices.ascend.device import AscendDevice
-from ascend_compile.graph_capture.pointers import makes_pointers
+from ascend_compile.frontends.capture.following.pointers import makes_pointers
 from ascend_compile.platform.ascend import fences
 from ascend_compile.platform.patching import applied
 from tests.devices.ascend.generating import load_the_vendors_ops

@@ -14,10 +14,15 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ascend_compile.graph_capture.errors import first_line, model_line
-from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of, watched
-from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
-from ascend_compile.graph_capture.record import (
+from ascend_compile.frontends.capture.following.follower import (
+    Crossing,
+    Follower,
+    Treatment,
+    value_of,
+    watched,
+)
+from ascend_compile.frontends.capture.following.stand_ins import StandIns, point
+from ascend_compile.frontends.capture.record import (
     Exact,
     Record,
     Ref,
@@ -27,8 +32,9 @@ from ascend_compile.graph_capture.record import (
     free_places,
     refs_in,
 )
-from ascend_compile.graph_capture.script import Script
-from ascend_compile.graph_capture.stand_ins import StandIns, point
+from ascend_compile.frontends.capture.script import Script
+from ascend_compile.graph_capture.errors import first_line, model_line
+from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
 
 Plan = Callable[..., Sequence[Tensor]]

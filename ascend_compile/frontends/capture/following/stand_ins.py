@@ -9,8 +9,8 @@ from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-def
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Parameter
 
+from ascend_compile.frontends.capture.record import Value, span
 from ascend_compile.graph_capture.observer import storage_id
-from ascend_compile.graph_capture.record import Value, span
 
 _ESCAPE = "This tensor was fused away at capture, and code that the rehearsal did not see now reads it"
 

@@ -11,7 +11,7 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.codegen.call import ROWS
 from ascend_compile.codegen.group import MEANINGS
 from ascend_compile.devices.base import Device
-from ascend_compile.graph_capture.follower import Treatment
+from ascend_compile.frontends.capture.following.follower import Treatment
 
 # Beyond those that a rule lifts or a kernel uses. Each writes only what its schema or `ops/effects.py` says,
 # returns fresh tensors otherwise, and waits for no other stream or rank.

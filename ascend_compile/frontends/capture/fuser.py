@@ -9,24 +9,24 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from ascend_compile.backend import leftovers
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.crash import CompilerError
 from ascend_compile.backend.program import Program
-from ascend_compile.backend.segment_job import SegmentJob, source_of
 from ascend_compile.backend.setbacks import differs
-from ascend_compile.backend.trust import treatment_on
 from ascend_compile.checks.forward import Comparison
 from ascend_compile.checks.trial import Agree, alone
+from ascend_compile.frontends.capture import leftovers
+from ascend_compile.frontends.capture.following.follower import Follower
+from ascend_compile.frontends.capture.following.guided import Guided, Lockstep, Witness
+from ascend_compile.frontends.capture.following.rehearsal import Rehearsal
+from ascend_compile.frontends.capture.following.stand_ins import StandIns
+from ascend_compile.frontends.capture.record import Record, specialised
+from ascend_compile.frontends.capture.sampling import Family, families
+from ascend_compile.frontends.capture.script import Part, Script, Segment, write_script
+from ascend_compile.frontends.capture.segment_job import SegmentJob, source_of
+from ascend_compile.frontends.capture.trust import treatment_on
 from ascend_compile.fx.nodes import is_model_code
 from ascend_compile.graph_capture.errors import first_line, is_plumbing
-from ascend_compile.graph_capture.follower import Follower
-from ascend_compile.graph_capture.guided import Guided, Lockstep, Witness
-from ascend_compile.graph_capture.record import Record, specialised
-from ascend_compile.graph_capture.rehearsal import Rehearsal
-from ascend_compile.graph_capture.sampling import Family, families
-from ascend_compile.graph_capture.script import Part, Script, Segment, write_script
-from ascend_compile.graph_capture.stand_ins import StandIns
 from ascend_compile.report import Leftover, Remark
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ascend_compile.graph_capture.record import (
+from ascend_compile.frontends.capture.record import (
     Exact,
     Free,
     Record,

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ascend_compile.graph_capture.follower import value_of
-from ascend_compile.graph_capture.observer import storage_id, tensors_in
-from ascend_compile.graph_capture.record import (
+from ascend_compile.frontends.capture.following.follower import value_of
+from ascend_compile.frontends.capture.record import (
     Free,
     Record,
     Scaled,
@@ -22,6 +21,7 @@ from ascend_compile.graph_capture.record import (
     specialised,
     written_by,
 )
+from ascend_compile.graph_capture.observer import storage_id, tensors_in
 
 logger = logging.getLogger(__name__)
 

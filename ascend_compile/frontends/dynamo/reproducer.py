@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.backend.job import Job
+from ascend_compile.frontends.dynamo.piece import Job
 from ascend_compile.fx import sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import placeholders, val

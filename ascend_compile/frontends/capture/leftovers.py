@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import Graph, Node
 
-from ascend_compile.backend.segment_job import source_of
+from ascend_compile.frontends.capture.record import Fence
+from ascend_compile.frontends.capture.segment_job import source_of
 from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import is_aten, is_launch, op_name
-from ascend_compile.graph_capture.record import Fence
 from ascend_compile.ops.effects import only_fills
 from ascend_compile.passes.pricing import own_us
 from ascend_compile.report import Leftover, Remark

@@ -14,9 +14,9 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
+from ascend_compile.frontends.capture.following.pointers import is_sealed_launch
+from ascend_compile.frontends.capture.record import Exact, Ref, Value
 from ascend_compile.graph_capture.observer import active_observer, device_key, tensors_in
-from ascend_compile.graph_capture.pointers import is_sealed_launch
-from ascend_compile.graph_capture.record import Exact, Ref, Value
 from ascend_compile.ops.effects import CallArgs, CallKwargs
 
 _DETACH = torch.ops.aten.detach.default

@@ -11,10 +11,16 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ascend_compile.graph_capture.follower import Crossing, Follower, Treatment, value_of, watched
+from ascend_compile.frontends.capture.following.follower import (
+    Crossing,
+    Follower,
+    Treatment,
+    value_of,
+    watched,
+)
+from ascend_compile.frontends.capture.following.ordering import Ordering
+from ascend_compile.frontends.capture.record import Fence, Origin, Record, Ref, Setting, Step
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, storage_id, tensors_in
-from ascend_compile.graph_capture.ordering import Ordering
-from ascend_compile.graph_capture.record import Fence, Origin, Record, Ref, Setting, Step
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates, written_arguments
 
 _NEW_ERA = (Crossing.STREAM, Crossing.SWITCH, Crossing.BREAK)

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ascend_compile.graph_capture.generalising import WITNESSES, generalise
-from ascend_compile.graph_capture.record import Record, specialised
-from ascend_compile.graph_capture.shape_rules import ShapeRules
+from ascend_compile.frontends.capture.generalising import WITNESSES, generalise
+from ascend_compile.frontends.capture.record import Record, specialised
+from ascend_compile.frontends.capture.shape_rules import ShapeRules
 
 
 @dataclass

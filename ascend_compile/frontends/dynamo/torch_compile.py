@@ -17,18 +17,18 @@ from ascend_compile import devices
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
-from ascend_compile.backend.job import Job
 from ascend_compile.backend.program import Program
-from ascend_compile.backend.torchair import TorchairError, run_with_torchair
 from ascend_compile.cache import Cache
 from ascend_compile.checks.trial import DeviceFault
 from ascend_compile.devices.base import Device
 from ascend_compile.files import user_cache_dir
-from ascend_compile.fx.admission import runs_in_inference_mode
+from ascend_compile.frontends.dynamo.admission import runs_in_inference_mode
+from ascend_compile.frontends.dynamo.piece import Job
+from ascend_compile.frontends.dynamo.replayer import Replayer
+from ascend_compile.frontends.dynamo.torchair import TorchairError, run_with_torchair
 from ascend_compile.fx.nodes import placeholders, source_line
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import overlap
-from ascend_compile.graph_capture.replayer import Replayer
 from ascend_compile.options import OptionError, Options
 from ascend_compile.report import CapturedGraph, Remark, Report, Setting
 

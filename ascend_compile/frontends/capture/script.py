@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Parameter
 
-from ascend_compile.graph_capture.record import (
+from ascend_compile.frontends.capture.record import (
     Origin,
     Record,
     Scaled,

@@ -14,11 +14,19 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.frontends.capture.record import (
+    Free,
+    Origin,
+    Ref,
+    Value,
+    decoded,
+    free_places,
+    specialised,
+)
+from ascend_compile.frontends.capture.script import Segment
 from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import first_input, is_aten, val
 from ascend_compile.fx.trace import fake_scope
-from ascend_compile.graph_capture.record import Free, Origin, Ref, Value, decoded, free_places, specialised
-from ascend_compile.graph_capture.script import Segment
 from ascend_compile.report import Report
 
 
