@@ -15,7 +15,12 @@ from ascend_compile.devices.ascend.limits import CHIPS
 from ascend_compile.files import InputError
 from ascend_compile.ops import Op, declared_in
 from ascend_compile.ops.kernel import Kernel
-from ascend_compile.passes import fuse_matmuls, fusions, lift_activations, lift_matmuls, lift_norms, lift_rope
+from ascend_compile.passes.fuse import matmuls as fuse_matmuls
+from ascend_compile.passes.fuse import rows as fusions
+from ascend_compile.passes.lift import activations as lift_activations
+from ascend_compile.passes.lift import matmuls as lift_matmuls
+from ascend_compile.passes.lift import norms as lift_norms
+from ascend_compile.passes.lift import rope as lift_rope
 from ascend_compile.passes.rule import OPT_IN, Rule
 
 ENTRY_POINTS = "ascend_compile.rules"

@@ -14,7 +14,7 @@ from torch.fx.graph import dtype_abbrs
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ascend_compile.backend.traced import TracedGraph
+from ascend_compile.backend.job import TracedGraph
 from ascend_compile.codegen.call import ROWS
 from ascend_compile.codegen.program import parse
 from ascend_compile.fx.facts import facts

@@ -14,8 +14,8 @@ from torch.types import py_sym_types
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compilation import Compilation
+from ascend_compile.backend.job import GraphInfo, TracedGraph
 from ascend_compile.backend.pass_recorder import PassRecorder
-from ascend_compile.backend.traced import GraphInfo, TracedGraph
 from ascend_compile.checks.cases import kernel_checks
 from ascend_compile.checks.generated_cases import generated_checks
 from ascend_compile.codegen.rewrite import Generated, Terms, generate
@@ -27,13 +27,13 @@ from ascend_compile.ops import Args, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
 from ascend_compile.passes import driver
-from ascend_compile.passes.buffers import drop_dead_fills, forward_copies
 from ascend_compile.passes.cat_in_place import cat_in_place
-from ascend_compile.passes.dead_code import remove_dead_code
+from ascend_compile.passes.cleanup.buffers import drop_dead_fills, forward_copies
+from ascend_compile.passes.cleanup.dead_code import remove_dead_code
+from ascend_compile.passes.cleanup.noops import remove_noops
 from ascend_compile.passes.folds import hoist_folds
 from ascend_compile.passes.hoist_packing import hoist_packing
 from ascend_compile.passes.lower import lower
-from ascend_compile.passes.noops import remove_noops
 from ascend_compile.passes.plan_memory import plan_memory
 from ascend_compile.passes.rule import Context, Gate, Rule, open_gate
 from ascend_compile.report import Report

@@ -13,7 +13,7 @@ from torch._dynamo.source import ConstantSource
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ascend_compile.backend.traced import GraphInfo, TracedGraph
+from ascend_compile.backend.job import GraphInfo, TracedGraph
 from ascend_compile.frontends.capture.record import (
     Free,
     Origin,
