@@ -100,7 +100,7 @@ def estimate(name: str, choice: str, results: Path) -> Step:
 
 
 def _count(model: Path, flags: str, scratch: Path) -> Step:
-    from ascend_compile.platform.commands.estimate import CountedEngine
+    from ascend_compile.platform.commands.weightless.estimate import CountedEngine
 
     question = {"chip": "A2", "requests": [_BATCH], "context": CONTEXT, "scratch": scratch}
     return CountedEngine(str(model), shlex.split(flags), question).steps()[_BATCH]

@@ -4,7 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ascend_compile.cli import bench, diff, doctor, dump, estimate, plan, upstream, verify
+from ascend_compile.cli import diff, dump, estimate, upstream
+from ascend_compile.cli.bench import command as bench
+from ascend_compile.cli.doctor import command as doctor
+from ascend_compile.cli.plan import command as plan
+from ascend_compile.cli.verify import command as verify
 from ascend_compile.files import InputError
 
 _EXTRAS = {
@@ -20,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ascend-compile", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in estimate, dump, diff, verify, plan, bench, upstream, doctor:
-        name = command.__name__.rpartition(".")[2]
+        name = command.__name__.split(".")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )

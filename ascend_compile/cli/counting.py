@@ -49,7 +49,9 @@ def counted_engine(
     env = {"ASCEND_COMPILE": choice, "NULL_NPU_COMPUTE": "0", "NULL_NPU_SOC": CHIPS[question["chip"]].soc}
     with tempfile.TemporaryDirectory(prefix="ascend_compile_") as scratch:
         question, env["TMPDIR"] = {**question, "scratch": Path(scratch)}, scratch
-        with Remote("estimate:CountedEngine", model, flags, question, env=env, waits=False) as engine:
+        with Remote(
+            "weightless.estimate:CountedEngine", model, flags, question, env=env, waits=False
+        ) as engine:
             yield engine
 
 

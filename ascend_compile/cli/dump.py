@@ -60,7 +60,12 @@ def run(args: argparse.Namespace) -> int:
 def _compile_only(args: argparse.Namespace, folder: Path) -> None:
     with progress("Building the model from its config"):
         remote = Remote(
-            "dump:DryRun", args.model, args.engine_flags, args.target, folder, counting.on_the_null_npu()
+            "weightless.dump:DryRun",
+            args.model,
+            args.engine_flags,
+            args.target,
+            folder,
+            counting.on_the_null_npu(),
         )
     with remote, progress("Tracing and compiling"):
         remote.call("compile")

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ascend_compile.upstream.analysis.modules import parse
     from ascend_compile.upstream.files import read_plugin
-    from ascend_compile.upstream.modules import parse
     from ascend_compile.upstream.releases import find_releases
     from ascend_compile.upstream.steps import Reading
     from ascend_compile.upstream.summary import as_markdown, summarise

@@ -4,14 +4,14 @@ import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ascend_compile.upstream.analysis.modules import Modules
+from ascend_compile.upstream.analysis.reach import reachable
+from ascend_compile.upstream.analysis.replacements import without_base
+from ascend_compile.upstream.analysis.use import NO_BASE, Grade, Place, Use
+from ascend_compile.upstream.analysis.uses import find_uses
+from ascend_compile.upstream.analysis.world import MISSING, World
 from ascend_compile.upstream.files import Files
-from ascend_compile.upstream.modules import Modules
-from ascend_compile.upstream.reach import reachable
 from ascend_compile.upstream.releases import Release
-from ascend_compile.upstream.replacements import without_base
-from ascend_compile.upstream.use import NO_BASE, Grade, Place, Use
-from ascend_compile.upstream.uses import find_uses
-from ascend_compile.upstream.world import MISSING, World
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import transformers
 
-from ascend_compile.cli.bench_result import chart, print_result
+from ascend_compile.cli.bench.result import chart, print_result
 from ascend_compile.cli.logits import typical_error
 from ascend_compile.cli.remote import Remote
 from ascend_compile.platform.commands import bench_worker

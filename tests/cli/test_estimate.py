@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ascend_compile.cli import main
-from ascend_compile.platform.commands.layer_kinds import layer_counts
+from ascend_compile.platform.commands.weightless.layer_kinds import layer_counts
 from tests.commands import ascend_compile
 
 

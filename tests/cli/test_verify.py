@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from ascend_compile.cli.comparison import Comparison
 from ascend_compile.cli.logits import largest_error
 from ascend_compile.cli.remote import Remote
-from ascend_compile.cli.verify import _read_prompts
-from ascend_compile.cli.verify_batches import Batcher
+from ascend_compile.cli.verify.batches import Batcher
+from ascend_compile.cli.verify.command import _read_prompts
+from ascend_compile.cli.verify.comparison import Comparison
 from tests.commands import ascend_compile, run
 from tests.workloads import slow
 from tools.forked import private_vllm_cache

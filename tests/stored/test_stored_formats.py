@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ascend_compile import report
-from ascend_compile.cli import bench_result
+from ascend_compile.cli.bench import result as bench_result
 
 HERE = Path(__file__).parent
 

@@ -12,7 +12,7 @@ from ascend_compile.platform import compat, patching, selection
 from ascend_compile.platform.commands import bench_worker
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
-from ascend_compile.platform.commands.launch_trace import decode_launches
+from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
 from ascend_compile.timing.chips import CHIPS, chip_of
 from ascend_compile.timing.step import Step, estimate_step
 

@@ -24,7 +24,7 @@ HYBRID = {"num_hidden_layers": 10, "layer_types": ["linear_attention", "full_att
 
 
 def _count(model, flags, question):
-    from ascend_compile.platform.commands.estimate import CountedEngine
+    from ascend_compile.platform.commands.weightless.estimate import CountedEngine
 
     engine = CountedEngine(str(model), flags, question)
     return engine.steps()[8], engine.describe()

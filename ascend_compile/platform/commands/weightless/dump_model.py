@@ -23,8 +23,8 @@ from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.devices.base import Device
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
-from ascend_compile.platform.commands.lone_rank import first_worker
 from ascend_compile.platform.commands.vllm_types import VllmConfig
+from ascend_compile.platform.commands.weightless.lone_rank import first_worker
 from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.session import Session
 from ascend_compile.report import CapturedGraph, Setting

@@ -6,9 +6,9 @@ from typing import Any
 
 from packaging.version import Version
 
-from ascend_compile.upstream.conditions import Conditions
+from ascend_compile.upstream.analysis.conditions import Conditions
+from ascend_compile.upstream.analysis.modules import module_name, parse
 from ascend_compile.upstream.files import Files
-from ascend_compile.upstream.modules import module_name, parse
 
 _CATCH_IMPORTS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 

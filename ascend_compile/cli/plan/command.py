@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli import sizes_flag
+from ascend_compile.cli.plan.traffic import Traffic, TrafficError, parse_traffic
 from ascend_compile.cli.terminal import print_table
 from ascend_compile.graph_capture.size_planner import least_padding, padding
-from ascend_compile.graph_capture.traffic import Traffic, TrafficError, parse_traffic
 
 FORMAT = 1
 _MAX_BYTES = 16 << 20

@@ -5,10 +5,10 @@ from typing import Any
 
 from griffe import Class, Function
 
-from ascend_compile.upstream.modules import node_of
-from ascend_compile.upstream.signatures import Signature
-from ascend_compile.upstream.use import Grade, Use
-from ascend_compile.upstream.world import World, is_vllms
+from ascend_compile.upstream.analysis.modules import node_of
+from ascend_compile.upstream.analysis.signatures import Signature
+from ascend_compile.upstream.analysis.use import Grade, Use
+from ascend_compile.upstream.analysis.world import World, is_vllms
 
 
 def replacing(world: World, theirs: Any, mine: Any) -> Use:

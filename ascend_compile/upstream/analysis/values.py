@@ -8,8 +8,8 @@ from typing import Any
 
 from griffe import Attribute, Class, Function, Module
 
-from ascend_compile.upstream.modules import node_of
-from ascend_compile.upstream.world import MISSING, World
+from ascend_compile.upstream.analysis.modules import node_of
+from ascend_compile.upstream.analysis.world import MISSING, World
 
 _WRAPPERS = ("Annotated", "ClassVar", "Final", "Optional", "SkipValidation")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ascend_compile.files import InputError
-from ascend_compile.platform.commands import dump_preview
 from ascend_compile.platform.commands.flags import engine_config, our_options, parse_engine_flags, refusals_of
+from ascend_compile.platform.commands.weightless import dump_preview
 from ascend_compile.platform.selection import active_platform, choice, require_our_platform
 from ascend_compile.report import Setting
 from ascend_compile.timing.chips import CHIPS
@@ -27,7 +27,7 @@ class DryRun:
         if choice() == "off":
             raise InputError(f"a dump of stock needs the null NPU: ASCEND_COMPILE=off {on_the_null_npu}")
         require_our_platform()
-        from ascend_compile.platform.commands.dump_model import WeightlessModel
+        from ascend_compile.platform.commands.weightless.dump_model import WeightlessModel
 
         ignored = {name: getattr(args, name) for name in _ONE_RANK if getattr(args, name) > 1}
         vars(args).update(dict.fromkeys(ignored, 1), load_format="dummy")

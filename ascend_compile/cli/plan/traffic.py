@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ascend_compile.cli.plan.size_table import read_counts
 from ascend_compile.files import InputError
-from ascend_compile.graph_capture.size_table import read_counts
 
 HISTOGRAM = "ascend_compile_batch_tokens"
 BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))

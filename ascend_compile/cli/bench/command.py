@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ascend_compile.cli.bench_result import FORMAT, Result, chart, print_result, read_estimates, read_result
+from ascend_compile.cli.bench.result import FORMAT, Result, chart, print_result, read_estimates, read_result
 from ascend_compile.cli.counting import has_stand_in_npu
 from ascend_compile.cli.logits import LOGIT_TOLERANCES, typical_error
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ascend_compile.cli.comparison import Batch
+from ascend_compile.cli.verify.comparison import Batch
 from ascend_compile.files import InputError
 
 STEPS = 6

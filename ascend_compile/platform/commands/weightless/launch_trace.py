@@ -14,8 +14,8 @@ import torch
 
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
-from ascend_compile.platform.commands.layer_kinds import decoder_layers
 from ascend_compile.platform.commands.vllm_types import Worker
+from ascend_compile.platform.commands.weightless.layer_kinds import decoder_layers
 from ascend_compile.timing.step import Launch
 from ascend_compile.timing.work import Load, Operand, kind_of, work_of
 

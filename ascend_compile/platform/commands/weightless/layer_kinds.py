@@ -11,8 +11,8 @@ import torch
 
 from ascend_compile.files import InputError
 from ascend_compile.platform.commands.flags import refusals_of
-from ascend_compile.platform.commands.lone_rank import first_worker
 from ascend_compile.platform.commands.vllm_types import VllmConfig
+from ascend_compile.platform.commands.weightless.lone_rank import first_worker
 from ascend_compile.platform.patching import patch
 
 # Some models treat their first layers apart in `forward`, where no module shows it.

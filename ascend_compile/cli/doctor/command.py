@@ -6,7 +6,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from ascend_compile.cli import machine
+from ascend_compile.cli.doctor import machine
 from ascend_compile.cli.remote import EngineError, Remote
 from ascend_compile.cli.terminal import print_table, progress
 from ascend_compile.files import InputError

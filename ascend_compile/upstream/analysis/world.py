@@ -13,7 +13,7 @@ from typing import Any
 
 from griffe import Class, Module
 
-from ascend_compile.upstream.modules import Modules, node_of
+from ascend_compile.upstream.analysis.modules import Modules, node_of
 
 MISSING: Any = "missing"
 

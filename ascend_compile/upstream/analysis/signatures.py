@@ -8,7 +8,7 @@ from typing import Any
 
 from griffe import Class, Function, ParameterKind
 
-from ascend_compile.upstream.modules import node_of
+from ascend_compile.upstream.analysis.modules import node_of
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.platform import compat, selection
-from ascend_compile.platform.commands import layer_kinds, lone_rank
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
-from ascend_compile.platform.commands.launch_trace import decode_launches
+from ascend_compile.platform.commands.weightless import layer_kinds, lone_rank
+from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.report import Launches, Setting
 from ascend_compile.timing.chips import CHIPS

@@ -6,12 +6,12 @@ from typing import Any
 
 from griffe import Class, Function, Module
 
-from ascend_compile.upstream import replacements
-from ascend_compile.upstream.modules import module_name
-from ascend_compile.upstream.signatures import Signature, constructor, leading_arguments
-from ascend_compile.upstream.use import NO_BASE, Grade, Kind, Place, Use
-from ascend_compile.upstream.values import Bound, Instance, Scope, Values
-from ascend_compile.upstream.world import MISSING, World, is_vllms
+from ascend_compile.upstream.analysis import replacements
+from ascend_compile.upstream.analysis.modules import module_name
+from ascend_compile.upstream.analysis.signatures import Signature, constructor, leading_arguments
+from ascend_compile.upstream.analysis.use import NO_BASE, Grade, Kind, Place, Use
+from ascend_compile.upstream.analysis.values import Bound, Instance, Scope, Values
+from ascend_compile.upstream.analysis.world import MISSING, World, is_vllms
 
 _DOTTED = re.compile(r"vllm(\.\w+)+(:\w+(\.\w+)*)?")
 _GONE = "it is gone"

@@ -14,13 +14,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ascend_compile.cli import reproducers, sizes_flag
-from ascend_compile.cli.comparison import Batch, Comparison, Distance, Prompt
+from ascend_compile.cli import sizes_flag
 from ascend_compile.cli.logits import LOGIT_TOLERANCES, Request, is_informative
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
-from ascend_compile.cli.verify_batches import STEPS, Batcher, with_padding
-from ascend_compile.cli.verify_text import print_result
+from ascend_compile.cli.verify import reproducers
+from ascend_compile.cli.verify.batches import STEPS, Batcher, with_padding
+from ascend_compile.cli.verify.comparison import Batch, Comparison, Distance, Prompt
+from ascend_compile.cli.verify.text import print_result
 from ascend_compile.files import InputError, write_atomically
 
 FORMAT = 1
