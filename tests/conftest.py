@@ -8,8 +8,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.compiling import Trial
+from tests.support.compiling import Trial
 from tools.forked import Forked
+
+if Path(sys.prefix).name == "npu":
+    from tests.support.ascend_fixtures import *  # noqa: F403
+    from tests.support.ascend_fixtures import _real_schemas  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ascend_compile.backend.pipeline import Pipeline
-from tests.compiling import Block
+from tests.support.compiling import Block
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_a_folder_that_cannot_be_made_costs_a_warning(start, tmp_path, caplog):
 def test_processes_share_an_empty_cache_and_another_loads_what_they_saved(start, trial):
     code = f"""
 import torch
-from tests.compiling import Block, Trial, Path
+from tests.support.compiling import Block, Trial, Path
 x = torch.randn(3, 64)
 Trial(Path({str(trial.folder)!r}))(Block(), x, x + 1, level=3)
 """

@@ -9,9 +9,9 @@ import torch
 from ascend_compile.backend.catalogue import ENTRY_POINTS, ExtensionError, catalogue, load
 from ascend_compile.cache import source_digest
 from ascend_compile.cli import main
-from tests.commands import ROOT
-from tests.compiling import rms
-from tests.extensions import install_the_example
+from tests.support.commands import ROOT
+from tests.support.compiling import rms
+from tests.support.extensions import install_the_example
 
 EXAMPLE = (ROOT / "examples/sigmoid_gate/sigmoid_gate.py").read_text()
 

@@ -6,8 +6,8 @@ import sysconfig
 
 import pytest
 
-from tests.commands import ROOT
-from tests.workloads import slow
+from tests.support.commands import ROOT
+from tests.support.workloads import slow
 from tools.host import expected_tokens, write_tiny_model
 from tools.served import serve
 

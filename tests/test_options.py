@@ -5,7 +5,7 @@ import pytest
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.options import OptionError, Options
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
 
 def test_the_manual_lists_every_option_and_rule():

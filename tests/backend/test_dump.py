@@ -1,6 +1,6 @@
 import torch
 
-from tests.compiling import Block
+from tests.support.compiling import Block
 
 
 def run(trial, **options):

@@ -22,8 +22,8 @@ from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.options import Options
 from ascend_compile.passes import driver
 from ascend_compile.report import Report
-from tests.backend.test_capture_fusion import WEIGHT, WIDTH, Forward, kernel, norm
-from tests.compiling import Block
+from tests.frontends.capture.test_fuser import WEIGHT, WIDTH, Forward, kernel, norm
+from tests.support.compiling import Block
 
 ROWS = torch.randn(3, 64), torch.randn(3, 64)
 

@@ -9,9 +9,9 @@ from ascend_compile.cli.bench.result import chart, print_result
 from ascend_compile.cli.logits import typical_error
 from ascend_compile.cli.remote import Remote
 from ascend_compile.platform.commands import bench_worker
-from tests.commands import ascend_compile
-from tests.engines import worker_of
-from tests.workloads import QWEN3_MOE, serve, slow
+from tests.support.commands import ascend_compile
+from tests.support.engines import worker_of
+from tests.support.workloads import QWEN3_MOE, serve, slow
 from tools.host import write_tiny_model
 
 RESULT = {

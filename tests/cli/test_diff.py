@@ -10,8 +10,8 @@ import torch
 from ascend_compile.cli import main
 from ascend_compile.report import Report
 from ascend_compile.timing.step import Step, compare
-from tests.commands import ascend_compile
-from tests.compiling import Block
+from tests.support.commands import ascend_compile
+from tests.support.compiling import Block
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 from ascend_compile.cli import main
 from ascend_compile.devices.host import kernels
-from tests.commands import ascend_compile
-from tests.workloads import slow
+from tests.support.commands import ascend_compile
+from tests.support.workloads import slow
 from tools.forked import private_vllm_cache
 from tools.host import write_tiny_model
 

@@ -10,9 +10,9 @@ import pytest
 
 from ascend_compile.files import InputError
 from ascend_compile.platform.commands.flags import parse_engine_flags
-from tests.commands import ascend_compile
-from tests.compiling import Outcome
-from tests.workloads import slow
+from tests.support.commands import ascend_compile
+from tests.support.compiling import Outcome
+from tests.support.workloads import slow
 from tools.forked import private_vllm_cache
 from tools.null_npu.models import FLEET, fleet_folder, write_model
 

@@ -6,7 +6,7 @@ import pytest
 
 from ascend_compile.cli import main
 from ascend_compile.platform.commands.weightless.layer_kinds import layer_counts
-from tests.commands import ascend_compile
+from tests.support.commands import ascend_compile
 
 
 def test_without_the_null_npu_it_gives_the_command_that_has_one():

@@ -9,8 +9,8 @@ from ascend_compile.cli.remote import Remote
 from ascend_compile.cli.verify.batches import Batcher
 from ascend_compile.cli.verify.command import _read_prompts
 from ascend_compile.cli.verify.comparison import Comparison
-from tests.commands import ascend_compile, run
-from tests.workloads import slow
+from tests.support.commands import ascend_compile, run
+from tests.support.workloads import slow
 from tools.forked import private_vllm_cache
 from tools.host import MOE_MODEL, REAL_MODEL, write_tiny_model
 

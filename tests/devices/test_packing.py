@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.compiling import Block, assert_same
+from tests.support.compiling import Block, assert_same
 
 
 def each_weight(change):

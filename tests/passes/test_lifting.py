@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compiling import rms, rotate_half, rotate_pairs
+from tests.support.compiling import rms, rotate_half, rotate_pairs
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.compiling import Block, assert_same, rms
+from tests.support.compiling import Block, assert_same, rms
 
 
 def operands():

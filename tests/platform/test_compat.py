@@ -8,7 +8,7 @@ from ascend_compile.platform import compat, patching
 from ascend_compile.upstream.files import read_plugin
 from ascend_compile.upstream.releases import find_releases
 from ascend_compile.upstream.steps import Reading
-from tests.probing import folder_of
+from tests.support.probing import folder_of
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ import ascend_compile
 from ascend_compile.platform import compat, probe
 from ascend_compile.platform.their_source import Source
 from ascend_compile.platform.vllm_types import Part
-from tests.probing import folder_of, renamed
-from tests.workloads import slow
+from tests.support.probing import folder_of, renamed
+from tests.support.workloads import slow
 
 NEEDED = {
     "run_fullgraph": "a method that we patch on an object",

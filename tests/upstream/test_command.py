@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from tests.commands import ascend_compile
-from tests.workloads import slow
+from tests.support.commands import ascend_compile
+from tests.support.workloads import slow
 
 
 def upstream(start, end, plugin, *flags):

@@ -5,7 +5,7 @@ import torch
 
 from ascend_compile.report import Remark
 from ascend_compile.viewer.advice import advice
-from tests.compiling import rms
+from tests.support.compiling import rms
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ascend_compile.timing.step import Step, compare
 from ascend_compile.viewer.folder import Folder
 from ascend_compile.viewer.history import History, Line, Piece, Snapshot
 from ascend_compile.viewer.page import draw_layers, render
-from tests.compiling import Block, rms
+from tests.support.compiling import Block, rms
 
 
 class Model(torch.nn.Module):

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.compiling import Block, Trial, assert_same, assert_same_memory, rms
+from tests.support.compiling import Block, Trial, assert_same, assert_same_memory, rms
 from tools.null_npu.log import LaunchLog
 
 

@@ -12,8 +12,8 @@ from ascend_compile.devices.host import attention, experts, kernels
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops import Layout
-from tests.commands import run
-from tests.compiling import Block, assert_same
+from tests.support.commands import run
+from tests.support.compiling import Block, assert_same
 
 DEVICE = HostDevice()
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -220,7 +220,7 @@ def test_a_wrong_kernel_fails_its_self_check_and_is_not_used(trial, monkeypatch,
 def test_without_a_compiler_torch_runs_the_ops_and_one_warning_says_so(tmp_path):
     code = f"""
 import torch
-from tests.compiling import Block, Trial, Path
+from tests.support.compiling import Block, Trial, Path
 trial = Trial(Path({str(tmp_path)!r}))
 print(trial(Block().half(), *torch.randn(2, 3, 64).half().unbind(), level=3).fused.total())
 """

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.compiling import Outcome
-from tests.engines import report_in, settings_in
-from tests.workloads import slow
+from tests.support.compiling import Outcome
+from tests.support.engines import report_in, settings_in
+from tests.support.workloads import slow
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model

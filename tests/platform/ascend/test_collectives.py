@@ -7,10 +7,10 @@ import os
 import pytest
 
 from ascend_compile import ops
-from tests.compiling import Outcome
-from tests.engines import report_in
-from tests.simulated import Case, serve_and_judge
-from tests.workloads import slow
+from tests.support.compiling import Outcome
+from tests.support.engines import report_in
+from tests.support.simulated import Case, serve_and_judge
+from tests.support.workloads import slow
 from tools.forked import Forked
 from tools.null_npu.checkpoints import write_checkpoint
 from tools.null_npu.models import write_model

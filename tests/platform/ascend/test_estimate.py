@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from ascend_compile.report import Report
-from tests.commands import ROOT, ascend_compile, run
-from tests.workloads import slow
+from tests.support.commands import ROOT, ascend_compile, run
+from tests.support.workloads import slow
 from tools.estimate_fleet import DEPLOYMENTS, write_full_size
 from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.checkpoints import write_checkpoint

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.compiling import Outcome
-from tests.lowering import assert_all_lower
-from tests.workloads import slow
+from tests.support.compiling import Outcome
+from tests.support.lowering import assert_all_lower
+from tests.support.workloads import slow
 from tools.null_npu.engine import SIMULATED, run_engine
 from tools.null_npu.models import FLEET, fleet_folder
 

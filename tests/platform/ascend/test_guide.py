@@ -12,8 +12,8 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.commands import ROOT, run
-from tests.workloads import slow
+from tests.support.commands import ROOT, run
+from tests.support.workloads import slow
 from tools.forked import private_vllm_cache
 from tools.null_npu.checkpoints import write_checkpoint
 from tools.served import serve

@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
 
 def test_installing_beside_vllm_ascend_changes_no_other_package():

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.commands import ascend_compile
-from tests.compiling import Outcome
+from tests.support.commands import ascend_compile
+from tests.support.compiling import Outcome
 from tools.null_npu.engine import run_engine
 from tools.null_npu.models import write_model
 

@@ -13,8 +13,8 @@ import torch
 from ascend_compile.graph_capture.errors import CaptureError
 from ascend_compile.platform import compat
 from ascend_compile.platform.vllm_types import Part
-from tests.compiling import Outcome
-from tests.engines import (
+from tests.support.compiling import Outcome
+from tests.support.engines import (
     FAULT,
     PROMPTS,
     plant_op,
@@ -25,7 +25,7 @@ from tests.engines import (
     warnings_logged,
     worker_of,
 )
-from tests.probing import not_in_the_engine, renamed
+from tests.support.probing import not_in_the_engine, renamed
 from tools.forked import Forked, ForkedError, run_forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests import simulated
-from tests.engines import replaced, runner_of
+from tests.support import simulated
+from tests.support.engines import replaced, runner_of
 from tools.forked import Forked
 from tools.null_npu.engine import SIMULATED, start
 from tools.null_npu.judge import judge

@@ -1,7 +1,7 @@
 """`verify` on the simulated NPU, in the dtypes that its advice names."""
 
-from tests.commands import ascend_compile
-from tests.workloads import slow
+from tests.support.commands import ascend_compile
+from tests.support.workloads import slow
 from tools.forked import private_vllm_cache
 from tools.null_npu.checkpoints import write_checkpoint
 

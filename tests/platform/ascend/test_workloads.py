@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.compiling import Outcome
-from tests.engines import PROMPTS, settings_in
-from tests.vision_models import gemma3, qwen2_5_vl, words_tokenizer
-from tests.workloads import slow
+from tests.support.compiling import Outcome
+from tests.support.engines import PROMPTS, settings_in
+from tests.support.vision_models import gemma3, qwen2_5_vl, words_tokenizer
+from tests.support.workloads import slow
 from tools.forked import ForkedError, run_forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
@@ -24,7 +24,7 @@ MTP = {"method": "mtp", "num_speculative_tokens": 1}
 DECODE_ONLY = {"cudagraph_mode": "FULL_DECODE_ONLY"}
 CONNECTOR = {
     "kv_connector": "LayerHooks",
-    "kv_connector_module_path": "tests.connectors",
+    "kv_connector_module_path": "tests.support.connectors",
     "kv_role": "kv_both",
 }
 SEQUENCE_PARALLEL = {

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ascend_compile.graph_capture.observer import active_observer
-from tests.compiling import Outcome
-from tests.engines import (
+from tests.support.compiling import Outcome
+from tests.support.engines import (
     FAULT,
     PROMPTS,
     plant_op,
@@ -17,7 +17,7 @@ from tests.engines import (
     warnings_logged,
     worker_of,
 )
-from tests.workloads import slow
+from tests.support.workloads import slow
 from tools.forked import Forked, run_forked
 from tools.host import expected_tokens, generate, start
 

@@ -8,8 +8,8 @@ import torch
 
 from ascend_compile.checks.replay import CheckFailure
 from ascend_compile.platform.vllm_types import Part
-from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, worker_of
-from tests.probing import not_in_the_engine
+from tests.support.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, worker_of
+from tests.support.probing import not_in_the_engine
 from tools.forked import Forked
 from tools.host import expected_tokens, generate, start
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.commands import run
-from tests.engines import replaced
+from tests.support.commands import run
+from tests.support.engines import replaced
 from tools.forked import Forked
 
 OPTIONS = {

@@ -7,9 +7,9 @@ import torch
 
 from ascend_compile.checks.choices import Choices
 from ascend_compile.checks.replay import CheckFailure
-from tests.engines import PROMPTS, failing
-from tests.fused_checks import SIZES, explained, wrong_segment
-from tests.workloads import QWEN3_MOE, slow
+from tests.support.engines import PROMPTS, failing
+from tests.support.fused_checks import SIZES, explained, wrong_segment
+from tests.support.workloads import QWEN3_MOE, slow
 from tools.forked import Forked
 from tools.host import generate, start, write_tiny_model
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import torch
 
-from tests.compiling import Outcome
-from tests.engines import PROMPTS, report_in, runner_of, settings_in
+from tests.support.compiling import Outcome
+from tests.support.engines import PROMPTS, report_in, runner_of, settings_in
 from tools.forked import run_forked
 from tools.host import expected_tokens, generate, start, write_tiny_model
 

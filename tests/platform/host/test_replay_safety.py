@@ -7,7 +7,16 @@ import torch
 from safetensors.torch import load_file
 
 from ascend_compile.graph_capture.errors import CaptureError, StaleGraphError
-from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, warnings_logged, worker_of
+from tests.support.engines import (
+    FAULT,
+    PROMPTS,
+    failing,
+    plant_op,
+    replaced,
+    runner_of,
+    warnings_logged,
+    worker_of,
+)
 from tools.forked import Forked
 from tools.host import expected_tokens, generate, start, write_tiny_model
 

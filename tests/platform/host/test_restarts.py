@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from ascend_compile.backend.pipeline import Pipeline
-from tests.engines import PROMPTS, report_in, settings_in
+from tests.support.engines import PROMPTS, report_in, settings_in
 from tools.forked import ForkedError, run_forked
 from tools.host import expected_tokens, generate, start
 

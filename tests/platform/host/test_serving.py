@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from tests.compiling import Outcome
-from tests.engines import report_in
+from tests.support.compiling import Outcome
+from tests.support.engines import report_in
 from tools.host import REAL_MODEL, expected_tokens
 from tools.served import serve
 

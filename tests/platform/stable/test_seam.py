@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.engines import runner_of, warnings_logged
+from tests.support.engines import runner_of, warnings_logged
 from tools.forked import Forked
 from tools.host import generate
 from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start

@@ -1,8 +1,8 @@
 """Breakable graphs get the same capture, checks, report and metrics, with no Dynamo graph."""
 
 from ascend_compile.checks.replay import CheckFailure
-from tests.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, warnings_logged
-from tests.workloads import greedy, serve
+from tests.support.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, warnings_logged
+from tests.support.workloads import greedy, serve
 from tools.host import expected_tokens, generate
 
 

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from tests.engines import PROMPTS
-from tests.workloads import LEVELS, greedy, serve, slow
+from tests.support.engines import PROMPTS
+from tests.support.workloads import LEVELS, greedy, serve, slow
 from tools.forked import ForkedError
 from tools.host import expected_tokens
 
@@ -11,7 +11,7 @@ pytestmark = slow
 
 
 def tokens_and_hooks(llm):
-    from tests.connectors import CALLS
+    from tests.support.connectors import CALLS
 
     return greedy(llm), Counter(CALLS)
 
@@ -20,7 +20,7 @@ def tokens_and_hooks(llm):
 def test_every_layers_hooks_run_at_every_step(tmp_path, level, qwen3):
     config = {
         "kv_connector": "LayerHooks",
-        "kv_connector_module_path": "tests.connectors",
+        "kv_connector_module_path": "tests.support.connectors",
         "kv_role": "kv_both",
     }
     served = serve(tmp_path, qwen3, level, tokens_and_hooks, kv_transfer_config=config)

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from tests.engines import PROMPTS
-from tests.workloads import DEEPSEEK, LEVELS, QWEN3_MOE, greedy, serve, slow
+from tests.support.engines import PROMPTS
+from tests.support.workloads import DEEPSEEK, LEVELS, QWEN3_MOE, greedy, serve, slow
 from tools.host import MOE_MODEL, expected_tokens, generate, write_tiny_model
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}

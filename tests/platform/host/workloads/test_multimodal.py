@@ -8,8 +8,8 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.vision_models import gemma3, qwen2_5_vl
-from tests.workloads import LEVELS, serve, slow
+from tests.support.vision_models import gemma3, qwen2_5_vl
+from tests.support.workloads import LEVELS, serve, slow
 
 pytestmark = slow
 

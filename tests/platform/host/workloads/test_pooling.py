@@ -3,9 +3,9 @@
 import torch
 import transformers
 
-from tests.engines import PROMPTS, settings_in
-from tests.vision_models import words_tokenizer
-from tests.workloads import LEVELS, serve, slow
+from tests.support.engines import PROMPTS, settings_in
+from tests.support.vision_models import words_tokenizer
+from tests.support.workloads import LEVELS, serve, slow
 from tools.host import write_tiny_model
 
 pytestmark = slow

@@ -8,8 +8,8 @@ import time
 import pytest
 import torch
 
-from tests.engines import PROMPTS, report_in
-from tests.workloads import LEVELS, QWEN3_MOE, greedy, serve, slow
+from tests.support.engines import PROMPTS, report_in
+from tests.support.workloads import LEVELS, QWEN3_MOE, greedy, serve, slow
 from tools import served
 from tools.host import expected_tokens, write_tiny_model
 

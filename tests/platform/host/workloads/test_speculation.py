@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines import runner_of
-from tests.workloads import DEEPSEEK, serve, slow
+from tests.support.engines import runner_of
+from tests.support.workloads import DEEPSEEK, serve, slow
 from tools.host import expected_tokens, generate, write_tiny_model
 
 DRAFTS = 2

@@ -6,8 +6,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines import PROMPTS
-from tests.workloads import LEVELS, greedy, serve, slow
+from tests.support.engines import PROMPTS
+from tests.support.workloads import LEVELS, greedy, serve, slow
 from tools.host import expected_tokens, generate, write_tiny_model
 
 TARGETS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]

@@ -1,0 +1,194 @@
+"""What the simulated NPU serves in the token tests.
+
+Each case writes a checkpoint, and says how to serve it.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from tests.support.vision_models import qwen2_5_vl
+from tools.forked import run_forked
+from tools.null_npu.checkpoints import UNQUANTISED, randomise, write_checkpoint
+from tools.null_npu.engine import SIMULATED, start
+from tools.null_npu.judge import judge
+from tools.null_npu.traffic import requests, serve_traffic
+
+
+@dataclass
+class Case:
+    model: Path
+    engine_args: dict = field(default_factory=dict)
+    serve: Callable = serve_traffic
+    judge: Callable = judge
+
+
+def plain(name, **engine_args):
+    return functools.partial(_plain, name, engine_args)
+
+
+def _plain(name, engine_args, folder):
+    return Case(write_checkpoint(name, folder), dict(engine_args))
+
+
+def change_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def gemma3(folder):
+    """vllm-ascend attends to `sliding_window` earlier tokens, where transformers counts the token too."""
+    layers = ["sliding_attention", "full_attention", "sliding_attention"]
+    write_checkpoint("gemma3", folder, sliding_window=8, layer_types=layers)
+    change_config(folder / UNQUANTISED, sliding_window=9)
+    return Case(folder)
+
+
+# A drafter that sees little but the latest token often agrees with a target whose layers add little.
+_WEAK_LAYERS = 0.25
+
+
+def _mostly_the_embedding(width):
+    return torch.cat([torch.eye(width), 0.3 * width**-0.5 * torch.randn(width, width)], 1).bfloat16()
+
+
+def eagle(folder, target="llama"):
+    write_checkpoint(target, folder, mixing=_WEAK_LAYERS)
+    drafter = write_checkpoint("llama", folder / "drafter", 1, _WEAK_LAYERS, num_hidden_layers=1)
+    weights = load_file(drafter / "model.safetensors")
+    layer = {k.removeprefix("model."): v for k, v in weights.items() if "layers" in k and "input_" not in k}
+    save_file({**layer, "fc.weight": _mostly_the_embedding(512)}, drafter / "model.safetensors")
+    config = {"method": "eagle", "model": str(drafter), "num_speculative_tokens": 2}
+    return Case(folder, {"speculative_config": config})
+
+
+def mtp(folder):
+    """A third layer, and the weights around it, become the drafter."""
+    write_checkpoint("deepseek-v3", folder, mixing=_WEAK_LAYERS)
+    weights = load_file(folder / "model.safetensors")
+    extra = {name: torch.ones(512).bfloat16() for name in ("enorm", "hnorm")}
+    copied = {
+        "shared_head.norm": "model.norm",
+        "shared_head.head": "lm_head",
+        "embed_tokens": "model.embed_tokens",
+    }
+    extra |= {name: weights[f"{source}.weight"].clone() for name, source in copied.items()}
+    extra["eh_proj"] = _mostly_the_embedding(512)
+    save_file(
+        weights | {f"model.layers.2.{k}.weight": v for k, v in extra.items()}, folder / "model.safetensors"
+    )
+    for each in folder, folder / UNQUANTISED:
+        change_config(each, num_hidden_layers=2, num_nextn_predict_layers=1)
+    return Case(folder, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}})
+
+
+def lora(folder):
+    """Every other request uses the adapter, and is judged by a model that has it merged in."""
+    write_checkpoint("qwen3", folder)
+    adapter, deltas = {}, {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if name.split(".")[-2] in ("q_proj", "v_proj", "o_proj", "up_proj", "down_proj"):
+            a, b = (
+                torch.randn(8, weight.shape[1]) * weight.shape[1] ** -0.5,
+                0.2 * torch.randn(len(weight), 8),
+            )
+            stem = f"base_model.model.{name.removesuffix('.weight')}"
+            adapter |= {f"{stem}.lora_A.weight": a.bfloat16(), f"{stem}.lora_B.weight": b.bfloat16()}
+            deltas[name] = b.bfloat16().float() @ a.bfloat16().float()
+    (path := folder / "adapter").mkdir()
+    save_file(adapter, path / "adapter_model.safetensors")
+    config = {
+        "peft_type": "LORA",
+        "r": 8,
+        "lora_alpha": 8,
+        "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"],
+    }
+    (path / "adapter_config.json").write_text(json.dumps(config))
+
+    def serve(llm):
+        from vllm.lora.request import LoRARequest
+
+        adapted = {"lora_request": LoRARequest("adapter", 1, str(path))}
+        return serve_traffic(
+            llm, [dataclasses.replace(r, how=adapted if i % 2 else {}) for i, r in enumerate(requests())]
+        )
+
+    def logits(model, index, tokens):
+        weights = dict(model.named_parameters())
+        merged = {
+            name: (weights[name] + delta).to(model.dtype) for name, delta in deltas.items() if index % 2
+        }
+        return torch.func.functional_call(model, merged, tokens).logits
+
+    return Case(
+        folder, {"enable_lora": True, "max_lora_rank": 8}, serve, functools.partial(judge, logits=logits)
+    )
+
+
+def sleep_and_wake(folder):
+    def serve(llm):
+        serve_traffic(llm, requests()[:2])
+        llm.sleep(level=1)
+        llm.wake_up()
+        return serve_traffic(llm)
+
+    engine_args = {"enable_sleep_mode": True, "additional_config": {"weight_nz_mode": 0}}
+    return Case(write_checkpoint("qwen3", folder), engine_args, serve)
+
+
+def images_and_text(folder):
+    """An image gives each of RoPE's three rows of positions other values."""
+
+    def write(make, config, folder):
+        model = randomise(make(config))
+        model.lm_head.weight.data[-4:] = 0  # so that no answer holds a token that stands for an image
+        model.save_pretrained(folder)
+
+    placeholder = qwen2_5_vl(folder, 128, write, max_position_embeddings=256)
+    noise, processor = np.random.default_rng(0), transformers.AutoProcessor.from_pretrained(folder)
+    images = {
+        i: Image.fromarray(noise.integers(0, 256, (56, width, 3), np.uint8))
+        for i, width in ((0, 56), (6, 84))
+    }
+    text, given = f"w5 {placeholder} w7", requests()
+    for i, image in images.items():
+        given[i] = dataclasses.replace(
+            given[i], prompt={"prompt": text, "multi_modal_data": {"image": image}}
+        )
+
+    def logits(model, index, tokens):
+        inputs = processor(text=text, images=images[index], return_tensors="pt") if index in images else {}
+        pixels = {name: inputs[name] for name in ("pixel_values", "image_grid_thw") if name in inputs}
+        kinds = torch.zeros_like(tokens)
+        if inputs:
+            kinds[:, : inputs["input_ids"].shape[1]] = inputs["mm_token_type_ids"]
+        model.model.rope_deltas = None  # it keeps them from the last call
+        return model(tokens, mm_token_type_ids=kinds, **pixels).logits
+
+    engine_args = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0}}
+    return Case(
+        folder, engine_args, lambda llm: serve_traffic(llm, given), functools.partial(judge, logits=logits)
+    )
+
+
+def serve_and_judge(folder, write, choice="auto", env=None, prepare=None, options=None, **engine_args):
+    """`prepare` runs in the engine's process, before it starts."""
+    env = {**SIMULATED, "ASCEND_COMPILE": choice, **(env or {})}
+    return run_forked(_serve_and_judge, folder / choice, write, prepare, options, engine_args, env=env).result
+
+
+def _serve_and_judge(folder, write, prepare, options, engine_args):
+    case = write(folder / "model")
+    if prepare:
+        prepare()
+    served = case.serve(start(folder, case.model, options=options, **case.engine_args | engine_args))
+    return served, case.judge(case.model, served.answers)
