@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ascend_compile.files import InputError, as_type, read_versioned, write_atomically
-from ascend_compile.timing.step import Comparison, Step, compare
+from ascend_compile.timing.step import DecodeStep, StepComparison, compare
 
 FORMAT = 1
 _STOCK_HAS_A_PASS = (
@@ -109,7 +109,7 @@ class CacheStatus:
 
 
 @dataclass
-class Memory:
+class MemoryUse:
     """`before` and `after` are the peak of live activations around planning, for the largest piece."""
 
     before: int = 0
@@ -138,7 +138,7 @@ class Report:
     remarks: list[Remark] = field(default_factory=list)
     graphs: list[CapturedGraph] = field(default_factory=list)
     cache: CacheStatus = CacheStatus("off", "nothing was compiled")
-    memory: Memory = field(default_factory=Memory)
+    memory: MemoryUse = field(default_factory=MemoryUse)
     pieces: int = 0
     distinct_pieces: int = 0
     compile_cpu_seconds: float = 0.0
@@ -146,7 +146,7 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     """Wall time, by what it went on."""
     timings: list[Timing] = field(default_factory=list)
-    steps: list[Comparison] = field(default_factory=list)
+    steps: list[StepComparison] = field(default_factory=list)
     """Whole decode steps, stock's and ours. Only a dump on the null NPU has them."""
     is_stock: bool = False
     caveat: str | None = None
@@ -156,7 +156,9 @@ class Report:
     opaque: list[Leftover] = field(default_factory=list)
 
     @classmethod
-    def of_stock(cls, model: str | None, device: str, steps: Mapping[tuple[int, int], Step]) -> "Report":
+    def of_stock(
+        cls, model: str | None, device: str, steps: Mapping[tuple[int, int], DecodeStep]
+    ) -> "Report":
         """For vllm-ascend alone, which writes none. `steps` go by their tokens and requests."""
         alone = [compare(*batch, step, step) for batch, step in steps.items()]
         launches = Launches(alone[0].ours.launches, alone[0].ours.launches)

@@ -15,7 +15,7 @@ from pathlib import Path
 from ascend_compile.cli.counting import CONTEXT
 from ascend_compile.cli.step_tables import milliseconds, step_time
 from ascend_compile.files import as_type, write_atomically
-from ascend_compile.timing.step import Step, compare
+from ascend_compile.timing.step import DecodeStep, compare
 from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.models import fleet_folder
 
@@ -88,7 +88,7 @@ def write_full_size(name: str, folder: Path) -> Path:
     return folder
 
 
-def estimate(name: str, choice: str, results: Path) -> Step:
+def estimate(name: str, choice: str, results: Path) -> DecodeStep:
     """`choice` is the value of ASCEND_COMPILE. The engine is the command's, forked to save its imports."""
     if not (kept := results / f"{name}-{choice}.json").exists():
         with tempfile.TemporaryDirectory() as scratch:
@@ -96,17 +96,17 @@ def estimate(name: str, choice: str, results: Path) -> Step:
             env = {"ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": private_vllm_cache(Path(scratch, "cache"))}
             step = run_forked(_count, model, DEPLOYMENTS[name].flags, Path(scratch), env=env).result
         write_atomically(kept, json.dumps(dataclasses.asdict(step)))
-    return as_type(Step, json.loads(kept.read_text()), str(kept))
+    return as_type(DecodeStep, json.loads(kept.read_text()), str(kept))
 
 
-def _count(model: Path, flags: str, scratch: Path) -> Step:
+def _count(model: Path, flags: str, scratch: Path) -> DecodeStep:
     from ascend_compile.platform.commands.weightless.estimate import CountedEngine
 
     question = {"chip": "A2", "requests": [_BATCH], "context": CONTEXT, "scratch": scratch}
     return CountedEngine(str(model), shlex.split(flags), question).steps()[_BATCH]
 
 
-def row(name: str, theirs: Step, ours: Step) -> str:
+def row(name: str, theirs: DecodeStep, ours: DecodeStep) -> str:
     both = compare(_BATCH, _BATCH, theirs, ours)
     cells = [
         DEPLOYMENTS[name].title,

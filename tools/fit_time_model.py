@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 
 from ascend_compile.timing.chips import CHIPS, FITTED, Chip, Curve
-from ascend_compile.timing.work import Load, Operand, Work, kind_of, work_of
+from ascend_compile.timing.work import LaunchedTensor, Load, Work, kind_of, work_of
 
 _PACKAGE = "msopmodeling==1.0.9"
 _910B4 = dataclasses.replace(CHIPS["A2"], soc="Ascend910B4-1", flops={1: 560e6, 2: 246e6, 4: 75e6})
@@ -136,14 +136,16 @@ def _work(kernel: str, row: Mapping[str, str]) -> Work:
     return work_of(kernel, operands)
 
 
-def _operands(row: Mapping[str, str], side: str) -> list[Operand]:
+def _operands(row: Mapping[str, str], side: str) -> list[LaunchedTensor]:
     """The files have the profiler's own columns, or the same as Python lists."""
     if shapes := row.get(f"{side.title()} Shapes"):
         sizes = [[int(n) for n in shape.split(",") if n] for shape in shapes.strip('"').split(";")]
         dtypes = row[f"{side.title()} Data Types"].split(";")
     else:
         sizes, dtypes = (ast.literal_eval(row[f"{side}s_{what}"]) for what in ("shape", "dtype"))
-    return [Operand(shape, _itemsize(dtype)) for shape, dtype in zip(sizes, dtypes, strict=False) if shape]
+    return [
+        LaunchedTensor(shape, _itemsize(dtype)) for shape, dtype in zip(sizes, dtypes, strict=False) if shape
+    ]
 
 
 def _itemsize(dtype: str) -> int:

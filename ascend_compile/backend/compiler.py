@@ -26,7 +26,7 @@ from ascend_compile.devices.base import Device
 from ascend_compile.frontends.capture.segment_job import SegmentJob
 from ascend_compile.frontends.dynamo.admission import Untraceable, admit
 from ascend_compile.frontends.dynamo.fingerprint import Unidentifiable, fingerprint
-from ascend_compile.frontends.dynamo.piece import Job
+from ascend_compile.frontends.dynamo.piece import PieceJob
 from ascend_compile.fx import codec
 from ascend_compile.options import Options
 from ascend_compile.passes.rule import Gate
@@ -78,7 +78,7 @@ class Compiler:
         """Each self-check so far, and why its kernel was turned off, if it was."""
         return [(check, self._setbacks.kernels.get(check.kernel)) for check in self._checks]
 
-    def compile(self, job: Job, extra_pass: Callable[[Graph], None] | None = None) -> Program:
+    def compile(self, job: PieceJob, extra_pass: Callable[[Graph], None] | None = None) -> Program:
         """Compiles one of Dynamo's graphs. All ranks must call this together."""
         start, piece = time.process_time(), self.report.pieces
         try:
@@ -157,7 +157,7 @@ class Compiler:
         for program, again in zip(old, fresh, strict=True):
             program.use(again.compilation)
 
-    def recompile(self, gate: Gate) -> list[Job]:
+    def recompile(self, gate: Gate) -> list[PieceJob]:
         """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
         pipeline = self._pipeline(gate=gate)
         programs = [program for program in self._in_use if not program.compilation.unchanged]
@@ -208,7 +208,7 @@ class Compiler:
             **how,
         )
 
-    def _program(self, job: Job | SegmentJob, build: Callable[[], Compilation]) -> Program:
+    def _program(self, job: PieceJob | SegmentJob, build: Callable[[], Compilation]) -> Program:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
         while True:
             rejected = len(self._setbacks.kernels)
@@ -223,7 +223,7 @@ class Compiler:
             if len(self._setbacks.kernels) == rejected:
                 return Program(job, compilation, self.rules, self.device.packed, self.hoisted)
 
-    def _give_up(self, error: Exception, job: Job | SegmentJob) -> None:
+    def _give_up(self, error: Exception, job: PieceJob | SegmentJob) -> None:
         """Leaves out the pass that crashed, or raises CompilerError if no compilation can do without it."""
         name = error.name if isinstance(error, PassCrash) else None
         if name == CUSTOM_PASS:
@@ -249,13 +249,13 @@ class Compiler:
             with self.report.timed("the self-check"):
                 self._checker.check(check, self._software())
 
-    def _unchanged(self, job: Job, reason: str) -> Compilation:
+    def _unchanged(self, job: PieceJob, reason: str) -> Compilation:
         logger.warning("A graph runs unchanged, because %s", reason)
         self._uncached = "a graph runs unchanged"
         return Compilation.leaving_unchanged(job.dynamo, reason)
 
     def _load_or_build(
-        self, job: Job, key: str | None, extra_pass: Callable[[Graph], None] | None
+        self, job: PieceJob, key: str | None, extra_pass: Callable[[Graph], None] | None
     ) -> Compilation:
         if extra_pass:
             key, self._uncached = None, "a custom pass is set, and its code may change"
@@ -292,7 +292,7 @@ class Compiler:
         versions = {"ascend_compile's code": source_digest(), "torch": str(torch.__version__)}
         return {**self.device.factors(), **self._factors, **versions, **catalogue().sources}
 
-    def _record(self, compilation: Compilation, piece: int, job: Job) -> None:
+    def _record(self, compilation: Compilation, piece: int, job: PieceJob) -> None:
         report = self.report
         report.pieces, report.distinct_pieces = piece + 1, len(self._in_use)
         report.remarks += [

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphInfo:
+class Job:
     """What a graph's caller knows about it. Inputs go by their positions."""
 
     weights: Collection[int] = ()
@@ -32,7 +32,7 @@ class TracedGraph:
     """An ATen graph whose nodes have fake values and `Facts`. The pipeline rewrites it in place."""
 
     module: GraphModule
-    info: GraphInfo
+    info: Job
     input_names: Sequence[str]
     frames: Collection[tuple[str, int]]
     """The paths and lines of the model's code that it comes from, for the dump."""

@@ -22,7 +22,7 @@ from ascend_compile.fx.liveness import allocated_bytes
 from ascend_compile.fx.nodes import is_launch, placeholders, val
 from ascend_compile.fx.trace import trace_function
 from ascend_compile.ops import Op
-from ascend_compile.viewer.history import History, Line, Snapshot
+from ascend_compile.viewer.history import GraphSnapshot, History, Line
 
 
 class _Code(str):
@@ -38,7 +38,7 @@ class PassRecorder:
         graph = traced.module.graph
         self._traced, self._info, self._graph = traced, traced.info, graph
         self._expanded: dict[str, int] = {}
-        self._snapshots: list[Snapshot] = []
+        self._snapshots: list[GraphSnapshot] = []
         named = zip(placeholders(graph), traced.input_names, strict=True)
         self._names = {node: _identifier(name, graph) for node, name in named}
         if len(set(self._names.values())) < len(self._names):
@@ -63,7 +63,7 @@ class PassRecorder:
     def record(self, name: str, stage: str) -> None:
         lines = [self._line(node) for node in self._graph.nodes]
         if not self._snapshots or lines != self._snapshots[-1].lines:
-            self._snapshots.append(Snapshot(name, stage, lines))
+            self._snapshots.append(GraphSnapshot(name, stage, lines))
 
     def finish(self) -> History:
         sources = {

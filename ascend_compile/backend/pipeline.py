@@ -14,7 +14,7 @@ from torch.types import py_sym_types
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compilation import Compilation
-from ascend_compile.backend.job import GraphInfo, TracedGraph
+from ascend_compile.backend.job import Job, TracedGraph
 from ascend_compile.backend.pass_recorder import PassRecorder
 from ascend_compile.checks.cases import kernel_checks
 from ascend_compile.checks.generated_cases import generated_checks
@@ -217,7 +217,7 @@ class Pipeline:
         return None
 
 
-def _weights(graph: Graph, info: GraphInfo) -> set[Node]:
+def _weights(graph: Graph, info: Job) -> set[Node]:
     inputs = placeholders(graph)
     calls = graph.find_nodes(op="call_function", target=quantise)
     scales = {call.kwargs[name] for call in calls for name in ("scale", "reciprocal", "zero")}

@@ -13,7 +13,7 @@ from ascend_compile.graph_capture.inputs import unexpanded
 _NARROW_TOLERANCE, _WIDE_TOLERANCE = 0.05, 0.002
 
 
-class Comparison:
+class ForwardComparison:
     """After each segment, the fused run goes on from the unfused run's values, so rounding never adds up."""
 
     def __init__(self, script: Script, visible: Callable[[Tensor], Tensor]) -> None:

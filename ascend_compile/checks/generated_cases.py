@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.checks.cases import MOST_TIMED_TOKENS, ODD_TOKENS, Case, KernelCheck, case_of
-from ascend_compile.codegen.program import Program
+from ascend_compile.codegen.program import RowProgram
 from ascend_compile.codegen.rewrite import RULE, Generated
 from ascend_compile.fx import codec
 from ascend_compile.ops import INT8_STEPS, TOLERANCES, Args, Layout, Op, Results, relative_error
@@ -53,16 +53,16 @@ def as_kernel(check: KernelCheck) -> Kernel:
     return Kernel(op, run, "ascend", check.kernel)
 
 
-def _lookups(program: Program) -> list[tuple[int, int]]:
+def _lookups(program: RowProgram) -> list[tuple[int, int]]:
     steps = (step for step in program.steps if step.op == "lookup")
     return [(_loaded_by(program, step.args[0]), step.numbers[0]) for step in steps]
 
 
-def _slots(program: Program) -> list[tuple[int, int]]:
+def _slots(program: RowProgram) -> list[tuple[int, int]]:
     return [(_loaded_by(program, slot), cache) for cache, _, slot in program.stores if slot is not None]
 
 
-def _loaded_by(program: Program, index: int) -> int:
+def _loaded_by(program: RowProgram, index: int) -> int:
     while (step := program.steps[index]).op != "load":
         index = step.args[0]
     return int(step.numbers[0])

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import difference
-from ascend_compile.graph_capture.observer import CaptureObserver, Step, storage_id, tensors_in
+from ascend_compile.graph_capture.observer import CaptureObserver, ObservedOp, storage_id, tensors_in
 from ascend_compile.ops.base import TOLERANCES, relative_error
 from ascend_compile.ops.effects import CallArgs, CallKwargs
 
@@ -50,7 +50,7 @@ def compare_with_eager(
 
 def difference_from(
     eager: Callable[[], Any], graph: DeviceGraph, replayed: Any, before: Snapshot, rows: int | None
-) -> tuple[str | None, list[Step]]:
+) -> tuple[str | None, list[ObservedOp]]:
     """The first tensor in which a replay that has just run differs from an eager run, and that run's ops."""
     after = Snapshot(before.tensors)
     got = [tensor[:rows].clone() if rows else tensor.clone() for tensor in tensors_in(replayed)]
@@ -64,7 +64,9 @@ def difference_from(
     return differing, observer.steps
 
 
-def differs(name: str, tensor: str, captured: Sequence[Step], now: Sequence[Step]) -> CheckFailure:
+def differs(
+    name: str, tensor: str, captured: Sequence[ObservedOp], now: Sequence[ObservedOp]
+) -> CheckFailure:
     return CheckFailure(f"{name}: {tensor} differs from an eager run. {_first_difference(captured, now)}")
 
 
@@ -129,7 +131,7 @@ def _close(a: Tensor, b: Tensor) -> bool:
     return not differ.any() or relative_error(a[differ], b[differ], b[b.isfinite()]) <= TOLERANCES[a.dtype]
 
 
-def _first_difference(captured: Sequence[Step], now: Sequence[Step]) -> str:
+def _first_difference(captured: Sequence[ObservedOp], now: Sequence[ObservedOp]) -> str:
     for i, (old, new) in enumerate(zip(captured, now, strict=False)):
         where = f"The first op that differs is number {i}, {old.name} ({old.line})"
         if old.name != new.name:
@@ -154,7 +156,7 @@ class _LeakFinder(CaptureObserver):
     def __init__(self, device_type: str, real: int, padded: int) -> None:
         super().__init__(device_type, check=True, capturing=False)
         self._real, self._padded = real, padded
-        self._culprit: Step | None = None
+        self._culprit: ObservedOp | None = None
 
     def log(
         self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, outside: list[Any], outputs: list[Tensor]

@@ -12,7 +12,7 @@ from typing import Any
 
 from ascend_compile.cli.remote import EngineError, Remote
 from ascend_compile.timing.chips import CHIPS, chip_of
-from ascend_compile.timing.step import Comparison, Step, compare
+from ascend_compile.timing.step import DecodeStep, StepComparison, compare
 
 CONTEXT = 1024
 
@@ -21,7 +21,7 @@ CONTEXT = 1024
 class Counted:
     """The comparison, and our engine, which is still running."""
 
-    steps: list[Comparison]
+    steps: list[StepComparison]
     facts: dict[str, Any]
     ours: Remote
 
@@ -73,7 +73,7 @@ def count(model: str, flags: Sequence[str], **question: Any) -> Iterator[Counted
         yield Counted(steps, facts, ours)
 
 
-def _steps_of(engine: Remote, name: str) -> dict[int, Step]:
+def _steps_of(engine: Remote, name: str) -> dict[int, DecodeStep]:
     try:
         return dict(engine.call("steps"))
     except EngineError as error:

@@ -11,7 +11,7 @@ from ascend_compile.cli.step_tables import print_steps
 from ascend_compile.cli.terminal import print_table
 from ascend_compile.files import InputError
 from ascend_compile.report import Report
-from ascend_compile.timing.step import Comparison, compare
+from ascend_compile.timing.step import StepComparison, compare
 from ascend_compile.viewer.summary import misses
 
 FORMAT = 1
@@ -86,7 +86,7 @@ def _fused(report: Report, against_stock: bool) -> Counter[str]:
     return report.count("fused", lambda remark: (remark.rule, *remark.includes))
 
 
-def _common_steps(old: Report, new: Report) -> list[Comparison]:
+def _common_steps(old: Report, new: Report) -> list[StepComparison]:
     earlier = {step.tokens: step.ours for step in old.steps}
     return [
         compare(step.tokens, step.requests, earlier[step.tokens], step.ours)

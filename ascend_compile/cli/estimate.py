@@ -13,7 +13,7 @@ from ascend_compile.cli.step_tables import print_kinds, print_steps
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError
 from ascend_compile.timing.chips import CHIPS
-from ascend_compile.timing.step import Comparison
+from ascend_compile.timing.step import StepComparison
 
 FORMAT = 1
 _MOST_REQUESTS, _LONGEST_CONTEXT, _MOST_BATCHES = 4096, 1 << 24, 16
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print(result: dict[str, Any], steps: Sequence[Comparison], asked: Sequence[int]) -> None:
+def _print(result: dict[str, Any], steps: Sequence[StepComparison], asked: Sequence[int]) -> None:
     ranks = f"each of {result['ranks']} NPUs" if result["ranks"] > 1 else "one NPU"
     print(
         f"{result['model']} on {ranks} ({result['chip']}), at -O{result['level']} with "
@@ -85,7 +85,7 @@ def _print(result: dict[str, Any], steps: Sequence[Comparison], asked: Sequence[
     print("", *_notes(result, steps, asked), sep="\n")
 
 
-def _notes(result: dict[str, Any], steps: Sequence[Comparison], asked: Sequence[int]) -> list[str]:
+def _notes(result: dict[str, Any], steps: Sequence[StepComparison], asked: Sequence[int]) -> list[str]:
     notes = [f"{each['name']}={each['requested']}: {each['reason']}." for each in result["ignored"]]
     if result["layers_run"] < result["layers"]:
         notes.append(f"{result['layers_run']} of the {result['layers']} layers ran, with one of each kind.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ascend_compile.cli.terminal import print_table
-from ascend_compile.timing.step import Comparison, Part, Step, range_of
+from ascend_compile.timing.step import DecodeStep, StepComparison, StepPart, range_of
 
 
 def milliseconds(us: float, ends: Sequence[float]) -> str:
@@ -14,11 +14,11 @@ def milliseconds(us: float, ends: Sequence[float]) -> str:
     return f"{middle} ({low} to {high})"
 
 
-def step_time(step: Step) -> str:
+def step_time(step: DecodeStep) -> str:
     return milliseconds(step.step_us, step.range_us)
 
 
-def print_steps(steps: Sequence[Comparison], names: tuple[str, str] = ("stock", "ours")) -> None:
+def print_steps(steps: Sequence[StepComparison], names: tuple[str, str] = ("stock", "ours")) -> None:
     rows = [
         (
             step.requests,
@@ -34,13 +34,13 @@ def print_steps(steps: Sequence[Comparison], names: tuple[str, str] = ("stock", 
     print_table([("Batch", *_headings(*names), "Saved", ""), *rows], text=())
 
 
-def print_kinds(step: Comparison) -> None:
-    def time(kind: str, part: Part) -> str:
+def print_kinds(step: StepComparison) -> None:
+    def time(kind: str, part: StepPart) -> str:
         return milliseconds(part.us, range_of({kind: part.us})) if part.us else ""
 
     rows = []
     for kind in {**step.baseline.kinds, **step.ours.kinds}:
-        theirs, ours = (side.kinds.get(kind, Part()) for side in (step.baseline, step.ours))
+        theirs, ours = (side.kinds.get(kind, StepPart()) for side in (step.baseline, step.ours))
         rows.append((kind, theirs.launches, ours.launches, time(kind, theirs), time(kind, ours)))
     print_table([("Kernels", *_headings("stock", "ours")), *rows])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_compile.codegen.program import COMPARISONS, FLOATS, Operand, Program, Step, Store, coalesce
+from ascend_compile.codegen.program import COMPARISONS, FLOATS, Operand, RowProgram, RowStep, Store, coalesce
 from ascend_compile.ops.kernel import require
 
 Shape = tuple[int, ...]
@@ -18,9 +18,9 @@ class Builder:
 
     def __init__(self) -> None:
         self.operands: list[Operand] = []
-        self.steps: list[Step] = []
+        self.steps: list[RowStep] = []
         self.labels: dict[int, str] = {}
-        self._known: dict[Step, int] = {}
+        self._known: dict[RowStep, int] = {}
         self._depths: list[int] = []
 
     def operand(self, operand: Operand) -> int:
@@ -31,45 +31,45 @@ class Builder:
         return self.operand(Operand("out", "result", dtype, coalesce([(width, 1)])))
 
     def step(
-        self, op: str, dtype: str, shape: Sequence[int], args: Sequence["Value"] = (), numbers: Any = ()
-    ) -> "Value":
-        step = Step(op, dtype, math.prod(shape), tuple(arg.index for arg in args), tuple(numbers))
+        self, op: str, dtype: str, shape: Sequence[int], args: Sequence["RowValue"] = (), numbers: Any = ()
+    ) -> "RowValue":
+        step = RowStep(op, dtype, math.prod(shape), tuple(arg.index for arg in args), tuple(numbers))
         if (index := self._known.setdefault(step, len(self.steps))) == len(self.steps):
             self.steps.append(step)
             self._depths.append(1 + max((self._depths[arg] for arg in step.args), default=0))
         require(self._depths[index] <= _LONGEST_CHAIN, "the chain of ops is too long for one kernel")
-        return Value(self, index, tuple(shape))
+        return RowValue(self, index, tuple(shape))
 
-    def load(self, operand: int, shape: Sequence[int]) -> "Value":
+    def load(self, operand: int, shape: Sequence[int]) -> "RowValue":
         return self.step("load", self.operands[operand].dtype, shape, numbers=[operand])
 
-    def lookup(self, table: int, index: "Value") -> "Value":
+    def lookup(self, table: int, index: "RowValue") -> "RowValue":
         require(index.width == 1 and index.dtype in ("int32", "int64"), "a token has several indices")
         found = self.operands[table]
         return self.step("lookup", found.dtype, [found.width], [index], [table])
 
-    def arange(self, count: int) -> "Value":
+    def arange(self, count: int) -> "RowValue":
         return self.step("arange", "int32", [count])
 
-    def map(self, op: str, *args: "Value | float") -> "Value":
+    def map(self, op: str, *args: "RowValue | float") -> "RowValue":
         """An elementwise op. Its arguments broadcast, and are all floats or all of one integer type."""
-        values = [arg for arg in args if isinstance(arg, Value)]
+        values = [arg for arg in args if isinstance(arg, RowValue)]
         rank = max(len(value.shape) for value in values)
         shape = tuple(map(max, zip(*(_padded(value.shape, rank) for value in values), strict=True)))
         operands = args[1:] if op == "where" else args
-        kinds = {_computed_in(arg.dtype) for arg in operands if isinstance(arg, Value)} or {"float32"}
+        kinds = {_computed_in(arg.dtype) for arg in operands if isinstance(arg, RowValue)} or {"float32"}
         dtype = kinds.pop()
         require(not kinds and dtype not in ("int8", "bool"), f"{op} mixes dtypes, or is of a narrow integer")
         number = float if dtype == "float32" else int
         spread = [
             arg.expand(shape)
-            if isinstance(arg, Value)
+            if isinstance(arg, RowValue)
             else self.step("constant", dtype, shape, numbers=[number(arg)])
             for arg in args
         ]
         return self.step(op, "bool" if op in COMPARISONS else dtype, shape, spread)
 
-    def cat(self, values: Sequence["Value"], dim: int = -1) -> "Value":
+    def cat(self, values: Sequence["RowValue"], dim: int = -1) -> "RowValue":
         first = values[0]
         dim %= len(first.shape)
         if len(values) == 1:
@@ -83,13 +83,13 @@ class Builder:
             return self.step("interleave", dtype, shape, values)
         return self.step("cat", dtype, shape, values, [runs])
 
-    def replay(self, program: Program, given: dict[int, "Value | int"]) -> list["Value"]:
+    def replay(self, program: RowProgram, given: dict[int, "RowValue | int"]) -> list["RowValue"]:
         """Another program's steps. `given` has a value for each operand that it loads, or else our table."""
-        values: list[Value] = []
+        values: list[RowValue] = []
         for step, label in zip(program.steps, program.labels, strict=True):
             args = [values[i] for i in step.args]
             source = given[step.numbers[0]] if step.op in ("load", "lookup") else None
-            if isinstance(source, Value):
+            if isinstance(source, RowValue):
                 value = source.reshape([step.width])
             else:
                 numbers = step.numbers if source is None else [source]
@@ -97,11 +97,11 @@ class Builder:
             values.append(value.named(label) if label else value)
         return values
 
-    def program(self, topics: Sequence[str], stores: Sequence[Store]) -> tuple[Program, list[int]]:
+    def program(self, topics: Sequence[str], stores: Sequence[Store]) -> tuple[RowProgram, list[int]]:
         """The program of these stores, and which of our operands it has. Their order alone sets its own."""
         renumbered: dict[int, int] = {}
         used: dict[int, int] = {}
-        steps: list[Step] = []
+        steps: list[RowStep] = []
 
         def visit(index: int) -> int:
             if index not in renumbered:
@@ -120,11 +120,11 @@ class Builder:
         ]
         operands = tuple(self.operands[i] for i in used)
         labels = tuple(self.labels.get(index, "") for index in renumbered)
-        return Program(tuple(topics), operands, tuple(steps), labels, tuple(made)), list(used)
+        return RowProgram(tuple(topics), operands, tuple(steps), labels, tuple(made)), list(used)
 
 
 @dataclass(frozen=True)
-class Value:
+class RowValue:
     """A step, seen in some shape."""
 
     builder: Builder
@@ -139,55 +139,55 @@ class Value:
     def width(self) -> int:
         return self.builder.steps[self.index].width
 
-    def named(self, label: str) -> "Value":
+    def named(self, label: str) -> "RowValue":
         self.builder.labels.setdefault(self.index, label)
         return self
 
-    def map(self, op: str, *others: "Value | float") -> "Value":
+    def map(self, op: str, *others: "RowValue | float") -> "RowValue":
         return self.builder.map(op, self, *others)
 
-    def __add__(self, other: "Value | float") -> "Value":
+    def __add__(self, other: "RowValue | float") -> "RowValue":
         return self.map("add", other)
 
-    def __sub__(self, other: "Value | float") -> "Value":
+    def __sub__(self, other: "RowValue | float") -> "RowValue":
         return self.map("sub", other)
 
-    def __mul__(self, other: "Value | float") -> "Value":
+    def __mul__(self, other: "RowValue | float") -> "RowValue":
         return self.map("mul", other)
 
-    def __truediv__(self, other: "Value | float") -> "Value":
+    def __truediv__(self, other: "RowValue | float") -> "RowValue":
         return self.map("div", other)
 
-    def to(self, dtype: str) -> "Value":
+    def to(self, dtype: str) -> "RowValue":
         if dtype in (self.dtype, _computed_in(self.dtype)):
             return self
         return self.builder.step("cast", dtype, self.shape, [self])
 
-    def reduce(self, op: str) -> "Value":
+    def reduce(self, op: str) -> "RowValue":
         """Over the last dimension, which stays."""
         require(self.dtype in FLOATS, f"{op} is of integers")
         return self.builder.step(op, "float32", (*self.shape[:-1], 1), [self])
 
-    def mean(self) -> "Value":
+    def mean(self) -> "RowValue":
         return self.reduce("sum") / self.shape[-1]
 
-    def reshape(self, shape: Sequence[int]) -> "Value":
+    def reshape(self, shape: Sequence[int]) -> "RowValue":
         known = math.prod(size for size in shape if size != -1)
         sizes = tuple(self.width // known if size == -1 else size for size in shape)
         require(math.prod(sizes) == self.width, "a reshape mixes the rows of different tokens")
-        return Value(self.builder, self.index, sizes)
+        return RowValue(self.builder, self.index, sizes)
 
-    def expand(self, shape: Sequence[int]) -> "Value":
+    def expand(self, shape: Sequence[int]) -> "RowValue":
         own = self.reshape(_padded(self.shape, len(shape)))
         pairs = list(zip(own.shape, shape, strict=True))
         require(all(size in (1, wanted) for size, wanted in pairs), "a broadcast runs across tokens")
         return own._view(shape, [step * (a == b) for step, (a, b) in zip(own._strides(), pairs, strict=True)])
 
-    def permute(self, order: Sequence[int]) -> "Value":
+    def permute(self, order: Sequence[int]) -> "RowValue":
         strides = self._strides()
         return self._view([self.shape[dim] for dim in order], [strides[dim] for dim in order])
 
-    def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> "Value":
+    def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> "RowValue":
         picked, shape, strides = range(self.shape[dim])[start:stop:step], list(self.shape), self._strides()
         require(picked, "a slice is empty")
         shape[dim] = len(picked)
@@ -198,18 +198,18 @@ class Value:
         strides[dim] *= step
         return self._view(shape, strides, offset)
 
-    def split(self, *sizes: int) -> list["Value"]:
+    def split(self, *sizes: int) -> list["RowValue"]:
         """Along the last dimension."""
         return [self.slice(-1, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
 
-    def halves(self) -> list["Value"]:
+    def halves(self) -> list["RowValue"]:
         require(self.shape[-1] % 2 == 0, "a row of odd width has no halves")
         return self.split(self.shape[-1] // 2, self.shape[-1] // 2)
 
     def _strides(self) -> list[int]:
         return [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
 
-    def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Value":
+    def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "RowValue":
         dims = coalesce(zip(shape, strides, strict=True))
         if dims == coalesce([(self.width, 1)]):
             return self.reshape(shape)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ascend_compile.codegen.program import READ, Program, parse
+from ascend_compile.codegen.program import READ, RowProgram, parse
 from ascend_compile.ops.base import Args
 from ascend_compile.ops.kernel import Kernel
 
@@ -32,7 +32,7 @@ class Generator(Protocol):
     @property
     def cores(self) -> int: ...
 
-    def tiling(self, program: Program) -> Hashable:
+    def tiling(self, program: RowProgram) -> Hashable:
         """How the program is cut to fit the device, which sets the order of its sums. May raise Declined."""
 
     def samples(self) -> Sequence[Kernel]:
@@ -42,13 +42,13 @@ class Generator(Protocol):
         """The launches that one of the vendor's kernels adds, to make its arguments contiguous."""
 
 
-def token_counts(program: Program, inputs: Sequence[Tensor]) -> list[Any]:
+def token_counts(program: RowProgram, inputs: Sequence[Tensor]) -> list[Any]:
     """By each input that has a row for each token."""
     given = zip(program.of_kind(*READ), inputs, strict=True)
     return [x.numel() // operand.width for operand, x in given if operand.kind == "rows"]
 
 
-def new_results(program: Program, like: Tensor, tokens: Any) -> list[Tensor]:
+def new_results(program: RowProgram, like: Tensor, tokens: Any) -> list[Tensor]:
     return [
         like.new_empty((tokens, result.width), dtype=getattr(torch, result.dtype))
         for result in program.of_kind("result")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ascend_compile.codegen.builder import Value
+from ascend_compile.codegen.builder import RowValue
 from ascend_compile.ops.kernel import require
 
 _NO_FRACTION = 1.5 * 2**23
@@ -11,46 +11,46 @@ _NO_FRACTION = 1.5 * 2**23
 
 
 def rms_norm(
-    x: Value, weight: Value | None, eps: float, offset: float = 0.0, bias: Value | None = None
-) -> Value:
+    x: RowValue, weight: RowValue | None, eps: float, offset: float = 0.0, bias: RowValue | None = None
+) -> RowValue:
     y = x * ((x * x).mean() + eps).map("rsqrt").named("rstd")
     if weight:
         y = y * (weight + offset if offset else weight)
     return (y + bias if bias else y).named("normed")
 
 
-def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
+def layer_norm(x: RowValue, weight: RowValue | None, bias: RowValue | None, eps: float) -> RowValue:
     return rms_norm((x - x.mean().named("mean")).named("centred"), weight, eps, bias=bias)
 
 
-def silu(x: Value) -> Value:
+def silu(x: RowValue) -> RowValue:
     return x * x.map("sigmoid")
 
 
-def gelu(x: Value, approximate: str) -> Value:
+def gelu(x: RowValue, approximate: str) -> RowValue:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         return x * ((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi)).map("sigmoid")
     return x * 0.5 * ((x * math.sqrt(0.5)).map("erf") + 1)
 
 
-def interleave(even: Value, odd: Value) -> Value:
+def interleave(even: RowValue, odd: RowValue) -> RowValue:
     pairs = even.builder.cat([each.reshape([*each.shape, 1]) for each in (even, odd)])
     return pairs.reshape([*even.shape[:-1], -1])
 
 
-def pairs_of(x: Value, interleaved: bool) -> list[Value]:
+def pairs_of(x: RowValue, interleaved: bool) -> list[RowValue]:
     """The first and the second column of each pair that RoPE rotates."""
     return [x.slice(-1, first, None, 2) for first in (0, 1)] if interleaved else x.halves()
 
 
-def rotate(x: Value, cos: Sequence[Value], sin: Sequence[Value], interleaved: bool) -> Value:
+def rotate(x: RowValue, cos: Sequence[RowValue], sin: Sequence[RowValue], interleaved: bool) -> RowValue:
     """`cos` and `sin` each have the factors of the first columns, and then those of the second."""
     a, b = pairs_of(x, interleaved)
     first, second = a.named("left") * cos[0] - b.named("right") * sin[0], b * cos[1] + a * sin[1]
     return interleave(first, second) if interleaved else x.builder.cat([first, second])
 
 
-def rotate_heads(x: Value, head_size: int, angles: Sequence[Value], interleaved: bool) -> Value:
+def rotate_heads(x: RowValue, head_size: int, angles: Sequence[RowValue], interleaved: bool) -> RowValue:
     """Rotates the leading columns of each head. `angles` are the cosines and the sines."""
     heads, (cos, sin) = x.reshape([-1, head_size]), angles
     turned = 2 * cos.width
@@ -59,7 +59,7 @@ def rotate_heads(x: Value, head_size: int, angles: Sequence[Value], interleaved:
     return x.builder.cat(parts).reshape(x.shape)
 
 
-def angles(rows: Sequence[Value], sections: Sequence[int] = (), in_turns: bool = False) -> list[Value]:
+def angles(rows: Sequence[RowValue], sections: Sequence[int] = (), in_turns: bool = False) -> list[RowValue]:
     """The cosines and sines in a table's row.
 
     Multimodal RoPE has a row for each of `sections`, which take their columns in runs, or else `in_turns`.
@@ -78,11 +78,11 @@ def angles(rows: Sequence[Value], sections: Sequence[int] = (), in_turns: bool =
     return [chosen[0].named("cos"), chosen[1].named("sin")]
 
 
-def to_int8(x: Value) -> Value:
+def to_int8(x: RowValue) -> RowValue:
     clamped = x.map("maximum", -128).map("minimum", 127).named("clamped")
     return (clamped + _NO_FRACTION - _NO_FRACTION).to("int8").named("quantised")
 
 
-def quantise_by_row(x: Value) -> tuple[Value, Value]:
+def quantise_by_row(x: RowValue) -> tuple[RowValue, RowValue]:
     scale = (x.map("abs").reduce("max") / 127).named("scale")
     return to_int8(x / scale.map("maximum", 1e-30).named("divisor")), scale  # a row may be all zeros

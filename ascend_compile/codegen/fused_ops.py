@@ -10,27 +10,27 @@ from typing import Any
 from torch.fx import Node
 
 from ascend_compile.codegen import formulas
-from ascend_compile.codegen.builder import Value
+from ascend_compile.codegen.builder import RowValue
 from ascend_compile.codegen.meaning import means
 from ascend_compile.codegen.program import READ, dtype_name, parse
 from ascend_compile.codegen.reader import Reader
 from ascend_compile.fx.nodes import op_name, val
 from ascend_compile.ops.kernel import require
 
-Values = Sequence[Value | None]
+Values = Sequence[RowValue | None]
 
 # Norms
 
 
 def _norm(
-    reader: Reader, x: Value, weight: Node | None, eps: float, bias: Node | None = None, offset: float = 0
-) -> Value:
+    reader: Reader, x: RowValue, weight: Node | None, eps: float, bias: Node | None = None, offset: float = 0
+) -> RowValue:
     require(weight is None or val(weight).ndim == 1, "a norm covers more than the last dimension")
     require(isinstance(eps, float), "epsilon is not a constant")
     return formulas.rms_norm(x, reader.optional(weight, "weight"), eps, offset, reader.optional(bias, "bias"))
 
 
-def _sum(reader: Reader, x: Node, residual: Node) -> Value:
+def _sum(reader: Reader, x: Node, residual: Node) -> RowValue:
     reader.same_tokens(x, residual)
     first, second = reader.vectors(x), reader.vectors(residual, "residual")
     require(reader.axis(x) == reader.axis(residual), "a broadcast runs across tokens")
@@ -43,7 +43,7 @@ def rms_norm(reader: Reader, node: Node, x: Node, weight: Node, eps: float) -> V
 
 
 @means("vllm_ir::rms_norm", topic="norm")
-def vllm_rms_norm(reader: Reader, node: Node, x: Node, weight: Node | None, eps: float) -> Value:
+def vllm_rms_norm(reader: Reader, node: Node, x: Node, weight: Node | None, eps: float) -> RowValue:
     return _norm(reader, reader.vectors(x), weight, eps)
 
 
@@ -72,8 +72,10 @@ def add_rms_norm_cast(
 # Quantisation
 
 
-def _static_quant(reader: Reader, x: Value, scale: Node, zero: Node | None, divides: bool = False) -> Value:
-    def by_column(node: Node, name: str) -> Value:
+def _static_quant(
+    reader: Reader, x: RowValue, scale: Node, zero: Node | None, divides: bool = False
+) -> RowValue:
+    def by_column(node: Node, name: str) -> RowValue:
         require(val(node).numel() in (1, x.shape[-1]), "a scale is not by column")
         return reader.shared(node, name).reshape([-1]).to("float32")
 
@@ -81,7 +83,7 @@ def _static_quant(reader: Reader, x: Value, scale: Node, zero: Node | None, divi
     return formulas.to_int8(scaled + by_column(zero, "zero") if zero else scaled)
 
 
-def _dynamic_quant(x: Value, scales: Any) -> tuple[Value, Value]:
+def _dynamic_quant(x: RowValue, scales: Any) -> tuple[RowValue, RowValue]:
     values, scale = formulas.quantise_by_row(x)
     return values, scale if scales.ndim == len(x.shape) else scale.reshape(scale.shape[:-1])
 
@@ -91,7 +93,7 @@ def _require_int8(node: Node) -> None:
 
 
 @means("vllm::quantize", topic="quant")
-def quantise(reader: Reader, node: Node, x: Node, _: Node, reciprocal: Node, zero: Node) -> Value:
+def quantise(reader: Reader, node: Node, x: Node, _: Node, reciprocal: Node, zero: Node) -> RowValue:
     return _static_quant(reader, reader.vectors(x), reciprocal, zero)
 
 
@@ -125,14 +127,16 @@ def add_rms_norm_dynamic_quant(
 # Activations
 
 
-def _gate_and_up(reader: Reader, x: Node, dim: int = -1, gate_is_left: bool = True) -> tuple[Value, Value]:
+def _gate_and_up(
+    reader: Reader, x: Node, dim: int = -1, gate_is_left: bool = True
+) -> tuple[RowValue, RowValue]:
     require(dim in (-1, val(x).ndim - 1), "the gate is not half of the last dimension")
     gate, up = reader.vectors(x, "gate_up").halves()[:: 1 if gate_is_left else -1]
     return gate.named("gate"), up.named("up")
 
 
 @means("npu::npu_swiglu", topic="swiglu")
-def swiglu(reader: Reader, node: Node, x: Node, dim: int) -> Value:
+def swiglu(reader: Reader, node: Node, x: Node, dim: int) -> RowValue:
     gate, up = _gate_and_up(reader, x, dim)
     return (formulas.silu(gate) * up).named("gated")
 
@@ -155,7 +159,7 @@ def swiglu_static_quant(
 
 
 @means("npu::npu_gelu_mul", topic="geglu")
-def gelu_mul(reader: Reader, node: Node, x: Node, approximate: str) -> Value:
+def gelu_mul(reader: Reader, node: Node, x: Node, approximate: str) -> RowValue:
     gate, up = _gate_and_up(reader, x)
     return (formulas.gelu(gate, approximate) * up).named("gated")
 
@@ -167,7 +171,7 @@ def geglu(reader: Reader, node: Node, x: Node, dim: int, approximate: int, activ
 
 
 @means("vllm::muls_add", topic="scale_add", is_triton=True)
-def scale_add(reader: Reader, node: Node, x: Node, y: Node, scale: float) -> Value:
+def scale_add(reader: Reader, node: Node, x: Node, y: Node, scale: float) -> RowValue:
     first, second = reader.broadcast(node, [x, y])
     return first * scale + second
 
@@ -176,7 +180,7 @@ def scale_add(reader: Reader, node: Node, x: Node, y: Node, scale: float) -> Val
 
 
 @means("npu::npu_rotary_mul", topic="rope")
-def rotary_mul(reader: Reader, node: Node, x: Node, cos: Node, sin: Node, mode: str) -> Value:
+def rotary_mul(reader: Reader, node: Node, x: Node, cos: Node, sin: Node, mode: str) -> RowValue:
     require(mode in ("half", "interleave"), f"RoPE's mode is {mode}")
     value, *factors = reader.broadcast(node, [x, cos, sin])
     reader.dim(x, -1)
@@ -185,13 +189,13 @@ def rotary_mul(reader: Reader, node: Node, x: Node, cos: Node, sin: Node, mode: 
 
 
 @means("npu::npu_interleave_rope", topic="rope")
-def interleave_rope(reader: Reader, node: Node, x: Node, cos: Node, sin: Node) -> Value:
+def interleave_rope(reader: Reader, node: Node, x: Node, cos: Node, sin: Node) -> RowValue:
     value, *factors = reader.broadcast(node, [x, cos, sin])
     reader.dim(x, -1)
     return _rotate_pairs_into_halves(value, factors)
 
 
-def _pairs_of_angles(factors: Sequence[Value], interleaved: bool) -> tuple[list[Value], list[Value]]:
+def _pairs_of_angles(factors: Sequence[RowValue], interleaved: bool) -> tuple[list[RowValue], list[RowValue]]:
     cos, sin = (
         [half.named(name) for half in formulas.pairs_of(factor, interleaved)]
         for factor, name in zip(factors, ("cos", "sin"), strict=True)
@@ -199,12 +203,12 @@ def _pairs_of_angles(factors: Sequence[Value], interleaved: bool) -> tuple[list[
     return cos, sin
 
 
-def _rotate_pairs_into_halves(x: Value, factors: Sequence[Value]) -> Value:
+def _rotate_pairs_into_halves(x: RowValue, factors: Sequence[RowValue]) -> RowValue:
     halves = x.builder.cat(formulas.pairs_of(x, interleaved=True))
     return formulas.rotate(halves, *_pairs_of_angles(factors, False), interleaved=False)
 
 
-def _table_rows(reader: Reader, positions: Node, table: Node, *tensors: Node) -> list[Value]:
+def _table_rows(reader: Reader, positions: Node, table: Node, *tensors: Node) -> list[RowValue]:
     reader.same_tokens(positions, *tensors)
     operand = reader.table(table, "cos_sin")
     return [reader.builder.lookup(operand, at) for at in reader.indices(positions, "position")]
@@ -247,9 +251,9 @@ def vllm_rotary_embedding(
 
 
 def _norm_and_rotate(
-    reader: Reader, name: str, x: Value, head_size: int, angles: Sequence[Value], weight: Node, bias: Any,
+    reader: Reader, name: str, x: RowValue, head_size: int, angles: Sequence[RowValue], weight: Node, bias: Any,
     eps: float, offset: float = 0,
-) -> Value:  # fmt: skip
+) -> RowValue:  # fmt: skip
     heads = x.reshape([-1, head_size]).named(name)
     scaling = reader.shared(weight, f"{name}_weight"), eps, offset, reader.optional(bias, f"{name}_bias")
     return formulas.rotate_heads(formulas.rms_norm(heads, *scaling), head_size, angles, False).reshape(
@@ -344,7 +348,7 @@ def generated(
     reader: Reader, node: Node, inputs: Sequence[Node], caches: Sequence[Node], text: str, _: int, __: int
 ) -> Values:
     """A kernel of an earlier compilation, which may have new neighbours here."""
-    program, given = parse(text), dict[int, Value | int]()
+    program, given = parse(text), dict[int, RowValue | int]()
     require(not caches, "it writes a cache already")
     nodes = dict(zip((i for i, x in enumerate(program.operands) if x.kind in READ), inputs, strict=True))
     reader.same_tokens(*(x for i, x in nodes.items() if program.operands[i].kind == "rows"))

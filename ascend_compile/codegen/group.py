@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from ascend_compile.codegen import fused_ops, torch_ops
-from ascend_compile.codegen.builder import Value
+from ascend_compile.codegen.builder import RowValue
 from ascend_compile.codegen.meaning import Meaning
 from ascend_compile.codegen.program import DTYPES, dtype_name
 from ascend_compile.codegen.reader import Reader
@@ -109,14 +109,14 @@ class Group:
         require(meaning, f"{describe(node)} is not row-wise")
         assert meaning
         made = meaning(self.reader, node)
-        if isinstance(made, Value):
+        if isinstance(made, RowValue):
             return self._as_result(made, val(node))
         return [
             item and self._as_result(value, val(item))
             for value, item in zip(made or (), results(node) if made else (), strict=True)
         ]
 
-    def _as_result(self, value: Value | None, tensor: Tensor) -> Value:
+    def _as_result(self, value: RowValue | None, tensor: Tensor) -> RowValue:
         require(value, "a result that only the vendor's kernel gives is used")
         require(dtype_name(tensor.dtype) in DTYPES, f"generated kernels have no {tensor.dtype}")
         assert value

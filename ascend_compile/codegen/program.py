@@ -49,7 +49,7 @@ class Operand(NamedTuple):
         return math.prod(size for size, _ in self.dims)
 
 
-class Step(NamedTuple):
+class RowStep(NamedTuple):
     """One value, from earlier ones. Floats are computed in fp32, and only a `cast` rounds them."""
 
     op: str
@@ -70,13 +70,13 @@ class Store(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class RowProgram:
     """All that a kernel computes for one token."""
 
     topics: tuple[str, ...]
     """What it does, in words, for its name."""
     operands: tuple[Operand, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[RowStep, ...]
     labels: tuple[str, ...]
     """For each step, a name for the source to use, or nothing."""
     stores: tuple[Store, ...]
@@ -99,12 +99,12 @@ class Program:
 
 
 @functools.lru_cache(maxsize=1024)
-def parse(text: str) -> Program:
+def parse(text: str) -> RowProgram:
     topics, operands, steps, labels, stores = _tuples(json.loads(text))
-    program = Program(
+    program = RowProgram(
         topics,
         tuple(Operand(*each) for each in operands),
-        tuple(Step(*each) for each in steps),
+        tuple(RowStep(*each) for each in steps),
         labels,
         tuple(Store(*each) for each in stores),
     )
@@ -117,7 +117,7 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def _is_plain(program: Program) -> bool:
+def _is_plain(program: RowProgram) -> bool:
     words = [*program.topics, *filter(None, program.labels), *(each.name for each in program.operands)]
     whole = [n for each in program.operands for dim in (*each.dims, [each.page_rows]) for n in dim]
     for step in program.steps:

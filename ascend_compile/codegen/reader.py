@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from ascend_compile.codegen.builder import Builder, Shape, Value
+from ascend_compile.codegen.builder import Builder, RowValue, Shape
 from ascend_compile.codegen.program import DTYPES, Dims, Operand, Store, coalesce, dtype_name
 from ascend_compile.fx.nodes import describe, first_input, val
 from ascend_compile.fx.sizes import Size, evaluate, static
@@ -49,7 +49,7 @@ class Reader:
 
     # Tensors
 
-    def rows(self, node: Node, name: str = _UNNAMED, axis: int | None = None) -> Value:
+    def rows(self, node: Node, name: str = _UNNAMED, axis: int | None = None) -> RowValue:
         if node in self.inside:
             if isinstance(value := self.inside[node], Declined):
                 raise value
@@ -61,27 +61,27 @@ class Reader:
         require(shape[axis] == 1 or is_leading(val(node), axis), "a token's rows are not together")
         return self._renamed(self.builder.load(self._operand(Given(node, "rows", axis), shape), shape), name)
 
-    def vectors(self, node: Node, name: str = _UNNAMED) -> Value:
+    def vectors(self, node: Node, name: str = _UNNAMED) -> RowValue:
         """For an op over the last dimension."""
         value = self.rows(node, name)
         self.dim(node, -1)
         return value
 
-    def shared(self, node: Node, name: str = "weight") -> Value:
+    def shared(self, node: Node, name: str = "weight") -> RowValue:
         if node in self._folds:
             value, (op, number, dtype) = self.shared(first_input(node), name), stage_of(node)
             return (value if op == "to" else value.map(op, number)).to(dtype).reshape(val(node).shape)
         shape = _static(val(node).shape)
         return self._renamed(self.builder.load(self._operand(Given(node, "shared"), shape), shape), name)
 
-    def optional(self, node: Node | None, name: str) -> Value | None:
+    def optional(self, node: Node | None, name: str) -> RowValue | None:
         return None if node is None else self.shared(node, name)
 
     def table(self, node: Node, name: str = "table") -> int:
         require(val(node).ndim == 2, "a table is not a matrix")
         return self._operand(Given(node, "table"), _static(val(node).shape[1:]), name)
 
-    def indices(self, node: Node, name: str) -> list[Value]:
+    def indices(self, node: Node, name: str) -> list[RowValue]:
         """A vector with an index for each token, or each row of a matrix of them."""
         ndim = val(node).ndim
         require(ndim in (1, 2) and self._per_token(val(node).shape[-1]) == 1, "a token has several indices")
@@ -97,7 +97,7 @@ class Reader:
         planes = (Given(node, "rows", plane=i) for i in range(_static(val(node).shape[:1])[0]))
         return [self.builder.load(self._operand(plane, (1,), name), (1,)) for plane in planes]
 
-    def write_cache(self, node: Node, name: str, value: Value, slot: Value) -> None:
+    def write_cache(self, node: Node, name: str, value: RowValue, slot: RowValue) -> None:
         """`node` is paged: its first two dimensions count pages, and the rows of one."""
         operand = self._operand(Given(node, "cache"), _static(val(node).shape[2:]), name)
         require(self.builder.operands[operand].width == value.width, "a cache's row is not one token's")
@@ -117,7 +117,7 @@ class Reader:
         aligned = [val(node).shape[-from_end] for node in nodes if val(node).ndim >= from_end]
         self._tie(aligned)
 
-        def read(node: Node) -> Value:
+        def read(node: Node) -> RowValue:
             shape, axis = val(node).shape, val(node).ndim - from_end
             if node in self.inside:
                 return self.rows(node, axis=axis)
@@ -146,7 +146,7 @@ class Reader:
         require(isinstance(tensor, Tensor) and tensor.ndim, "a value has no dimension of tokens")
         if self._count == 1:
             return 0
-        if isinstance(value := self.inside.get(node), Value):
+        if isinstance(value := self.inside.get(node), RowValue):
             return self.axis_of(value, tensor)
         dims = [
             dim
@@ -161,7 +161,7 @@ class Reader:
         axis = next((dim for dim, size in enumerate(val(node).shape) if static(size) != 1), 0)
         return 0 if self._count == 1 else axis
 
-    def axis_of(self, value: Value, tensor: Tensor) -> int:
+    def axis_of(self, value: RowValue, tensor: Tensor) -> int:
         """Raises Declined unless the value is the tensor's share for one token."""
         pairs = zip(tensor.shape, value.shape, strict=False)
         axis = next((dim for dim, (size, own) in enumerate(pairs) if static(size) != own), 0)
@@ -179,7 +179,7 @@ class Reader:
         require(count, "a tensor has no row for each token")
         return _static([*tensor.shape[:axis], count, *tensor.shape[axis + 1 :]])
 
-    def reshaped(self, source: Node, result: Tensor) -> Value:
+    def reshaped(self, source: Node, result: Tensor) -> RowValue:
         value, before, axis = self.rows(source), val(source), self.axis(source)
         require(result.ndim, "a value has no dimension of tokens")
         if self._count == 1:
@@ -220,7 +220,7 @@ class Reader:
         require(all(static(stride) is not None for _, stride in used), "a row's strides depend on the batch")
         return coalesce((size, evaluate(stride)) for size, stride in used)
 
-    def _renamed(self, value: Value, name: str) -> Value:
+    def _renamed(self, value: RowValue, name: str) -> RowValue:
         """The first op that has a name for a value gives it to the operand that the value starts from."""
         steps, operands = self.builder.steps, self.builder.operands
         step = steps[value.index]

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from ascend_compile.codegen.call import ROWS, Generator
 from ascend_compile.codegen.group import MEANINGS, Group, is_view, meaning_of, tokens_at
-from ascend_compile.codegen.program import READ, Program, Store, coalesce, dtype_name, parse
+from ascend_compile.codegen.program import READ, RowProgram, Store, coalesce, dtype_name, parse
 from ascend_compile.codegen.reader import Given, is_leading
 from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts, note, note_origin
@@ -57,7 +57,7 @@ class Terms:
 class Generated:
     """One use of a generated kernel. Both fragments take `args`, and give the results and then the caches."""
 
-    program: Program
+    program: RowProgram
     args: Args
     operands: Sequence[str]
     """The argument that each of the program's operands comes from, if any."""
@@ -70,7 +70,7 @@ class _Plan:
     """Some launches, and the kernel that could replace them."""
 
     members: Sequence[Node]
-    program: Program
+    program: RowProgram
     tiling: Hashable
     given: Sequence[Given | None]
     """For each operand. A result has none."""

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from ascend_compile.codegen import formulas
-from ascend_compile.codegen.builder import Value
+from ascend_compile.codegen.builder import RowValue
 from ascend_compile.codegen.meaning import means
 from ascend_compile.codegen.program import COMPARISONS, FLOATS, dtype_name
 from ascend_compile.codegen.reader import Reader
@@ -15,7 +15,7 @@ from ascend_compile.fx.nodes import describe, op_name, val
 from ascend_compile.fx.sizes import same_shape, static
 from ascend_compile.ops.kernel import require
 
-_UNARY: dict[str, Callable[[Value], Value]] = {
+_UNARY: dict[str, Callable[[RowValue], RowValue]] = {
     **{name: (lambda x, op=name: x.map(op)) for name in ("exp", "log", "sqrt", "rsqrt", "sigmoid", "erf")},
     "silu": formulas.silu,
     "tanh": lambda x: x.map("lt", 0).map("where", _tanh(x.map("abs")).map("neg"), _tanh(x.map("abs"))),
@@ -23,7 +23,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "relu": lambda x: x.map("maximum", 0),
     "square": lambda x: x * x,
 }
-_POWERS: dict[float, Callable[[Value], Value]] = {
+_POWERS: dict[float, Callable[[RowValue], RowValue]] = {
     2: _UNARY["square"],
     3: lambda x: x * x * x,
     0.5: _UNARY["sqrt"],
@@ -45,13 +45,13 @@ def plain_name(node: Node) -> str:
 
 
 @means(*aten("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"))
-def reshape(reader: Reader, node: Node, x: Node, _: Any = None, __: Any = None) -> Value:
+def reshape(reader: Reader, node: Node, x: Node, _: Any = None, __: Any = None) -> RowValue:
     require(val(x).dtype == val(node).dtype, f"{describe(node)} reinterprets memory")
     return reader.reshaped(x, val(node))
 
 
 @means(*aten("alias", "detach", "contiguous", "clone"))
-def copy(reader: Reader, node: Node, x: Node, *, memory_format: Any = None) -> Value:
+def copy(reader: Reader, node: Node, x: Node, *, memory_format: Any = None) -> RowValue:
     return reader.rows(x)
 
 
@@ -59,7 +59,7 @@ def copy(reader: Reader, node: Node, x: Node, *, memory_format: Any = None) -> V
 def cast(
     reader: Reader, node: Node, x: Node, _: Any = None, *, dtype: Any = None, layout: Any = None,
     device: Any = None, copy: bool = False, memory_format: Any = None,
-) -> Value:  # fmt: skip
+) -> RowValue:  # fmt: skip
     value, wanted = reader.rows(x), dtype_name(val(node).dtype)
     is_defined = wanted in (*FLOATS, value.dtype) or {value.dtype, wanted} == {"int32", "int64"}
     require(is_defined, f"{describe(node)} may overflow or truncate")
@@ -67,62 +67,62 @@ def cast(
 
 
 @means(*aten("slice"))
-def slice_(reader: Reader, node: Node, x: Node, dim: int, start: Any, end: Any, step: Any) -> Value:
+def slice_(reader: Reader, node: Node, x: Node, dim: int, start: Any, end: Any, step: Any) -> RowValue:
     if same_shape(val(x).shape, val(node).shape):
         return reader.rows(x)
     return reader.rows(x).slice(reader.dim(x, dim), *_numbers(start, end, step))
 
 
 @means(*aten("narrow"))
-def narrow(reader: Reader, node: Node, x: Node, dim: int, start: Any, length: Any) -> Value:
+def narrow(reader: Reader, node: Node, x: Node, dim: int, start: Any, length: Any) -> RowValue:
     start, length = _numbers(start, length)
     return reader.rows(x).slice(reader.dim(x, dim), start, start + length or None)
 
 
 @means(*aten("select"))
-def select(reader: Reader, node: Node, x: Node, dim: int, index: Any) -> Value:
+def select(reader: Reader, node: Node, x: Node, dim: int, index: Any) -> RowValue:
     if static(val(x).shape[dim]) == 1:
         return reader.reshaped(x, val(node))
     return _picked(reader.rows(x), reader.dim(x, dim), *_numbers(index))
 
 
 @means(*aten("unbind"))
-def unbind(reader: Reader, node: Node, x: Node, dim: int) -> list[Value]:
+def unbind(reader: Reader, node: Node, x: Node, dim: int) -> list[RowValue]:
     return [_picked(reader.rows(x), reader.dim(x, dim), i) for i in range(len(val(node)))]
 
 
 @means(*aten("split", "split_with_sizes", "chunk"))
-def split(reader: Reader, node: Node, x: Node, _: Any, dim: int) -> list[Value]:
+def split(reader: Reader, node: Node, x: Node, _: Any, dim: int) -> list[RowValue]:
     value, dim = reader.rows(x), reader.dim(x, dim)
     sizes = [part.shape[dim] for part in val(node)]
     return [value.slice(dim, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
 
 
 @means(*aten("permute"))
-def permute(reader: Reader, node: Node, x: Node, dims: Sequence[int]) -> Value:
+def permute(reader: Reader, node: Node, x: Node, dims: Sequence[int]) -> RowValue:
     return reader.rows(x).permute(dims)
 
 
 @means(*aten("transpose"))
-def transpose(reader: Reader, node: Node, x: Node, first: int, second: int) -> Value:
+def transpose(reader: Reader, node: Node, x: Node, first: int, second: int) -> RowValue:
     order = list(range(val(x).ndim))
     order[first], order[second] = order[second], order[first]
     return reader.rows(x).permute(order)
 
 
 @means(*aten("expand"))
-def expand(reader: Reader, node: Node, x: Node, _: Any) -> Value:
+def expand(reader: Reader, node: Node, x: Node, _: Any) -> RowValue:
     return reader.rows(x).expand(reader.shape(val(node), reader.axis(x) + val(node).ndim - val(x).ndim))
 
 
 @means(*aten("cat", "concat"))
-def cat(reader: Reader, node: Node, tensors: Sequence[Node], dim: int) -> Value:
+def cat(reader: Reader, node: Node, tensors: Sequence[Node], dim: int) -> RowValue:
     values = _alike(reader, tensors)
     return reader.builder.cat(values, reader.dim(tensors[0], dim))
 
 
 @means(*aten("stack"))
-def stack(reader: Reader, node: Node, tensors: Sequence[Node], dim: int) -> Value:
+def stack(reader: Reader, node: Node, tensors: Sequence[Node], dim: int) -> RowValue:
     dim %= val(node).ndim
     values = [each.reshape([*each.shape[:dim], 1, *each.shape[dim:]]) for each in _alike(reader, tensors)]
     return reader.builder.cat(values, dim)
@@ -132,40 +132,40 @@ def stack(reader: Reader, node: Node, tensors: Sequence[Node], dim: int) -> Valu
 
 
 @means(*aten(*_UNARY), topic="")
-def unary(reader: Reader, node: Node, x: Node) -> Value:
+def unary(reader: Reader, node: Node, x: Node) -> RowValue:
     return _UNARY[plain_name(node)](*_operands(reader, node, x, needs_floats=True))
 
 
 @means(*aten("neg", "abs"), topic="")
-def signed(reader: Reader, node: Node, x: Node) -> Value:
+def signed(reader: Reader, node: Node, x: Node) -> RowValue:
     return reader.builder.map(plain_name(node), *_operands(reader, node, x))
 
 
 @means(*aten("gelu"), "npu::npu_gelu", topic="gelu")
-def gelu(reader: Reader, node: Node, x: Node, approximate: str) -> Value:
+def gelu(reader: Reader, node: Node, x: Node, approximate: str) -> RowValue:
     return formulas.gelu(reader.rows(x), approximate)
 
 
 @means(*aten("pow"), topic="")
-def power(reader: Reader, node: Node, x: Any, exponent: Any) -> Value:
+def power(reader: Reader, node: Node, x: Any, exponent: Any) -> RowValue:
     require(isinstance(exponent, int | float) and exponent in _POWERS, f"no kernel has the power {exponent}")
     return _POWERS[exponent](*_operands(reader, node, x, needs_floats=True))
 
 
 @means(*aten("add", "sub", "rsub"), topic="")
-def add(reader: Reader, node: Node, x: Any, y: Any, alpha: Any) -> Value:
+def add(reader: Reader, node: Node, x: Any, y: Any, alpha: Any) -> RowValue:
     name = plain_name(node)
     x, y, alpha = _operands(reader, node, *((y, x) if name == "rsub" else (x, y)), alpha)
     return reader.builder.map(name.removeprefix("r"), x, y if alpha == 1 else y * alpha)
 
 
 @means(*aten("mul", "div", "maximum", "minimum"), topic="")
-def binary(reader: Reader, node: Node, x: Any, y: Any) -> Value:
+def binary(reader: Reader, node: Node, x: Any, y: Any) -> RowValue:
     return reader.builder.map(plain_name(node), *_operands(reader, node, x, y))
 
 
 @means(*aten("clamp"), topic="clamp")
-def clamp(reader: Reader, node: Node, x: Node, least: Any, most: Any) -> Value:
+def clamp(reader: Reader, node: Node, x: Node, least: Any, most: Any) -> RowValue:
     bounds = {op: bound for op, bound in (("maximum", least), ("minimum", most)) if bound is not None}
     value, *limits = _operands(reader, node, x, *bounds.values())
     for op, limit in zip(bounds, limits, strict=True):
@@ -174,27 +174,29 @@ def clamp(reader: Reader, node: Node, x: Node, least: Any, most: Any) -> Value:
 
 
 @means(*aten(*COMPARISONS), topic="")
-def compare(reader: Reader, node: Node, x: Node, y: Any) -> Value:
+def compare(reader: Reader, node: Node, x: Node, y: Any) -> RowValue:
     dtype = val(x).dtype
     require(dtype.is_floating_point, "integers are compared one at a time")
     require(not isinstance(y, Node) or val(y).dtype == dtype, "a comparison mixes dtypes")
     a, b = reader.broadcast(node, [x, y])
-    return a.map(plain_name(node), b if isinstance(b, Value) else _rounded(b, dtype))
+    return a.map(plain_name(node), b if isinstance(b, RowValue) else _rounded(b, dtype))
 
 
 @means(*aten("where"), topic="")
-def where(reader: Reader, node: Node, condition: Node, x: Any = None, y: Any = None) -> Value:
+def where(reader: Reader, node: Node, condition: Node, x: Any = None, y: Any = None) -> RowValue:
     require(x is not None and val(node).dtype.is_floating_point, "where is not of floats")
     mask, *choices = reader.broadcast(node, [condition, x, y])
     require(mask.dtype == "bool", "the condition is not boolean")
-    return mask.map("where", *(each.to("float32") if isinstance(each, Value) else each for each in choices))
+    return mask.map(
+        "where", *(each.to("float32") if isinstance(each, RowValue) else each for each in choices)
+    )
 
 
 # Reductions
 
 
 @means(*aten("sum", "mean", "amax"), topic="")
-def reduce(reader: Reader, node: Node, x: Node, dims: Any = None, keepdim: bool = False) -> Value:
+def reduce(reader: Reader, node: Node, x: Node, dims: Any = None, keepdim: bool = False) -> RowValue:
     last = val(x).ndim - 1
     require(
         isinstance(dims, Sequence) and [*dims] in ([-1], [last]), "a reduction is not over the last dimension"
@@ -207,7 +209,7 @@ def reduce(reader: Reader, node: Node, x: Node, dims: Any = None, keepdim: bool 
 
 
 @means(*aten("softmax", "_softmax"), topic="softmax")
-def softmax(reader: Reader, node: Node, x: Node, dim: int, *, half_to_float: bool = False) -> Value:
+def softmax(reader: Reader, node: Node, x: Node, dim: int, *, half_to_float: bool = False) -> RowValue:
     require(dim in (-1, val(x).ndim - 1), "a reduction is not over the last dimension")
     value = reader.vectors(x)
     powers = (value - value.reduce("max")).map("exp").named("powers")
@@ -217,7 +219,7 @@ def softmax(reader: Reader, node: Node, x: Node, dim: int, *, half_to_float: boo
 @means(*aten("layer_norm"), topic="layer_norm")
 def layer_norm(
     reader: Reader, node: Node, x: Node, shape: Any, weight: Any, bias: Any, eps: Any, _: bool
-) -> Value:
+) -> RowValue:
     require(len(shape) == 1, "a reduction is not over the last dimension")
     scaling = reader.optional(weight, "weight"), reader.optional(bias, "bias")
     return formulas.layer_norm(reader.vectors(x), *scaling, *_numbers(eps))
@@ -227,24 +229,24 @@ def layer_norm(
 
 
 @means(*aten("embedding"), topic="lookup")
-def embedding(reader: Reader, node: Node, table: Node, index: Node, *, padding_idx: int) -> Value:
+def embedding(reader: Reader, node: Node, table: Node, index: Node, *, padding_idx: int) -> RowValue:
     return _look_up(reader, table, index)
 
 
 @means(*aten("index_select"), topic="lookup")
-def index_select(reader: Reader, node: Node, table: Node, dim: int, index: Node) -> Value:
+def index_select(reader: Reader, node: Node, table: Node, dim: int, index: Node) -> RowValue:
     require(dim == 0, "it gathers columns")
     return _look_up(reader, table, index)
 
 
 @means(*aten("index"), topic="lookup")
-def index(reader: Reader, node: Node, table: Node, indices: Sequence[Node | None]) -> Value:
+def index(reader: Reader, node: Node, table: Node, indices: Sequence[Node | None]) -> RowValue:
     require(len(indices) == 1 and indices[0], "it gathers columns")
     assert indices[0]
     return _look_up(reader, table, indices[0], from_the_end=True)
 
 
-def _look_up(reader: Reader, table: Node, index: Node, from_the_end: bool = False) -> Value:
+def _look_up(reader: Reader, table: Node, index: Node, from_the_end: bool = False) -> RowValue:
     operand, rows = reader.table(table), []
     for at in reader.indices(index, "index"):
         require(at.dtype in ("int32", "int64"), "a mask picks the rows")
@@ -260,17 +262,17 @@ def _operands(reader: Reader, node: Node, *operands: Any, needs_floats: bool = F
     dtype = dtype_name(val(node).dtype)
     require(dtype in FLOATS or not needs_floats, f"{describe(node)} is of integers")
     found = reader.broadcast(node, operands)
-    return [x.to("float32" if dtype in FLOATS else dtype) if isinstance(x, Value) else x for x in found]
+    return [x.to("float32" if dtype in FLOATS else dtype) if isinstance(x, RowValue) else x for x in found]
 
 
-def _alike(reader: Reader, tensors: Sequence[Node]) -> list[Value]:
+def _alike(reader: Reader, tensors: Sequence[Node]) -> list[RowValue]:
     values = [reader.rows(each) for each in tensors]
     layouts = {(len(value.shape), reader.axis(each)) for value, each in zip(values, tensors, strict=True)}
     require(len(layouts) == 1, "the tensors that it joins have their tokens in different dimensions")
     return values
 
 
-def _picked(value: Value, dim: int, index: int) -> Value:
+def _picked(value: RowValue, dim: int, index: int) -> RowValue:
     return value.slice(dim, index, index + 1 or None).reshape(value.shape[:dim] + value.shape[dim + 1 :])
 
 
@@ -287,7 +289,7 @@ def _rounded(number: float, dtype: Any) -> float:
     return number
 
 
-def _tanh(x: Value) -> Value:
+def _tanh(x: RowValue) -> RowValue:
     """For x >= 0. Near zero the quotient would lose its digits, and the series takes over."""
     decay = (x * -2).map("exp")
     series = x - x * x * x * (x * x * (-2 / 15) + 1 / 3)

@@ -57,7 +57,7 @@ _DATA_DEPENDENT = ("nonzero_numpy", "argwhere", "masked_select", "unique_consecu
 
 
 @dataclass(frozen=True)
-class Step:
+class ObservedOp:
     """One op, and what a graph freezes about it."""
 
     name: str
@@ -80,7 +80,7 @@ class CaptureObserver(TorchDispatchMode):
         self.opaque: Counter[str] = Counter()
         """The launches inside each of vLLM's ops that makes several."""
         self.bytes_allocated = 0
-        self.steps: list[Step] = []
+        self.steps: list[ObservedOp] = []
         self.used: dict[int, StorageWeakRef] = {}
         """The storages from before the graph that it reads or writes.
 
@@ -175,7 +175,7 @@ class CaptureObserver(TorchDispatchMode):
 
     def _log(self, name: str, named: dict[str, Any], outside: list[Any]) -> None:
         scalars = {key: value for key, value in named.items() if not tensors_in(value)}
-        self.steps.append(Step(name, model_line(), scalars, outside))
+        self.steps.append(ObservedOp(name, model_line(), scalars, outside))
 
     def made_here(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self._made

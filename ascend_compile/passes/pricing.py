@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from ascend_compile.fx.nodes import op_name, val
 from ascend_compile.fx.sizes import evaluate
 from ascend_compile.timing.chips import CHIPS, launch_us
-from ascend_compile.timing.work import Operand, Work, work_of
+from ascend_compile.timing.work import LaunchedTensor, Work, work_of
 
 _TOKENS = 8
 
@@ -39,10 +39,10 @@ def _work(node: Node, tokens: tuple[int, int] | None) -> Work:
     """At a batch of 8 tokens, or the nearest that the graph was compiled for."""
     batch = tokens and min(max(_TOKENS, tokens[0]), tokens[1])
 
-    def operands(value: object, may_be_tables: bool) -> list[Operand]:
+    def operands(value: object, may_be_tables: bool) -> list[LaunchedTensor]:
         # Beside tensors that grow with the batch, a matrix that does not is a weight or a table.
         return [
-            Operand(
+            LaunchedTensor(
                 [evaluate(size, batch) for size in leaf.shape],
                 leaf.dtype.itemsize,
                 may_be_tables and leaf.ndim > 1 and all(isinstance(size, int) for size in leaf.shape),

@@ -9,8 +9,8 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from ascend_compile.platform import probe
-from ascend_compile.platform.their_source import Source
-from ascend_compile.platform.vllm_types import CompilationConfig, ModelRunner, Part, VllmConfig
+from ascend_compile.platform.their_source import TheirSource
+from ascend_compile.platform.vllm_types import CompilationConfig, Feature, ModelRunner, VllmConfig
 
 OLDEST = {"ascend": (0, 23), "host": (0, 35)}
 NEWEST = (0, 35)
@@ -25,22 +25,22 @@ def obstacle(platform: str, version: str, copies: Path | None = None) -> str | N
         return (
             f"vLLM {version} is too old: the {platform} platform needs {_dotted(OLDEST[platform])} or later"
         )
-    source = Source(copies)
-    parts = {Part[platform.upper()], *_runners(platform, line, source)}
+    source = TheirSource(copies)
+    parts = {Feature[platform.upper()], *_runners(platform, line, source)}
     missing = probe.missing(source, parts)
     return f"vLLM {version}, as installed, lacks {_listed(missing)}" if missing else None
 
 
 def why_no_dynamo(copies: Path | None = None) -> str | None:
     """Says what this vLLM lacks of its torch.compile path. Graphs and their guards work without it."""
-    missing = probe.missing(Source(copies), {Part.DYNAMO}, Part.DYNAMO)
+    missing = probe.missing(TheirSource(copies), {Feature.DYNAMO}, Feature.DYNAMO)
     return f"this vLLM has no {_listed(missing)}, so nothing can be compiled" if missing else None
 
 
-def why_without(part: Part, platform: str | None, copies: Path | None = None) -> str | None:
+def why_without(part: Feature, platform: str | None, copies: Path | None = None) -> str | None:
     """Says what this vLLM lacks for fusion at capture, or for the check of whole steps."""
-    parts = {part, Part.SECOND_RUNNER, Part.ASCEND if platform == "ascend" else Part.HOST}
-    missing = probe.missing(Source(copies), parts, part)
+    parts = {part, Feature.SECOND_RUNNER, Feature.ASCEND if platform == "ascend" else Feature.HOST}
+    missing = probe.missing(TheirSource(copies), parts, part)
     return f"this vLLM has no {_listed(missing)}" if missing else None
 
 
@@ -154,12 +154,12 @@ def _dotted(line: tuple[int, ...]) -> str:
     return ".".join(map(str, line))
 
 
-def _runners(platform: str, line: tuple[int, ...] | None, source: Source) -> set[Part]:
+def _runners(platform: str, line: tuple[int, ...] | None, source: TheirSource) -> set[Feature]:
     """A vllm-ascend that has the first runner uses it. After 0.23, a variable may ask for the second."""
     if platform == "host" or not source.has("vllm_ascend.worker.model_runner_v1"):
-        return {Part.SECOND_RUNNER}
+        return {Feature.SECOND_RUNNER}
     is_asked = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" and line != (0, 23)
-    return {Part.FIRST_RUNNER, *([Part.SECOND_RUNNER] if is_asked else [])}
+    return {Feature.FIRST_RUNNER, *([Feature.SECOND_RUNNER] if is_asked else [])}
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ascend_compile.platform import vllm_types
-from ascend_compile.platform.their_source import PACKAGES, Source
-from ascend_compile.platform.vllm_types import Part
+from ascend_compile.platform.their_source import PACKAGES, TheirSource
+from ascend_compile.platform.vllm_types import Feature
 
 _HERE = Path(__file__).parent
 _ACLGRAPH = _HERE.parent / "devices/ascend/graph.py"
@@ -25,20 +25,20 @@ _FOLDERS = {
     "platform": (),
     "config": (),
     "graphs": (),
-    "ascend": (Part.ASCEND,),
-    "host": (Part.HOST,),
-    "dynamo": (Part.DYNAMO,),
+    "ascend": (Feature.ASCEND,),
+    "host": (Feature.HOST,),
+    "dynamo": (Feature.DYNAMO,),
 }
 _FILES = {
-    "graphs/full_v1.py": Part.FIRST_RUNNER,
-    "graphs/full.py": Part.SECOND_RUNNER,
-    "graphs/breakable.py": Part.SECOND_RUNNER,
-    "graphs/kv_connector.py": Part.SECOND_RUNNER,
-    "graphs/fusion.py": Part.FUSION,
-    "graphs/trial_batch.py": Part.FUSION,
-    "ascend/fences.py": Part.FUSION,
-    "graphs/step_check.py": Part.CHECK,
-    "ascend/task_updates.py": Part.CHECK,
+    "graphs/full_v1.py": Feature.FIRST_RUNNER,
+    "graphs/full.py": Feature.SECOND_RUNNER,
+    "graphs/breakable.py": Feature.SECOND_RUNNER,
+    "graphs/kv_connector.py": Feature.SECOND_RUNNER,
+    "graphs/fusion.py": Feature.FUSION,
+    "graphs/trial_batch.py": Feature.FUSION,
+    "ascend/fences.py": Feature.FUSION,
+    "graphs/step_check.py": Feature.CHECK,
+    "ascend/task_updates.py": Feature.CHECK,
 }
 """Files whose code runs for one part alone. What they import as they load is still needed by all."""
 _NOT_SERVING = ("host/inductor.py", "probe.py", "their_source.py", "vllm_types.py")
@@ -51,10 +51,10 @@ class Need(NamedTuple):
     """A dotted name, which a server needs if it has all of these parts."""
 
     name: str
-    parts: frozenset[Part]
+    parts: frozenset[Feature]
 
 
-def missing(source: Source, parts: Collection[Part], only: Part | None = None) -> list[str]:
+def missing(source: TheirSource, parts: Collection[Feature], only: Feature | None = None) -> list[str]:
     """What a server with these parts would lack. With `only`, just what that part adds."""
     wanted = (need for need in needs() if need.parts.issubset(parts) and (not only or only in need.parts))
     return [name for name in dict.fromkeys(need.name for need in wanted) if _lacks(source, name)]
@@ -63,7 +63,7 @@ def missing(source: Source, parts: Collection[Part], only: Part | None = None) -
 @functools.cache
 def needs() -> tuple[Need, ...]:
     """Where our source uses a name that a Protocol gives to one runner, or to nobody, the Protocol holds."""
-    listed, narrowing = list(declared()), {Part.FIRST_RUNNER, Part.SECOND_RUNNER, Part.NONE}
+    listed, narrowing = list(declared()), {Feature.FIRST_RUNNER, Feature.SECOND_RUNNER, Feature.NONE}
     names = {need.name for need in listed if need.parts & narrowing}
     used = (need for path in (*serving_files(), _ACLGRAPH) for need in _used_in(path))
     return *listed, *(need for need in used if need.name not in names)
@@ -82,7 +82,7 @@ def declared() -> Iterator[Need]:
                 yield from (Need(f"{owner}.{member}", frozenset(some)) for some in each)
 
 
-def members(protocol: type) -> dict[str, tuple[Part, ...]]:
+def members(protocol: type) -> dict[str, tuple[Feature, ...]]:
     """A Protocol's members, and the parts that need each. No part means all."""
     types: dict[str, object] = {}
     for base in reversed(protocol.__mro__):
@@ -92,7 +92,7 @@ def members(protocol: type) -> dict[str, tuple[Part, ...]]:
     return {name: getattr(hint, "__metadata__", ()) for name, hint in types.items()}
 
 
-def _lacks(source: Source, name: str) -> bool:
+def _lacks(source: TheirSource, name: str) -> bool:
     """A package that is not installed is not in use: Triton is optional, and the host has no vllm-ascend."""
     package = name.partition(".")[0]
     if package not in _LIVE:

@@ -31,7 +31,7 @@ class _Module:
     variables: set[str]
 
 
-class Source:
+class TheirSource:
     """The source of the installed packages, or of their copies in the folder `first`."""
 
     def __init__(self, first: Path | None = None) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Part(enum.Enum):
+class Feature(enum.Enum):
     """A part of serving that not every server needs."""
 
     HOST = enum.auto()
@@ -30,19 +30,19 @@ class Part(enum.Enum):
 
 
 T = TypeVar("T")
-Host = Annotated[T, Part.HOST]
-Ascend = Annotated[T, Part.ASCEND]
-First = Annotated[T, Part.FIRST_RUNNER]
-Second = Annotated[T, Part.SECOND_RUNNER]
-Dynamo = Annotated[T, Part.DYNAMO]
-Fusion = Annotated[T, Part.FUSION]
-Check = Annotated[T, Part.CHECK]
-Unneeded = Annotated[T, Part.NONE]
+Host = Annotated[T, Feature.HOST]
+Ascend = Annotated[T, Feature.ASCEND]
+First = Annotated[T, Feature.FIRST_RUNNER]
+Second = Annotated[T, Feature.SECOND_RUNNER]
+Dynamo = Annotated[T, Feature.DYNAMO]
+Fusion = Annotated[T, Feature.FUSION]
+Check = Annotated[T, Feature.CHECK]
+Unneeded = Annotated[T, Feature.NONE]
 Method = Callable[..., Any]
 _GPU = "vllm.v1.worker.gpu"
 
 
-def theirs(name: str, *parts: Part) -> Callable[[T], T]:
+def theirs(name: str, *parts: Feature) -> Callable[[T], T]:
     """Says that the class or module `name` has a Protocol's members, wherever all of `parts` are needed."""
 
     def declare(protocol: Any) -> Any:
@@ -143,7 +143,7 @@ class SchedulerConfig(Protocol):
     max_num_batched_tokens: int
 
 
-@theirs("vllm.config.CacheConfig", Part.HOST)
+@theirs("vllm.config.CacheConfig", Feature.HOST)
 class CacheConfig(Protocol):
     """The KV cache's settings."""
 
@@ -152,7 +152,7 @@ class CacheConfig(Protocol):
     kv_cache_memory_bytes: int | None
 
 
-@theirs("vllm.config.SpeculativeConfig", Part.ASCEND)
+@theirs("vllm.config.SpeculativeConfig", Feature.ASCEND)
 class SpeculativeConfig(Protocol):
     """The drafter's settings."""
 
@@ -204,7 +204,7 @@ class Platform(Protocol):
     def reset_global_graph_pool(self) -> Second[None]: ...
 
 
-@theirs("vllm.platforms", Part.HOST)
+@theirs("vllm.platforms", Feature.HOST)
 class Platforms(Protocol):
     """The module that chooses a platform."""
 
@@ -212,7 +212,7 @@ class Platforms(Protocol):
 
 
 @theirs("vllm.distributed.parallel_state.GroupCoordinator")
-class Group(Protocol):
+class RankGroup(Protocol):
     """Some ranks that communicate."""
 
     world_size: int
@@ -241,7 +241,7 @@ class ForwardContext(Protocol):
     capturing: Unneeded[bool]
 
 
-@theirs(f"{_GPU}.cudagraph_utils.BatchExecutionDescriptor", Part.SECOND_RUNNER)
+@theirs(f"{_GPU}.cudagraph_utils.BatchExecutionDescriptor", Feature.SECOND_RUNNER)
 class BatchDescriptor(PaddedBatch, Protocol):
     """The batch of one graph. It is a frozen dataclass."""
 
@@ -249,7 +249,7 @@ class BatchDescriptor(PaddedBatch, Protocol):
     num_reqs: Fusion[int | None]
 
 
-@theirs(f"{_GPU}.cudagraph_utils.CudaGraphManager", Part.SECOND_RUNNER)
+@theirs(f"{_GPU}.cudagraph_utils.CudaGraphManager", Feature.SECOND_RUNNER)
 class GraphManager(Protocol):
     """Captures and keeps the graphs of a model, or of one phase of a drafter."""
 
@@ -265,7 +265,7 @@ class GraphManager(Protocol):
     def _warmup_for_capture(self, forward_fn: Method) -> Fusion[None]: ...
 
 
-@theirs("vllm.compilation.breakable_cudagraph.BreakableCUDAGraphWrapper", Part.SECOND_RUNNER)
+@theirs("vllm.compilation.breakable_cudagraph.BreakableCUDAGraphWrapper", Feature.SECOND_RUNNER)
 class BreakableWrapper(Protocol):
     """vLLM's keeper of breakable graphs, whose place ours takes."""
 
@@ -274,7 +274,7 @@ class BreakableWrapper(Protocol):
     key_fn: Method | None
 
 
-@theirs("vllm.compilation.breakable_cudagraph.BreakableCUDAGraphCapture", Part.SECOND_RUNNER)
+@theirs("vllm.compilation.breakable_cudagraph.BreakableCUDAGraphCapture", Feature.SECOND_RUNNER)
 class BreakableCapture(Protocol):
     """What our subclass replaces of a breakable graph's capture."""
 
@@ -284,7 +284,7 @@ class BreakableCapture(Protocol):
     def _end_segment(self) -> None: ...
 
 
-@theirs("vllm.compilation.cuda_graph.CUDAGraphOptions", Part.DYNAMO)
+@theirs("vllm.compilation.cuda_graph.CUDAGraphOptions", Feature.DYNAMO)
 class PieceOptions(Protocol):
     """What vLLM tells the wrapper of a piece."""
 
@@ -298,7 +298,7 @@ class CompilationCounter(Protocol):
     num_cudagraph_captured: int
 
 
-@theirs("vllm.config.utils.Range", Part.DYNAMO)
+@theirs("vllm.config.utils.Range", Feature.DYNAMO)
 class CompileRange(Protocol):
     """The numbers of tokens that a piece is compiled for."""
 
@@ -306,21 +306,21 @@ class CompileRange(Protocol):
     end: int
 
 
-@theirs("vllm.ir.op.IrOp", Part.DYNAMO)
+@theirs("vllm.ir.op.IrOp", Feature.DYNAMO)
 class IrOp(Protocol):
     """One of vLLM's own ops."""
 
     impls: Mapping[str, "IrOpImpl"]
 
 
-@theirs("vllm.ir.op.IrOpImpl", Part.DYNAMO)
+@theirs("vllm.ir.op.IrOpImpl", Feature.DYNAMO)
 class IrOpImpl(Protocol):
     """One way to run such an op."""
 
     impl_fn: Method
 
 
-@theirs("vllm.model_executor.layers.layernorm.RMSNorm", Part.DYNAMO)
+@theirs("vllm.model_executor.layers.layernorm.RMSNorm", Feature.DYNAMO)
 class Norm(Protocol):
     """A layer that normalises."""
 
@@ -342,15 +342,15 @@ class IntermediateTensors(Protocol):
     tensors: dict[str, Tensor]
 
 
-@theirs("vllm.model_executor.layers.attention.Attention", Part.SECOND_RUNNER)
-@theirs("vllm.model_executor.layers.attention.MLAAttention", Part.SECOND_RUNNER)
+@theirs("vllm.model_executor.layers.attention.Attention", Feature.SECOND_RUNNER)
+@theirs("vllm.model_executor.layers.attention.MLAAttention", Feature.SECOND_RUNNER)
 class AttentionLayer(Protocol):
     """A layer that has a cache."""
 
     kv_cache: Any
 
 
-@theirs("vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1", Part.SECOND_RUNNER)
+@theirs("vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1", Feature.SECOND_RUNNER)
 class KVConnector(Protocol):
     """Loads and saves the KV cache, layer by layer."""
 
@@ -361,7 +361,7 @@ class KVConnector(Protocol):
     def save_kv_layer(self, layer_name: str, kv_layer: Tensor, attn_metadata: object) -> None: ...
 
 
-@theirs("vllm.v1.kv_cache_interface.KVCacheGroup", Part.CHECK)
+@theirs("vllm.v1.kv_cache_interface.KVCacheGroup", Feature.CHECK)
 class KVCacheGroup(Protocol):
     """The layers that share a block table."""
 
@@ -369,14 +369,14 @@ class KVCacheGroup(Protocol):
     kv_cache_specs: dict[str, object]
 
 
-@theirs("vllm.v1.kv_cache_interface.KVCacheConfig", Part.CHECK)
+@theirs("vllm.v1.kv_cache_interface.KVCacheConfig", Feature.CHECK)
 class KVCacheConfig(Protocol):
     """How the KV cache is laid out."""
 
     kv_cache_groups: list[KVCacheGroup]
 
 
-@theirs(f"{_GPU}.buffer_utils.StagedWriteTensor", Part.HOST)
+@theirs(f"{_GPU}.buffer_utils.StagedWriteTensor", Feature.HOST)
 class StagedTensor(Protocol):
     """A tensor whose writes are gathered, and made at once."""
 
@@ -385,14 +385,14 @@ class StagedTensor(Protocol):
     def apply_write(self) -> None: ...
 
 
-@theirs(f"{_GPU}.buffer_utils.UvaBackedTensor", Part.HOST)
+@theirs(f"{_GPU}.buffer_utils.UvaBackedTensor", Feature.HOST)
 class SharedTensor(Protocol):
     """A tensor that the CPU writes and the device reads."""
 
     def copy_to_uva(self) -> Tensor: ...
 
 
-@theirs(f"{_GPU}.block_table.BlockTables", Part.SECOND_RUNNER)
+@theirs(f"{_GPU}.block_table.BlockTables", Feature.SECOND_RUNNER)
 class BlockTables(Protocol):
     """Where each request's tokens lie in the KV cache."""
 
@@ -403,7 +403,7 @@ class BlockTables(Protocol):
     num_blocks: Host[SharedTensor]
 
 
-@theirs(f"{_GPU}.input_batch.InputBuffers", Part.SECOND_RUNNER)
+@theirs(f"{_GPU}.input_batch.InputBuffers", Feature.SECOND_RUNNER)
 class InputBuffers(Protocol):
     """The buffers that every graph reads its tokens from."""
 
@@ -412,7 +412,7 @@ class InputBuffers(Protocol):
     is_padding: Fusion[Check[Tensor]]
 
 
-@theirs(f"{_GPU}.input_batch.InputBatch", Part.CHECK)
+@theirs(f"{_GPU}.input_batch.InputBatch", Feature.CHECK)
 class InputBatch(Protocol):
     """A step's batch, before padding."""
 
@@ -420,14 +420,14 @@ class InputBatch(Protocol):
     num_reqs: int
 
 
-@theirs(f"{_GPU}.mm.rope.RopeState", Part.FUSION)
+@theirs(f"{_GPU}.mm.rope.RopeState", Feature.FUSION)
 class RopeState(Protocol):
     """The positions of a model that has several rows of them."""
 
     def get_positions(self, num_tokens: int) -> Tensor: ...
 
 
-@theirs(f"{_GPU}.model_states.interface.ModelState", Part.SECOND_RUNNER)
+@theirs(f"{_GPU}.model_states.interface.ModelState", Feature.SECOND_RUNNER)
 class ModelState(Protocol):
     """What a runner prepares for one kind of model."""
 
@@ -435,7 +435,7 @@ class ModelState(Protocol):
     def dummy_inputs_embeds(self, num_tokens: int) -> Fusion[Tensor | None]: ...
 
 
-@theirs("vllm.v1.cudagraph_dispatcher.CudagraphDispatcher", Part.FIRST_RUNNER)
+@theirs("vllm.v1.cudagraph_dispatcher.CudagraphDispatcher", Feature.FIRST_RUNNER)
 class Dispatcher(Protocol):
     """Chooses each step's graph for the first runner."""
 
@@ -444,7 +444,7 @@ class Dispatcher(Protocol):
     def _get_lora_cases(self) -> list[int]: ...
 
 
-@theirs("vllm_ascend.compilation.acl_graph.ACLGraphEntry", Part.FIRST_RUNNER)
+@theirs("vllm_ascend.compilation.acl_graph.ACLGraphEntry", Feature.FIRST_RUNNER)
 class WrappedGraph(Protocol):
     """One FULL graph of the first runner."""
 
@@ -452,7 +452,7 @@ class WrappedGraph(Protocol):
     ascend_compile_inputs: Unneeded[Any]
 
 
-@theirs("vllm_ascend.compilation.acl_graph.ACLGraphWrapper", Part.FIRST_RUNNER)
+@theirs("vllm_ascend.compilation.acl_graph.ACLGraphWrapper", Feature.FIRST_RUNNER)
 class GraphWrapper(Protocol):
     """Keeps the first runner's FULL graphs."""
 
@@ -472,22 +472,22 @@ class StepStatistics(Protocol):
 
 @theirs("vllm.v1.metrics.stats.SchedulerStats")
 @theirs("vllm.v1.outputs.ModelRunnerOutput")
-@theirs(f"{_GPU}.model_runner.ExecuteModelState", Part.SECOND_RUNNER)
+@theirs(f"{_GPU}.model_runner.ExecuteModelState", Feature.SECOND_RUNNER)
 class HasStatistics(Protocol):
     """Carries a step's statistics towards the front end."""
 
     cudagraph_stats: StepStatistics | None
 
 
-@theirs(f"{_GPU}.async_utils.AsyncPoolingOutput", Part.SECOND_RUNNER)
+@theirs(f"{_GPU}.async_utils.AsyncPoolingOutput", Feature.SECOND_RUNNER)
 class PoolingOutput(Protocol):
     """A pooling step's result, while it is still being copied."""
 
     model_runner_output: HasStatistics
 
 
-@theirs(f"{_GPU}.model_runner.GPUModelRunner", Part.SECOND_RUNNER)
-@theirs("vllm_ascend.worker.model_runner_v1.NPUModelRunner", Part.FIRST_RUNNER)
+@theirs(f"{_GPU}.model_runner.GPUModelRunner", Feature.SECOND_RUNNER)
+@theirs("vllm_ascend.worker.model_runner_v1.NPUModelRunner", Feature.FIRST_RUNNER)
 class ModelRunner(Protocol):
     """Either of vLLM's model runners."""
 
@@ -529,8 +529,8 @@ class SchedulerOutput(Protocol):
     scheduled_new_reqs: Sequence[object]
 
 
-@theirs("vllm.v1.worker.gpu_worker.Worker", Part.HOST)
-@theirs("vllm_ascend.worker.worker.NPUWorker", Part.ASCEND)
+@theirs("vllm.v1.worker.gpu_worker.Worker", Feature.HOST)
+@theirs("vllm_ascend.worker.worker.NPUWorker", Feature.ASCEND)
 class Worker(Protocol):
     """The platform's worker, which ours subclasses."""
 
@@ -575,21 +575,21 @@ class WorkerProcess(Protocol):
     rpc_broadcast_mq: CallQueue
 
 
-@theirs("vllm_ascend.ascend_config.AscendCompilationConfig", Part.ASCEND, Part.FUSION)
+@theirs("vllm_ascend.ascend_config.AscendCompilationConfig", Feature.ASCEND, Feature.FUSION)
 class AscendCompilationConfig(Protocol):
     """vllm-ascend's switches for its compiler."""
 
     enable_static_kernel: bool
 
 
-@theirs("vllm_ascend.ascend_config.SparseKVOffloadConfig", Part.ASCEND, Part.FUSION)
+@theirs("vllm_ascend.ascend_config.SparseKVOffloadConfig", Feature.ASCEND, Feature.FUSION)
 class SparseKVOffloadConfig(Protocol):
     """vllm-ascend's offload of the KV cache."""
 
     enabled: bool
 
 
-@theirs("vllm_ascend.ascend_config.AscendConfig", Part.ASCEND)
+@theirs("vllm_ascend.ascend_config.AscendConfig", Feature.ASCEND)
 class AscendConfig(Protocol):
     """vllm-ascend's own settings."""
 
@@ -598,21 +598,21 @@ class AscendConfig(Protocol):
     enable_fused_mc2: int
 
 
-@theirs("vllm_ascend.utils", Part.ASCEND)
+@theirs("vllm_ascend.utils", Feature.ASCEND)
 class AscendUtils(Protocol):
     """A function that 0.23 lacks, along with the setting that would have us call it."""
 
     def super_kernel_scope(self, scope: str, enabled: bool) -> Second[object]: ...
 
 
-@theirs("vllm_ascend.compilation.updatable_graph.ParamProvider", Part.ASCEND, Part.CHECK)
+@theirs("vllm_ascend.compilation.updatable_graph.ParamProvider", Feature.ASCEND, Feature.CHECK)
 class TaskParameters(Protocol):
     """Says which arguments of one attention call change from step to step."""
 
     def resolve(self, context: object) -> dict[str, Any]: ...
 
 
-@theirs("vllm_ascend.compilation.updatable_graph.UpdatableGraph", Part.ASCEND, Part.CHECK)
+@theirs("vllm_ascend.compilation.updatable_graph.UpdatableGraph", Feature.ASCEND, Feature.CHECK)
 class UpdatableGraph(Protocol):
     """What attention calls on a FULL graph while it is captured."""
 
@@ -622,14 +622,14 @@ class UpdatableGraph(Protocol):
     ) -> Any: ...
 
 
-@theirs("vllm_ascend.attention.gdn", Part.NONE)
+@theirs("vllm_ascend.attention.gdn", Feature.NONE)
 class FlaImporter(Protocol):
     """One of the modules that import a kernel of `fla_npu`. We patch whichever do."""
 
     causal_conv1d_update: Method
 
 
-@theirs("torch_npu.npu.NPUGraph", Part.ASCEND)
+@theirs("torch_npu.npu.NPUGraph", Feature.ASCEND)
 class NpuGraph(Protocol):
     """An aclgraph."""
 
@@ -638,28 +638,28 @@ class NpuGraph(Protocol):
     def replay(self) -> None: ...
 
 
-@theirs("torch_npu._C._distributed_c10d.ProcessGroupHCCL", Part.ASCEND)
+@theirs("torch_npu._C._distributed_c10d.ProcessGroupHCCL", Feature.ASCEND)
 class HcclGroup(Protocol):
     """The backend of a group of NPUs."""
 
     def get_hccl_comm_name(self, rank: int) -> str: ...
 
 
-@theirs("vllm.compilation.compiler_interface.CompilerInterface", Part.NONE)
+@theirs("vllm.compilation.compiler_interface.CompilerInterface", Feature.NONE)
 class CompilerInterface(Protocol):
     """A hook of a compiler that 0.23 does not call."""
 
     def compile_factors(self, vllm_config: VllmConfig) -> dict[str, Any]: ...
 
 
-@theirs("vllm.platforms.cpu.CpuPlatform", Part.NONE)
+@theirs("vllm.platforms.cpu.CpuPlatform", Feature.NONE)
 class PoolHook(Protocol):
     """A hook that vLLM calls, and declares in no base class."""
 
     def graph_pool_handle(self) -> object: ...
 
 
-@theirs("vllm.v1.attention.backend.AttentionImpl", Part.NONE)
+@theirs("vllm.v1.attention.backend.AttentionImpl", Feature.NONE)
 class CacheUpdateHook(Protocol):
     """Another such hook."""
 
@@ -673,7 +673,7 @@ class TritonKernel(Protocol):
     fn: Method
 
 
-@theirs("vllm.v1.attention.backend.CommonAttentionMetadata", Part.HOST)
+@theirs("vllm.v1.attention.backend.CommonAttentionMetadata", Feature.HOST)
 class CommonAttentionMetadata(Protocol):
     """What every attention backend is told of a step."""
 
@@ -685,7 +685,7 @@ class CommonAttentionMetadata(Protocol):
     num_reqs: int
 
 
-@theirs("vllm.v1.attention.selector.AttentionSelectorConfig", Part.HOST)
+@theirs("vllm.v1.attention.selector.AttentionSelectorConfig", Feature.HOST)
 class AttentionSelectorConfig(Protocol):
     """What kind of attention a layer asks for."""
 
@@ -693,14 +693,14 @@ class AttentionSelectorConfig(Protocol):
     use_sparse: bool
 
 
-@theirs("vllm.model_executor.layers.fused_moe.config.FusedMoEConfig", Part.HOST)
+@theirs("vllm.model_executor.layers.fused_moe.config.FusedMoEConfig", Feature.HOST)
 class ExpertsConfig(Protocol):
     """The settings of a layer's experts."""
 
     has_bias: bool
 
 
-@theirs("vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts", Part.HOST)
+@theirs("vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts", Feature.HOST)
 class Experts(Protocol):
     """A layer's experts. Their weights are registered by name, where no probe sees them."""
 

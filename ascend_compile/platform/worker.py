@@ -16,7 +16,7 @@ from ascend_compile.platform.graphs.step_check import StepChecker
 from ascend_compile.platform.patching import apply
 from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Integration, Session
-from ascend_compile.platform.vllm_types import Part, SchedulerOutput
+from ascend_compile.platform.vllm_types import Feature, SchedulerOutput
 
 
 def __getattr__(name: str) -> type:
@@ -76,7 +76,7 @@ def _attach_to_the_model(graphs: guard.GraphGuard) -> None:
         apply([metrics.keep_step_statistics], runner, to=runner)
     if config.kv_transfer_config or session.options.check:
         apply([full.remember_step], session, to=runner.model_state)
-    if session.options.check and (lacking := compat.why_without(Part.CHECK, active_platform())):
+    if session.options.check and (lacking := compat.why_without(Feature.CHECK, active_platform())):
         user_settings(config).reasons["check"] = f"{lacking}, so only PIECEWISE pieces are checked"
     elif session.options.check:
         graphs.checker = StepChecker(session, runner)

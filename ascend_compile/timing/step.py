@@ -25,7 +25,7 @@ class Launch:
 
 
 @dataclass
-class Part:
+class StepPart:
     """Some of a step's launches, and their estimated time."""
 
     launches: int = 0
@@ -33,7 +33,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodeStep:
     """One decode step on one rank. Times are estimates, in microseconds."""
 
     launches: int
@@ -41,26 +41,26 @@ class Step:
     """Those of the launches that graphs hold."""
     step_us: float
     range_us: list[float]
-    kinds: dict[str, Part] = field(default_factory=dict)
-    kernels: dict[str, Part] = field(default_factory=dict)
+    kinds: dict[str, StepPart] = field(default_factory=dict)
+    kernels: dict[str, StepPart] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Comparison:
+class StepComparison:
     """A decode step under vllm-ascend alone, and with us."""
 
     tokens: int
     requests: int
-    baseline: Step
-    ours: Step
+    baseline: DecodeStep
+    ours: DecodeStep
     saved_us: float
     saved_range_us: list[float]
 
 
-def estimate_step(launches: Iterable[Launch], chip: Chip) -> Step:
+def estimate_step(launches: Iterable[Launch], chip: Chip) -> DecodeStep:
     """A launch outside a graph lasts at least as long as the CPU takes to issue the next."""
-    kinds: dict[str, Part] = defaultdict(Part)
-    kernels: dict[str, Part] = defaultdict(Part)
+    kinds: dict[str, StepPart] = defaultdict(StepPart)
+    kernels: dict[str, StepPart] = defaultdict(StepPart)
     total = replayed = 0
     for launch in launches:
         us, total = launch_us(launch.work, chip), total + launch.count
@@ -73,14 +73,18 @@ def estimate_step(launches: Iterable[Launch], chip: Chip) -> Step:
             kinds[_WAITING].us += launch.count * max(_CPU_US - us, 0)
     times = {kind: part.us for kind, part in kinds.items()}
     middle = round(sum(times.values()), 1)
-    return Step(total, replayed, middle, range_of(times), _longest_first(kinds), _longest_first(kernels))
+    return DecodeStep(
+        total, replayed, middle, range_of(times), _longest_first(kinds), _longest_first(kernels)
+    )
 
 
-def compare(tokens: int, requests: int, baseline: Step, ours: Step) -> Comparison:
+def compare(tokens: int, requests: int, baseline: DecodeStep, ours: DecodeStep) -> StepComparison:
     """An error in a kind of kernel that both run alike cancels, so the saving has a range of its own."""
     kinds = {*baseline.kinds, *ours.kinds}
-    saved = {kind: baseline.kinds.get(kind, Part()).us - ours.kinds.get(kind, Part()).us for kind in kinds}
-    return Comparison(
+    saved = {
+        kind: baseline.kinds.get(kind, StepPart()).us - ours.kinds.get(kind, StepPart()).us for kind in kinds
+    }
+    return StepComparison(
         tokens, requests, baseline, ours, round(baseline.step_us - ours.step_us, 1), range_of(saved)
     )
 
@@ -93,6 +97,6 @@ def range_of(times: Mapping[str, float]) -> list[float]:
     return [round(sum(map(pick, ends)), 1) for pick in (min, max)]
 
 
-def _longest_first(parts: dict[str, Part]) -> dict[str, Part]:
+def _longest_first(parts: dict[str, StepPart]) -> dict[str, StepPart]:
     ranked = sorted(parts.items(), key=lambda item: -item[1].us)
-    return {name: Part(part.launches, round(part.us, 1)) for name, part in ranked}
+    return {name: StepPart(part.launches, round(part.us, 1)) for name, part in ranked}

@@ -27,7 +27,7 @@ _STRIDED_COPY = "cann:Copy"
 
 
 @dataclass(frozen=True)
-class Operand:
+class LaunchedTensor:
     """One tensor of a launch."""
 
     sizes: Sequence[int]
@@ -74,7 +74,9 @@ def kind_of(kernel: str) -> str:
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, _plain(kernel))), "other")
 
 
-def work_of(kernel: str, operands: Sequence[Operand], load: Load | None = None, ranks: int = 1) -> Work:
+def work_of(
+    kernel: str, operands: Sequence[LaunchedTensor], load: Load | None = None, ranks: int = 1
+) -> Work:
     """Without a `load`, no table counts for more than the launch's largest other tensor."""
     kind, operands = kind_of(kernel), [operand for operand in operands if operand.nbytes]
     matrices = [operand for operand in operands if len(operand.sizes) > 1]
@@ -98,7 +100,7 @@ def _plain(kernel: str) -> str:
     return re.sub(r"^(aclnn|aclrt|npu)|v\d+$", "", kernel.rpartition(":")[2].lower().replace("_", ""))
 
 
-def _bytes_of_a_vector_kernel(name: str, operands: Sequence[Operand], load: Load | None) -> float:
+def _bytes_of_a_vector_kernel(name: str, operands: Sequence[LaunchedTensor], load: Load | None) -> float:
     plain = [operand for operand in operands if not operand.is_table]
     tables = [operand for operand in operands if operand.is_table]
     # These buffers have room for the worst routing, and the kernel visits the rows in use.
@@ -109,11 +111,11 @@ def _bytes_of_a_vector_kernel(name: str, operands: Sequence[Operand], load: Load
     return sum(sizes) + sum(min(table.nbytes, max(sizes, default=0)) for table in tables)
 
 
-def _bytes_of_rows(operand: Operand, rows: float) -> float:
+def _bytes_of_rows(operand: LaunchedTensor, rows: float) -> float:
     return operand.nbytes * (min(rows / operand.sizes[0], 1) if len(operand.sizes) > 1 else 1)
 
 
-def _matmul(operands: Sequence[Operand], matrices: Sequence[Operand]) -> Work:
+def _matmul(operands: Sequence[LaunchedTensor], matrices: Sequence[LaunchedTensor]) -> Work:
     """The sizes of x, the weight and the result multiply to (m k n) squared, however they are laid out."""
     three = sorted(matrices, key=lambda matrix: math.prod(matrix.sizes))[-3:]
     batch = three[-1].sizes[0] if all(len(matrix.sizes) == 3 for matrix in three) else 1
@@ -125,7 +127,7 @@ def _matmul(operands: Sequence[Operand], matrices: Sequence[Operand]) -> Work:
     )
 
 
-def _experts(matrices: Sequence[Operand], load: Load | None) -> Work:
+def _experts(matrices: Sequence[LaunchedTensor], load: Load | None) -> Work:
     """Only an expert that some token picks is read. Tokens are taken to pick evenly and independently."""
     x, *rest = matrices
     weights = [matrix for matrix in rest if len(matrix.sizes) > 2] or rest
@@ -139,7 +141,7 @@ def _experts(matrices: Sequence[Operand], load: Load | None) -> Work:
     return Work("experts", stored * share + activations, flops, x.itemsize)
 
 
-def _attention(operands: Sequence[Operand], load: Load) -> Work:
+def _attention(operands: Sequence[LaunchedTensor], load: Load) -> Work:
     query, context = operands[0], load.context
     caches = [operand for operand in operands if operand.is_table and len(operand.sizes) > 2]
     # Sparse attention is given the positions to read, for each token. Its indexer writes them.
@@ -156,7 +158,7 @@ def _attention(operands: Sequence[Operand], load: Load) -> Work:
     return Work("attention", nbytes, 4 * math.prod(query.sizes) * context)
 
 
-def _collective(name: str, operands: Sequence[Operand], load: Load | None, ranks: int) -> Work:
+def _collective(name: str, operands: Sequence[LaunchedTensor], load: Load | None, ranks: int) -> Work:
     """A rank sends its share of the buffer to each other one. An all-reduce does that twice."""
     if "distribute" in name and load and operands:
         ranks, row = load.expert_ranks, operands[0].sizes[-1] * operands[0].itemsize

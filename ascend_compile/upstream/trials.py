@@ -20,7 +20,7 @@ _PROJECT_FILES = ("pyproject.toml", "setup.py")
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialResult:
     """The result of the plugin's tests on one release."""
 
     status: Literal["passed", "failed", "not installed"]
@@ -37,18 +37,18 @@ class Trials:
         self._project, self._command, self._resume = next(around, plugin), command, resume
         self._sources = _digest(from_package(self._project))
 
-    def run(self, release: Release) -> Trial:
+    def run(self, release: Release) -> TrialResult:
         """A result is resumed only for the same command, plugin source and vLLM source."""
         key = _digest([self._command, self._sources, release.requirement, release.read()])
         record = user_cache_dir() / "upstream" / "trials" / f"{key}.json"
         log = record.with_suffix(".log")
         if self._resume and record.exists():
-            return Trial(read_versioned(record, "test result", FORMAT)["status"], str(log))
+            return TrialResult(read_versioned(record, "test result", FORMAT)["status"], str(log))
         try:
             write_atomically(log, "")
         except OSError as error:
             raise InputError(f"cannot keep the tests' log: {error}") from error
-        trial = Trial(self._install_and_test(release, log), str(log))
+        trial = TrialResult(self._install_and_test(release, log), str(log))
         if trial.status != "not installed":  # which may have been the network
             write_atomically(record, json.dumps({"format": FORMAT, **asdict(trial)}))
         return trial

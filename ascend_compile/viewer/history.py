@@ -21,7 +21,7 @@ class Line(NamedTuple):
     """For a kernel: its `rule`, an `id`, and the names of the traced nodes that it `covers`."""
 
 
-class Snapshot(NamedTuple):
+class GraphSnapshot(NamedTuple):
     """A graph as one pass left it."""
 
     name: str
@@ -38,12 +38,12 @@ class Snapshot(NamedTuple):
 class History:
     """One piece's snapshots, in the order of the passes."""
 
-    snapshots: list[Snapshot]
+    snapshots: list[GraphSnapshot]
     sources: dict[str, list[str]]
     """The path and the text of each `file.py:line`."""
     bytes_per_token: int
 
-    def at_end_of(self, stage: str) -> Snapshot:
+    def at_end_of(self, stage: str) -> GraphSnapshot:
         return [shot for shot in self.snapshots if STAGES.index(shot.stage) <= STAGES.index(stage)][-1]
 
     def to_json(self) -> dict[str, Any]:
@@ -51,7 +51,9 @@ class History:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "History":
-        shots = [Snapshot(name, stage, [Line(*x) for x in lines]) for name, stage, lines in data["snapshots"]]
+        shots = [
+            GraphSnapshot(name, stage, [Line(*x) for x in lines]) for name, stage, lines in data["snapshots"]
+        ]
         return cls(**{**data, "snapshots": shots})
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ascend_compile.viewer.history import Line, Piece, Snapshot
+from ascend_compile.viewer.history import GraphSnapshot, Line, Piece
 
 
 @dataclass
@@ -12,7 +12,7 @@ class Layer:
 
     names: list[str]
     """One for each time that it occurs."""
-    snapshots: list[Snapshot]
+    snapshots: list[GraphSnapshot]
     tokens: tuple[int, int] | None
     spans: list[str]
     """The model's layers that its first occurrence has nodes of."""
@@ -33,7 +33,7 @@ def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
     return sorted(layers.values(), key=lambda layer: -len(layer.names))
 
 
-def _cut(piece: Piece) -> Iterator[tuple[str, list[Snapshot]]]:
+def _cut(piece: Piece) -> Iterator[tuple[str, list[GraphSnapshot]]]:
     snapshots = piece.history.snapshots
     labels = dict.fromkeys(line.layer for line in snapshots[0].lines if line.op not in ("input", "output"))
     # Between two attention calls lie the end of one layer and the start of the next.

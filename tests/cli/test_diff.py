@@ -9,7 +9,7 @@ import torch
 
 from ascend_compile.cli import main
 from ascend_compile.report import Report
-from ascend_compile.timing.step import Step, compare
+from ascend_compile.timing.step import DecodeStep, compare
 from tests.support.commands import ascend_compile
 from tests.support.compiling import Block
 
@@ -106,7 +106,7 @@ def test_bad_reports(tmp_path, content, cause):
 def test_stock_is_the_baseline_that_a_dump_counted(dumped, tmp_path):
     report = Report.read((plain := dumped()) / "report.json")
     assert "tools/run npu" in ascend_compile("diff", "stock", plain).refusal()
-    report.steps = [compare(8, 8, Step(30, 20, 300, [200, 500]), Step(25, 15, 280, [190, 470]))]
+    report.steps = [compare(8, 8, DecodeStep(30, 20, 300, [200, 500]), DecodeStep(25, 15, 280, [190, 470]))]
     report.remarks = [dataclasses.replace(each, is_kept=each.rule != "swiglu") for each in report.remarks]
     report.write(tmp_path / "counted")
     gain, loss = (

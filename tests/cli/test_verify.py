@@ -8,7 +8,7 @@ from ascend_compile.cli.logits import largest_error
 from ascend_compile.cli.remote import Remote
 from ascend_compile.cli.verify.batches import Batcher
 from ascend_compile.cli.verify.command import _read_prompts
-from ascend_compile.cli.verify.comparison import Comparison
+from ascend_compile.cli.verify.comparison import LogitComparison
 from tests.support.commands import ascend_compile, run
 from tests.support.workloads import slow
 from tools.forked import private_vllm_cache
@@ -137,9 +137,9 @@ def distance(logits_of, prompts=PROMPTS):
         return [[(1, wrong(batch, row) or [0.0, 2.0])] for row in range(len(batch))]
 
     batches = BATCHER.of_prompts(prompts)
-    return Comparison(batches, lambda batch: run(batch, lambda *_: None), BATCHER.stand_ins, 0.2).distance(
-        run
-    )
+    return LogitComparison(
+        batches, lambda batch: run(batch, lambda *_: None), BATCHER.stand_ins, 0.2
+    ).distance(run)
 
 
 @pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]])
@@ -194,7 +194,7 @@ def test_a_batch_whose_tokens_all_part_at_once_was_not_followed():
         return lambda batch: [[(token if len(batch) == 1 else 1, [0.0, 2.0])] * 2 for _ in batch]
 
     batches = BATCHER.of_prompts(PROMPTS)
-    found = Comparison(batches, answers(1), BATCHER.stand_ins, 0.2).distance(answers(9))
+    found = LogitComparison(batches, answers(1), BATCHER.stand_ins, 0.2).distance(answers(9))
     assert (found.error, found.followed) == (0, set(batches[1:]))
 
 

@@ -20,8 +20,8 @@ from packaging.version import Version
 
 import ascend_compile
 from ascend_compile.platform import compat, probe
-from ascend_compile.platform.their_source import Source
-from ascend_compile.platform.vllm_types import Part
+from ascend_compile.platform.their_source import TheirSource
+from ascend_compile.platform.vllm_types import Feature
 from tests.support.probing import folder_of, renamed
 from tests.support.workloads import slow
 
@@ -35,8 +35,8 @@ NEEDED = {
     "VLLM_DISABLE_COMPILE_CACHE": "an attribute of a module",
 }
 OPTIONAL = {
-    Part.FUSION: ["_capture_descs", "_warmup_for_capture"],
-    Part.CHECK: ["run_pw_graph", "num_tokens_across_dp"],
+    Feature.FUSION: ["_capture_descs", "_warmup_for_capture"],
+    Feature.CHECK: ["run_pw_graph", "num_tokens_across_dp"],
 }
 NOT_THEIRS = (
     *(str, bytes, list, dict, set, collections.Counter, Path, enum.Enum, logging.Logger, weakref.WeakSet),
@@ -49,12 +49,15 @@ OF_TORCH_AND_TRANSFORMERS = {"weight", "_opname", "to_dict"}
 
 @pytest.fixture(scope="module")
 def copies(tmp_path_factory):
-    names = [*NEEDED, *OPTIONAL[Part.FUSION], *OPTIONAL[Part.CHECK], "impl_fn"]
+    names = [*NEEDED, *OPTIONAL[Feature.FUSION], *OPTIONAL[Feature.CHECK], "impl_fn"]
     return renamed(tmp_path_factory.mktemp("packages"), names, "vllm")
 
 
 def test_the_real_vllm_lacks_nothing():
-    assert probe.missing(Source(), set(Part) - {Part.NONE, Part.FIRST_RUNNER, Part.ASCEND}) == []
+    assert (
+        probe.missing(TheirSource(), set(Feature) - {Feature.NONE, Feature.FIRST_RUNNER, Feature.ASCEND})
+        == []
+    )
 
 
 def test_the_obstacle_names_each_name_that_has_gone_and_none_that_serving_can_do_without(copies):
@@ -129,7 +132,7 @@ def attributes_used(text):
 
 def test_serving_uses_no_name_of_theirs_that_the_probe_does_not_know():
     """mypy checks that a name is declared on the right Protocol. This also sees through `Any`."""
-    known = {part for name in really_probed(Source()) for part in name.split(".")} | names_of_ours()
+    known = {part for name in really_probed(TheirSource()) for part in name.split(".")} | names_of_ours()
     known |= {name for kind in NOT_THEIRS for name in dir(kind)} | OF_TORCH_AND_TRANSFORMERS
     unknown = {
         f"{path.name}: {name}"
@@ -150,7 +153,7 @@ def test_every_patch_of_a_module_is_probed():
 
 @slow
 def test_any_one_name_that_changes_is_missed(tmp_path):
-    package, source = renamed(tmp_path, ["no such name"], "vllm") / "vllm", Source()
+    package, source = renamed(tmp_path, ["no such name"], "vllm") / "vllm", TheirSource()
     names = sorted(name for name in really_probed(source) if name.startswith("vllm.") and source.has(name))
     files = [path / "__init__.py" if path.is_dir() else path.with_suffix(".py") for path in source._modules]
     texts = {path.relative_to(folder_of("vllm")): path.read_text() for path in files if "vllm" in path.parts}
@@ -166,7 +169,7 @@ def test_any_one_name_that_changes_is_missed(tmp_path):
         holders = {path: text for path, text in texts.items() if last in text}
         for path, text in holders.items():
             (package / path).write_text(re.sub(rf"\b{last}\b", f"{last}_renamed", text))
-        unnoticed += [name] * Source(tmp_path).has(name)
+        unnoticed += [name] * TheirSource(tmp_path).has(name)
         for path, text in holders.items():
             (package / path).write_text(text)
     assert len(names) > 300 and unnoticed == []

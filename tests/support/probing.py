@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ascend_compile.platform import probe, vllm_types
-from ascend_compile.platform.vllm_types import Part
+from ascend_compile.platform.vllm_types import Feature
 from tests.support.engines import runner_of, worker_of
 
 
@@ -32,7 +32,10 @@ def renamed(folder, names, *packages):
 
 def not_in_the_engine(llm, platform):
     """The members of our Protocols that a running engine's own objects lack."""
-    runner, parts = runner_of(llm), {platform, Part.SECOND_RUNNER, Part.DYNAMO, Part.FUSION, Part.CHECK}
+    runner, parts = (
+        runner_of(llm),
+        {platform, Feature.SECOND_RUNNER, Feature.DYNAMO, Feature.FUSION, Feature.CHECK},
+    )
     config, manager = runner.vllm_config, runner.cudagraph_manager
     objects = {
         vllm_types.Worker: worker_of(llm),

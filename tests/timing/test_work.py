@@ -4,13 +4,13 @@ import pytest
 
 from ascend_compile.timing.chips import CHIPS, launch_us
 from ascend_compile.timing.step import Launch, compare, estimate_step
-from ascend_compile.timing.work import Load, Operand, Work, kind_of, work_of
+from ascend_compile.timing.work import LaunchedTensor, Load, Work, kind_of, work_of
 
 A2 = CHIPS["A2"]
 
 
 def bf16(*sizes, is_table=False):
-    return Operand(sizes, 2, is_table)
+    return LaunchedTensor(sizes, 2, is_table)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,12 @@ def test_attention_reads_the_context_and_not_the_whole_cache():
 
 
 def test_sparse_attention_reads_only_the_chosen_positions():
-    operands = [bf16(8, 16, 512), bf16(5000, 128, 1, 512, is_table=True), Operand((8, 1, 2048), 4), bf16(8)]
+    operands = [
+        bf16(8, 16, 512),
+        bf16(5000, 128, 1, 512, is_table=True),
+        LaunchedTensor((8, 1, 2048), 4),
+        bf16(8),
+    ]
     short, long, longer = (work_of("SparseFlashAttention", operands, Load(8, n)) for n in (99, 2048, 9999))
     assert short.nbytes < long.nbytes == longer.nbytes
 

@@ -8,9 +8,9 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 
 from ascend_compile.report import Leftover, Remark, Report, Setting
-from ascend_compile.timing.step import Step, compare
+from ascend_compile.timing.step import DecodeStep, compare
 from ascend_compile.viewer.folder import Folder
-from ascend_compile.viewer.history import History, Line, Piece, Snapshot
+from ascend_compile.viewer.history import GraphSnapshot, History, Line, Piece
 from ascend_compile.viewer.page import draw_layers, render
 from tests.support.compiling import Block, rms
 
@@ -158,7 +158,8 @@ def test_a_miss_is_marked_and_linked_though_a_smaller_rule_fused_its_line(page, 
 def test_a_miss_is_marked_only_in_the_pieces_that_have_it(page, tmp_path):
     lines = [Line("n", op, "", [], "f16[T]", 1, "model.py:1") for op in ("aten.mul", "aten.add")]
     pieces = [
-        Piece(i, History([Snapshot("trace", "aten", [line])], {}, 0), None) for i, line in enumerate(lines)
+        Piece(i, History([GraphSnapshot("trace", "aten", [line])], {}, 0), None)
+        for i, line in enumerate(lines)
     ]
     report = Report("A2", "m", [], [Remark("rule", "missed", "why", "model.py:1", piece=1)])
     open_made_up(page, tmp_path, report, pieces)
@@ -276,7 +277,7 @@ def test_the_headline_has_the_dtype_and_the_compile_time(page, url):
 
 def test_gains_count_against_stock_and_what_stays_inside_opaque_ops_is_listed(page, tmp_path):
     remarks = [Remark("rope", "fused", None, None), Remark("rms_norm", "fused", None, None, is_kept=True)]
-    steps = [compare(8, 8, Step(100, 100, 2000, [1000, 3000]), Step(70, 70, 1500, [800, 2500]))]
+    steps = [compare(8, 8, DecodeStep(100, 100, 2000, [1000, 3000]), DecodeStep(70, 70, 1500, [800, 2500]))]
     opaque = [Leftover("vllm::mla_forward", "aten.cat", "mla_v1.py:9", "no rule joins it", 3)]
     open_made_up(
         page, tmp_path, Report("A2", "m", [], remarks, steps=steps, opaque=opaque), place="view=costs"
@@ -299,7 +300,7 @@ def test_a_preview_shows_its_caveat_and_no_total_of_launches(page, tmp_path):
 
 
 def test_many_stretches_from_a_capture_are_named_so_and_leave_room_for_the_graph(page, tmp_path):
-    shots = (Snapshot("trace", "aten", [Line("n", f"op_{i}", "", [], "f16[T]", 1)]) for i in range(60))
+    shots = (GraphSnapshot("trace", "aten", [Line("n", f"op_{i}", "", [], "f16[T]", 1)]) for i in range(60))
     pieces = [Piece(i, History([shot], {}, 0), (16, 16) if i else (1, 64)) for i, shot in enumerate(shots)]
     open_made_up(page, tmp_path, Report("A2", pieces=1, segments=59), pieces, "layer=59")
     expect(page.locator(".bar a").first).to_have_text("piece 0, 1 to 64 tokens")
@@ -309,7 +310,7 @@ def test_many_stretches_from_a_capture_are_named_so_and_leave_room_for_the_graph
 
 def test_a_piece_names_its_layers(page, tmp_path):
     lines = [Line(f"n{i}", "aten.mul", "", [], "f16[T]", 1, None, f"layers.{i}") for i in (0, 1)]
-    history = History([Snapshot("trace", "aten", lines)], {}, 0)
+    history = History([GraphSnapshot("trace", "aten", lines)], {}, 0)
     open_made_up(page, tmp_path, Report("A2"), [Piece(i, history, None) for i in range(1, 8)])
     expect(page.locator(".bar [aria-current]")).to_have_text("piece 1, layers.0 to layers.1 x 7")
     expect(page.locator("main")).to_contain_text("6 more, from piece 2 to piece 7")
@@ -318,7 +319,7 @@ def test_a_piece_names_its_layers(page, tmp_path):
 def test_names_paths_and_source_stay_text(page, tmp_path):
     text = '</script><!-- $data "><img src=x onerror=alert(1)>'
     lines = [Line("x", "input", "", [], text, 0), Line(text, text, text, ["x"], text, 1, text)]
-    pieces = [Piece(0, History([Snapshot("trace", "aten", lines)], {text: [text, text]}, 0), None)]
+    pieces = [Piece(0, History([GraphSnapshot("trace", "aten", lines)], {text: [text, text]}, 0), None)]
     report = Report(text, text, [Setting(text, text, text, text)], [Remark(text, "missed", text, text)])
     open_made_up(page, tmp_path, report, pieces)
     page.locator(".node.missed").first.click()

@@ -11,7 +11,7 @@ from ascend_compile.cli import estimate
 from ascend_compile.cli.step_tables import milliseconds
 from ascend_compile.cli.terminal import print_table
 from ascend_compile.files import InputError, as_type, read_versioned
-from ascend_compile.timing.step import Comparison
+from ascend_compile.timing.step import StepComparison
 
 FORMAT = 1
 Result = dict[str, Any]
@@ -54,7 +54,7 @@ def read_result(path: Path) -> Result:
 def read_estimates(path: Path, context: int) -> dict[str, dict[str, list[float]]]:
     """By measure and contender, the estimate and the ends of its range, in seconds."""
     data = read_versioned(path, "result of `estimate`", estimate.FORMAT)
-    steps = as_type(list[Comparison], data.get("batches"), f"{path}: batches")
+    steps = as_type(list[StepComparison], data.get("batches"), f"{path}: batches")
     if data.get("context") != context:
         raise InputError(f"{path} is for another context than bench times; estimate with --context {context}")
     names = "vllm-ascend", f"O{as_type(int, data.get('level'), f'{path}: level')}"

@@ -20,7 +20,7 @@ from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.cli.verify import reproducers
 from ascend_compile.cli.verify.batches import STEPS, Batcher, with_padding
-from ascend_compile.cli.verify.comparison import Batch, Comparison, Distance, Prompt
+from ascend_compile.cli.verify.comparison import Batch, Distance, LogitComparison, Prompt
 from ascend_compile.cli.verify.text import print_result
 from ascend_compile.files import InputError, write_atomically
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         given = [tuple(prompt) for prompt in eager.call("encode", texts)]
         stand_ins = _no_stand_ins if facts["dtype"] == "float32" else batcher.stand_ins
         want: dict[Batch, Sequence[Request]] = {}
-        compare = functools.partial(Comparison, reference=want.__getitem__, tolerance=tolerance)
+        compare = functools.partial(LogitComparison, reference=want.__getitem__, tolerance=tolerance)
         comparisons = [
             compare(
                 batcher.of_prompts(batcher.cut_to_fit(eager.call("encode", _PROMPTS))), stand_ins=stand_ins
@@ -118,7 +118,7 @@ class _Trial:
         self._graphs_of: dict[Batch, list[Any]] = {}
         """The graphs that each batch has run in."""
 
-    def run(self, comparisons: Sequence[Comparison], given: Sequence[Prompt]) -> dict[str, Any]:
+    def run(self, comparisons: Sequence[LogitComparison], given: Sequence[Prompt]) -> dict[str, Any]:
         if self._switch("is_idle"):
             raise InputError(
                 "with these flags we compile nothing and capture no graph, so there is nothing to verify; "
@@ -149,7 +149,9 @@ class _Trial:
             "fault": fault,
         }
 
-    def _against_eager(self, comparisons: Sequence[Comparison], distances: list[Distance]) -> Fault | None:
+    def _against_eager(
+        self, comparisons: Sequence[LogitComparison], distances: list[Distance]
+    ) -> Fault | None:
         for comparison in comparisons:
             with progress(f"Running the prompts at -O{self._facts['level']}"):
                 distances.append(self._distance(comparison, graphs=None))
@@ -160,7 +162,7 @@ class _Trial:
         return None
 
     def _against_no_graph(
-        self, like: Comparison, captured: Sequence[Any], distances: list[Distance]
+        self, like: LogitComparison, captured: Sequence[Any], distances: list[Distance]
     ) -> Fault | None:
         """-O0's engine is gone, and these sizes were not known then. This one has just agreed with it."""
         uncaptured = functools.cache(functools.partial(self._logits, []))
@@ -193,7 +195,7 @@ class _Trial:
             for _, tokens, _, per_request in graphs
         ]
 
-    def _blame_a_graph(self, comparison: Comparison, among: Sequence[Any] | None = None) -> Fault:
+    def _blame_a_graph(self, comparison: LogitComparison, among: Sequence[Any] | None = None) -> Fault:
         ran = (graph for batch in comparison.batches for graph in self._graphs_of.get(batch, ()))
         used = [graph for graph in dict.fromkeys(ran) if among is None or graph in among]
         if not used or not self._fails(comparison, used):
@@ -230,7 +232,7 @@ class _Trial:
             "script": self._save(script),
         }
 
-    def _blame_a_rewrite(self, comparison: Comparison) -> Fault:
+    def _blame_a_rewrite(self, comparison: LogitComparison) -> Fault:
         sites = self._switch("allow_rewrites", None)
 
         def fails(allowed: Sequence[Any]) -> bool:
@@ -257,10 +259,10 @@ class _Trial:
             "script": self._save(script),
         }
 
-    def _fails(self, comparison: Comparison, graphs: Sequence[Any]) -> bool:
+    def _fails(self, comparison: LogitComparison, graphs: Sequence[Any]) -> bool:
         return self._distance(comparison, graphs).error > comparison.tolerance
 
-    def _distance(self, comparison: Comparison, graphs: Sequence[Any] | None) -> Distance:
+    def _distance(self, comparison: LogitComparison, graphs: Sequence[Any] | None) -> Distance:
         return comparison.distance(functools.partial(self._logits, graphs))
 
     def _logits(self, graphs: Sequence[Any] | None, batch: Batch) -> Any:

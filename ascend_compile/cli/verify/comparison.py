@@ -30,7 +30,7 @@ class Distance:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LogitComparison:
     """Some batches, and the logits that they should give."""
 
     batches: Sequence[Batch]

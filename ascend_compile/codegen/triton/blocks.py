@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ascend_compile.codegen.program import ELEMENTWISE, FLOATS, REDUCTIONS, Program, Step
+from ascend_compile.codegen.program import ELEMENTWISE, FLOATS, REDUCTIONS, RowProgram, RowStep
 from ascend_compile.ops.kernel import require
 
 HEADS, COLUMNS = 0, 1
@@ -82,7 +82,7 @@ class _Split(Exception):
         return [window(offset, first, steps), window(offset + self.at * steps[self.axis], rest, steps)]
 
 
-def writes_of(program: Program) -> list[Write]:
+def writes_of(program: RowProgram) -> list[Write]:
     """Raises Declined if the program moves its elements in a way that blocks cannot follow."""
     draft = _Resolver(program, {}, set())
     writes, seams = list(draft.writes()), defaultdict(set)
@@ -96,7 +96,10 @@ class _Resolver:
     """Makes each block of one program once."""
 
     def __init__(
-        self, program: Program, seams: Mapping[tuple[int, int], Collection[int]], paired: set[tuple[int, int]]
+        self,
+        program: RowProgram,
+        seams: Mapping[tuple[int, int], Collection[int]],
+        paired: set[tuple[int, int]],
     ) -> None:
         """A reduction takes its heads in the parts that other steps load anyway. `seams` are where stores cut
         so many heads of such a size, and `paired` are the shapes that get split into even and odd columns.
@@ -137,7 +140,7 @@ class _Resolver:
             block.label = block.label or self._program.labels[index]
         return self._answers[index, wanted]
 
-    def _compute(self, step: Step, wanted: Window) -> Block:
+    def _compute(self, step: RowStep, wanted: Window) -> Block:
         match step.op:
             case "constant":
                 return self._block("constant", step.dtype, (1, 1), detail=step.numbers[0])
@@ -176,7 +179,7 @@ class _Resolver:
         require(place.steps[COLUMNS] <= 1, "it would move columns that are not next to each other")
         return place
 
-    def _of_one_argument(self, cat: Step, wanted: Window) -> Block:
+    def _of_one_argument(self, cat: RowStep, wanted: Window) -> Block:
         (runs,) = cat.numbers
         sizes = runs, cat.width // runs
         within = _follow(wanted, sizes, (0, 1))
@@ -189,7 +192,7 @@ class _Resolver:
         _follow(within._replace(offset=within.offset - start), (length,), (1,), may_fold=False)
         return self._resolve(arg, _follow(wanted, sizes, (length, 1), -start))
 
-    def _half(self, step: Step, wanted: Window) -> Block:
+    def _half(self, step: RowStep, wanted: Window) -> Block:
         offset, (heads, columns), (head_step, column_step) = wanted
         if not column_step:
             single = window(2 * offset + (step.op == "odd"), wanted.counts, (2 * head_step, 0))
@@ -224,7 +227,7 @@ class _Resolver:
             self._halves[block, op] = half
         return self._halves[block, op]
 
-    def _interleaved(self, step: Step, wanted: Window) -> Block:
+    def _interleaved(self, step: RowStep, wanted: Window) -> Block:
         offset, (heads, columns), (head_step, column_step) = wanted
         is_of_pairs = column_step == 1 and offset % 2 == columns % 2 == head_step % 2 == 0
         require(is_of_pairs and columns > 2, "a view parts a pair of columns")
@@ -238,7 +241,7 @@ class _Resolver:
         require(even.shape == odd.shape and even.shape[COLUMNS] > 1, "it would interleave a broadcast")
         return self._block("interleave", even.dtype, (even.shape[HEADS], columns), [even, odd])
 
-    def _reduced(self, step: Step, wanted: Window) -> Block:
+    def _reduced(self, step: RowStep, wanted: Window) -> Block:
         if wanted.steps[COLUMNS]:  # each result needs a head of its own
             raise _Split(COLUMNS, 1, fold=wanted.counts[HEADS] == 1)
         (source,) = step.args

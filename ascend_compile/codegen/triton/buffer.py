@@ -8,7 +8,7 @@ _SCRATCH_BLOCKS = 2
 """The compiler makes blocks of its own, for a broadcast, a reduction or the steps of a sigmoid."""
 
 
-class Use(NamedTuple):
+class BufferUse(NamedTuple):
     """One step of a kernel: the block that it makes, if any, and those that it reads."""
 
     name: Hashable | None
@@ -18,7 +18,7 @@ class Use(NamedTuple):
     """Whether it is a load or a store."""
 
 
-def peak_bytes(uses: Sequence[Use], is_doubled: bool) -> int:
+def peak_bytes(uses: Sequence[BufferUse], is_doubled: bool) -> int:
     """With `is_doubled`, each transfer has two buffers to itself: one fills while the other is in use."""
     last_read = {name: i for i, use in enumerate(uses) for name in use.reads}
     released: Counter[int] = Counter()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.codegen import formulas
-from ascend_compile.codegen.builder import Builder, Value
+from ascend_compile.codegen.builder import Builder, RowValue
 from ascend_compile.codegen.call import ROWS, Generator
 from ascend_compile.codegen.program import Operand, Store, coalesce, dtype_name
 from ascend_compile.ops import Args, Results
@@ -32,7 +32,7 @@ def samples(generator: Generator) -> list[Kernel]:
     ]
 
 
-def _rope(builder: Builder, declare: Declare, args: Args) -> Sequence[Value]:
+def _rope(builder: Builder, declare: Declare, args: Args) -> Sequence[RowValue]:
     position = builder.load(declare("positions", "rows"), [1])
     angles = formulas.angles([builder.lookup(declare("table", "table"), position)])
     q, k = (builder.load(declare(name, "rows"), args[name].shape[1:]) for name in "qk")
@@ -41,13 +41,13 @@ def _rope(builder: Builder, declare: Declare, args: Args) -> Sequence[Value]:
     ]
 
 
-def _swiglu_quant(builder: Builder, declare: Declare, args: Args) -> Sequence[Value]:
+def _swiglu_quant(builder: Builder, declare: Declare, args: Args) -> Sequence[RowValue]:
     gate, up = builder.load(declare("x", "rows"), args["x"].shape[1:]).halves()
     return formulas.quantise_by_row(formulas.silu(gate) * up)
 
 
 def _run(
-    generator: Generator, formula: Callable[[Builder, Declare, Args], Sequence[Value]], **args: Any
+    generator: Generator, formula: Callable[[Builder, Declare, Args], Sequence[RowValue]], **args: Any
 ) -> Results:
     builder, tensors = Builder(), dict[int, Tensor]()
 

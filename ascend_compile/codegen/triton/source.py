@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ascend_compile.codegen.program import Operand, Program
+from ascend_compile.codegen.program import Operand, RowProgram
 from ascend_compile.codegen.triton.blocks import COLUMNS, HEADS, Block, Window, Write
-from ascend_compile.codegen.triton.buffer import Use, peak_bytes
+from ascend_compile.codegen.triton.buffer import BufferUse, peak_bytes
 
 _COMPARES, _ADDS, _MULTIPLIES, _NEGATES, _ATOM = range(5)
 _OPERATORS = {
@@ -82,8 +82,8 @@ class Source:
     """The most tiles that a reduction runs over."""
 
 
-def write_source(program: Program, writes: Sequence[Write], tiling: Tiling) -> Source:
-    return _Writer(program, writes, tiling).source()
+def write_source(program: RowProgram, writes: Sequence[Write], tiling: Tiling) -> Source:
+    return _SourceWriter(program, writes, tiling).source()
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ class _Scope:
     position: str | int = 0
     """The loop's variable, or where its only tile starts."""
     lines: list[str] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
+    uses: list[BufferUse] = field(default_factory=list)
     names: dict[Block, str] = field(default_factory=dict)
     halves: dict[Block, list[str]] = field(default_factory=dict)
     taken: set[str] = field(default_factory=set)
@@ -125,10 +125,10 @@ class _Term:
         return self.text if self.binding >= binding else f"({self.text})"
 
 
-class _Writer:
+class _SourceWriter:
     """Writes one kernel. Each value goes to the outermost scope in which it is the same."""
 
-    def __init__(self, program: Program, writes: Sequence[Write], tiling: Tiling) -> None:
+    def __init__(self, program: RowProgram, writes: Sequence[Write], tiling: Tiling) -> None:
         self._program, self._writes, self._tiling, self._tiles_reduced = program, writes, tiling, 1
         self._kept: dict[tuple[int, int, int], list[_Scope]] = {}
         self._pointers, seen = [], Counter[str]()
@@ -170,7 +170,7 @@ class _Writer:
             *_indented(self._docstring()),
             *_indented([*self._top.lines, loop, *_indented(self._row.lines)]),
         ]
-        kept = Use(None, 0, [use.name for use in self._top.uses if use.name])
+        kept = BufferUse(None, 0, [use.name for use in self._top.uses if use.name])
         size = peak_bytes([*self._top.uses, *self._row.uses, kept], is_doubled=not self._tiling.keeps_row)
         return Source("\n".join(lines) + "\n", self._tiling, size, self._tiles_reduced)
 
@@ -217,7 +217,7 @@ class _Writer:
                 scope.lines = [f"for {variable} in range(0, {end}, {tile}):", *_indented(scope.lines)]
                 inner = {use.name for use in scope.uses}
                 scope.uses.append(
-                    Use(None, 0, [x for use in scope.uses for x in use.reads if x not in inner])
+                    BufferUse(None, 0, [x for use in scope.uses for x in use.reads if x not in inner])
                 )
             self._row.lines += scope.lines
             self._row.uses += scope.uses
@@ -233,7 +233,7 @@ class _Writer:
         else:
             scope.lines.append(line)
         size = _bytes(scope.counts(write.window.counts), write.value.dtype)
-        scope.uses.append(Use(None, size, [self._key(write.value, scope)], is_transfer=True))
+        scope.uses.append(BufferUse(None, size, [self._key(write.value, scope)], is_transfer=True))
 
     def _home(self, block: Block, scope: _Scope) -> _Scope:
         if scope.sweeps(block):
@@ -254,7 +254,7 @@ class _Writer:
         reads = [self._key(arg, home) for arg in block.args]
         size = _bytes(home.counts(block.shape), block.dtype)
         size *= _PADDING_OF_PAIRS if block.op == "interleave" else 1
-        home.uses.append(Use(self._key(block, home), size, reads, is_transfer=block.op == "load"))
+        home.uses.append(BufferUse(self._key(block, home), size, reads, is_transfer=block.op == "load"))
         label = self._label(block)
         is_short = not label and len(term.text) <= _LONGEST_TERM
         if term.text.isidentifier():
@@ -320,7 +320,7 @@ class _Writer:
             text = self._term(source, scope).text
             for axis in reversed(range(sum(_axes(source.shape)))):
                 text = f"tl.{op}({text}, {axis})"
-            scope.uses.append(Use(None, 0, [self._key(source, scope)]))
+            scope.uses.append(BufferUse(None, 0, [self._key(source, scope)]))
             if scope is self._row:
                 return _Term(text)
             if not name:

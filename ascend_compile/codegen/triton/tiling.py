@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 
-from ascend_compile.codegen.program import Program
+from ascend_compile.codegen.program import RowProgram
 from ascend_compile.codegen.triton.blocks import writes_of
 from ascend_compile.codegen.triton.source import Source, Tiling, write_source
 from ascend_compile.ops.kernel import Declined
@@ -13,7 +13,7 @@ _MOST_KEPT_TILES = 10
 
 
 @functools.lru_cache(maxsize=1024)
-def source_of(program: Program, buffer_bytes: int) -> Source:
+def source_of(program: RowProgram, buffer_bytes: int) -> Source:
     """With the largest tile that fits, and where possible so that no row is read twice."""
     writes = writes_of(program)
 

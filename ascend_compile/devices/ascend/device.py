@@ -62,7 +62,8 @@ class AscendDevice(Device):
         if chip in BUFFER_BYTES and torch_device.type == "npu" and not is_preview:
             self.generator = TritonGenerator(chip, torch_device)
         self._groups = {
-            name: matmuls.Group(*group, self._collective_mode()) for name, group in (groups or {}).items()
+            name: matmuls.Communicator(*group, self._collective_mode())
+            for name, group in (groups or {}).items()
         }
         self.kernels = [
             self._bound(kernel) for kernel in (*extra_kernels, *KERNELS) if kernel.device == "ascend"

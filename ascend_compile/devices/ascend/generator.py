@@ -5,7 +5,7 @@ import importlib.util
 
 import torch
 
-from ascend_compile.codegen.program import Program
+from ascend_compile.codegen.program import RowProgram
 from ascend_compile.codegen.triton.samples import samples
 from ascend_compile.codegen.triton.source import Tiling
 from ascend_compile.codegen.triton.tiling import source_of
@@ -43,7 +43,7 @@ class TritonGenerator:
         properties = driver.active.utils.get_device_properties(self._card.index or 0)
         return int(properties["num_vectorcore"])
 
-    def tiling(self, program: Program) -> Tiling:
+    def tiling(self, program: RowProgram) -> Tiling:
         return source_of(program, self.buffer_bytes).tiling
 
     def samples(self) -> list[Kernel]:

@@ -14,7 +14,7 @@ from ascend_compile.graph_capture.inputs import address, reach
 _ALIGNMENT, _SMALLEST_SEGMENT, _MOST_SPARE = 64, 16 << 20, 1 << 30
 
 
-class Segment(mmap.mmap):
+class Region(mmap.mmap):
     """One mapping. It lives as long as a tensor or a graph uses it."""
 
     start: int
@@ -37,7 +37,7 @@ class Arena:
 
     def __init__(self, huge_pages: bool = False) -> None:
         self._huge_pages = huge_pages and Path("/sys/kernel/mm/transparent_hugepage").exists()
-        self._segments: weakref.WeakKeyDictionary[Segment, None] = weakref.WeakKeyDictionary()
+        self._segments: weakref.WeakKeyDictionary[Region, None] = weakref.WeakKeyDictionary()
 
     def size(self) -> int:
         """Pages beyond a segment's high-water mark were never touched, and take no memory."""
@@ -51,7 +51,7 @@ class Arena:
         weakref.finalize(block, segment.taken.remove, (start, start + size))
         return torch.frombuffer(block, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
-    def segment_of(self, tensor: Tensor) -> Segment | None:
+    def segment_of(self, tensor: Tensor) -> Region | None:
         place = address(tensor)
         return next((each for each in self._segments if 0 <= place - each.start < len(each)), None)
 
@@ -62,12 +62,12 @@ class Arena:
         offset = (address(tensor) - segment.start) // tensor.element_size()
         return torch.frombuffer(segment, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
 
-    def _take(self, size: int) -> tuple[Segment, int]:
+    def _take(self, size: int) -> tuple[Region, int]:
         for segment in self._segments:
             if (start := segment.take(size)) is not None:
                 return segment, start
         # Each is far larger than what it is made for, so that the next, larger graph uses the same pages.
-        segment = Segment(
+        segment = Region(
             -1, max(size + min(3 * size, _MOST_SPARE), _SMALLEST_SEGMENT), flags=mmap.MAP_PRIVATE
         )
         segment.start, segment.taken = ctypes.addressof(ctypes.c_char.from_buffer(segment)), []

@@ -13,7 +13,7 @@ from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.crash import CompilerError
 from ascend_compile.backend.program import Program
 from ascend_compile.backend.setbacks import differs
-from ascend_compile.checks.forward import Comparison
+from ascend_compile.checks.forward import ForwardComparison
 from ascend_compile.checks.trial import Agree, alone
 from ascend_compile.frontends.capture import leftovers
 from ascend_compile.frontends.capture.following.follower import Follower
@@ -242,7 +242,7 @@ class CaptureFuser:
             return self._run(forward, self._guided(plans, record))
         errors: dict[int, float] | None = None
         for seed in range(_BATCHES):
-            comparison = Comparison(plans.script, forward.visible)
+            comparison = ForwardComparison(plans.script, forward.visible)
             unfused = Lockstep(
                 self._device.type, self._treatment, record, plans.script, comparison.note_unfused
             )

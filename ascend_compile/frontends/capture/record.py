@@ -71,7 +71,7 @@ class Step(NamedTuple):
     result: Any
 
 
-class Setting(NamedTuple):
+class Surroundings(NamedTuple):
     """Where a segment stands among the fences."""
 
     era: int
@@ -124,7 +124,7 @@ class Record:
     """The values that Python still held at the end."""
     cuts: set[int] = field(default_factory=set)
     """The steps that end their segment, because Python reaches their memory by a name that no op gave."""
-    settings: list[Setting] = field(default_factory=list)
+    settings: list[Surroundings] = field(default_factory=list)
     """One for each segment."""
     needs_watching: bool = False
     """Whether it uses several streams, or makes a call that only `watched` sees."""

@@ -84,10 +84,10 @@ class Script:
 
 
 def write_script(record: Record, moves_buffers: bool, shares_work: bool) -> Script:
-    return _Writer(record, moves_buffers, shares_work).script()
+    return _ScriptWriter(record, moves_buffers, shares_work).script()
 
 
-class _Writer:
+class _ScriptWriter:
     """Works out where each value is made, used and written."""
 
     def __init__(self, record: Record, moves_buffers: bool, shares_work: bool) -> None:

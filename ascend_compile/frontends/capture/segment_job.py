@@ -13,7 +13,7 @@ from torch._dynamo.source import ConstantSource
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ascend_compile.backend.job import GraphInfo, TracedGraph
+from ascend_compile.backend.job import Job, TracedGraph
 from ascend_compile.frontends.capture.record import (
     Free,
     Origin,
@@ -31,7 +31,7 @@ from ascend_compile.report import Report
 
 
 @dataclass(frozen=True)
-class SegmentJob(GraphInfo):
+class SegmentJob(Job):
     """One segment to compile. Its graph takes the number of tokens, the inputs, and the free floats."""
 
     segment: Segment

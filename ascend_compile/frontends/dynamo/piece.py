@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile.backend.job import GraphInfo, TracedGraph
+from ascend_compile.backend.job import Job, TracedGraph
 from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import input_name, placeholders, source_frame
 from ascend_compile.fx.trace import fake_inputs, trace
@@ -18,7 +18,7 @@ from ascend_compile.report import Report
 
 
 @dataclass(frozen=True)
-class Job(GraphInfo):
+class PieceJob(Job):
     """One Dynamo graph to compile."""
 
     dynamo: GraphModule

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.frontends.dynamo.piece import Job
+from ascend_compile.frontends.dynamo.piece import PieceJob
 from ascend_compile.fx import sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import placeholders, val
@@ -15,7 +15,7 @@ from ascend_compile.fx.trace import fake_inputs, trace
 _TOKENS = 8
 
 
-def whole_graph(job: Job) -> Fragment:
+def whole_graph(job: PieceJob) -> Fragment:
     with fake_inputs(job.inputs) as inputs:
         graph = trace(job.dynamo, inputs).graph
     given = [n for n in graph.nodes if n.op in ("placeholder", "get_attr") and isinstance(val(n), Tensor)]

@@ -23,7 +23,7 @@ from ascend_compile.checks.trial import DeviceFault
 from ascend_compile.devices.base import Device
 from ascend_compile.files import user_cache_dir
 from ascend_compile.frontends.dynamo.admission import runs_in_inference_mode
-from ascend_compile.frontends.dynamo.piece import Job
+from ascend_compile.frontends.dynamo.piece import PieceJob
 from ascend_compile.frontends.dynamo.replayer import Replayer
 from ascend_compile.frontends.dynamo.torchair import TorchairError, run_with_torchair
 from ascend_compile.fx.nodes import placeholders, source_line
@@ -120,7 +120,7 @@ class _CompiledFunction:
         state = [i for i, node in enumerate(nodes) if _is_model_state(node, inputs[i])]
         weights = [i for i in state if _has_version(inputs[i])]
         compiler = Compiler(options, device, self._report, _cache(graph, fakes, options), dump=self._dump)
-        self._program = compiler.compile(Job(graph, fakes, weights=weights, exact_results=True))
+        self._program = compiler.compile(PieceJob(graph, fakes, weights=weights, exact_results=True))
         self._packed = device.packed
         if not self._program.compilation.unchanged:
             self._run = self._executor(self._program, device, state, fakes)

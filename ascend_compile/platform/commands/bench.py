@@ -14,7 +14,7 @@ from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
 from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
 from ascend_compile.timing.chips import CHIPS, chip_of
-from ascend_compile.timing.step import Step, estimate_step
+from ascend_compile.timing.step import DecodeStep, estimate_step
 
 _CACHED_TOKENS = 8192
 _WARM_UP_STEPS = 2
@@ -121,7 +121,7 @@ class BenchedEngine(OfflineEngine):
         while self.engine.has_unfinished_requests():
             self.engine.step()
 
-    def estimate(self, batch: int, context: int) -> Step:
+    def estimate(self, batch: int, context: int) -> DecodeStep:
         """A whole decode step's launches on a stand-in NPU, and their time by the model."""
         chip = CHIPS.get(
             chip_of(self.probe("machine")["name"]), CHIPS["A2"]

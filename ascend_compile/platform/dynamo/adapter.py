@@ -11,7 +11,7 @@ from vllm.ir.op import IrOp
 from vllm.platforms import current_platform
 
 from ascend_compile.cache import source_digest
-from ascend_compile.frontends.dynamo.piece import Job
+from ascend_compile.frontends.dynamo.piece import PieceJob
 from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.platform.dynamo.absent_weights import absent_weights
@@ -62,7 +62,7 @@ class AscendCompiler(CompilerInterface):
         attributes = [i for i, name in names.items() if "_modules_" in name and i not in weights]
         tokens = compile_range.start, compile_range.end
         absent = absent_weights(graph.graph, session.target())
-        job = Job(
+        job = PieceJob(
             graph,
             example_inputs,
             absent,

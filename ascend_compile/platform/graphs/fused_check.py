@@ -15,12 +15,12 @@ from torch import Tensor
 
 from ascend_compile.checks import replay as check
 from ascend_compile.checks.choices import Choices
-from ascend_compile.checks.forward import Comparison
+from ascend_compile.checks.forward import ForwardComparison
 from ascend_compile.frontends.capture.following.follower import Follower
 from ascend_compile.frontends.capture.fuser import Guide
 from ascend_compile.frontends.capture.segment_job import source_of
 from ascend_compile.graph_capture.graph import DeviceGraph
-from ascend_compile.graph_capture.observer import CaptureObserver, Step, tensors_in
+from ascend_compile.graph_capture.observer import CaptureObserver, ObservedOp, tensors_in
 
 Run = Callable[[Follower], object]
 """Runs a forward outside any graph, along the path that its capture took, and gives its result."""
@@ -31,7 +31,7 @@ class FusedGraph:
     """What a fused graph was captured from."""
 
     guide: Guide
-    unfused_steps: list[Step]
+    unfused_steps: list[ObservedOp]
     """The model's own ops, as they were at capture."""
 
     def check_replay(
@@ -67,7 +67,7 @@ class FusedGraph:
             raise check.CheckFailure(f"{name}: {wrong_segment}")
 
     def _wrong_segment(self, run: Run, device_type: str, visible: Callable[[Tensor], Tensor]) -> str | None:
-        comparison, choices = Comparison(self.guide.script, visible), Choices(device_type)
+        comparison, choices = ForwardComparison(self.guide.script, visible), Choices(device_type)
         with choices:
             run(self.guide.unfused(comparison.note_unfused))
             choices.pinned = True
@@ -83,7 +83,7 @@ class FusedGraph:
         )
 
 
-def run_unfused(guide: Guide, run: Run, device_type: str) -> tuple[object, list[Step]]:
+def run_unfused(guide: Guide, run: Run, device_type: str) -> tuple[object, list[ObservedOp]]:
     """The result of the model's own ops on the capture's path, and those ops."""
     with CaptureObserver(device_type, check=True, capturing=False) as observer:
         return run(guide.unfused()), observer.steps

@@ -22,7 +22,7 @@ from ascend_compile.platform.graphs.trial_batch import TrialBatch
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Session, first_of_any_replica
-from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, ModelRunner, Part
+from ascend_compile.platform.vllm_types import BatchDescriptor, Feature, GraphManager, ModelRunner
 
 Method = Callable[..., Any]
 
@@ -34,7 +34,7 @@ def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
     is_ours = not user_settings(config).config["backend"]
     if not (options.capture_fusion and is_ours and options.level >= (3 if is_compiled else 1)):
         return False
-    if lacking := compat.why_without(Part.FUSION, active_platform()):
+    if lacking := compat.why_without(Feature.FUSION, active_platform()):
         user_settings(config).reasons["capture_fusion"] = lacking
         return False
     obstacles = {

@@ -10,7 +10,7 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.devices.ascend.device import AscendDevice
-from ascend_compile.frontends.dynamo.piece import Job
+from ascend_compile.frontends.dynamo.piece import PieceJob
 from ascend_compile.fx.nodes import is_launch, op_name, placeholders
 from ascend_compile.options import Options
 from ascend_compile.platform.ascend.integration import load_kernels
@@ -82,7 +82,9 @@ def compile_for_npu(function, args, tokens, captured=True, compiler=None, by_tok
         places = {id(x): i for i, x in enumerate(args)}
         positions = [places[id(x)] if isinstance(x, torch.Tensor) else dims[0] for x in inputs]
         weights = [i for i, at in enumerate(positions) if isinstance(at, int) and at not in by_token]
-        job = Job(graph, fakes, weights=weights, tokens=tokens, captured=captured, indices_are_valid=True)
+        job = PieceJob(
+            graph, fakes, weights=weights, tokens=tokens, captured=captured, indices_are_valid=True
+        )
         made.append(Compiled(compiler.compile(job), positions, compiler))
         raise _Compiled
 

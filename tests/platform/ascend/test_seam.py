@@ -12,7 +12,7 @@ import torch
 
 from ascend_compile.graph_capture.errors import CaptureError
 from ascend_compile.platform import compat
-from ascend_compile.platform.vllm_types import Part
+from ascend_compile.platform.vllm_types import Feature
 from tests.support.compiling import Outcome
 from tests.support.engines import (
     FAULT,
@@ -263,11 +263,11 @@ def test_a_name_that_only_fusion_or_the_check_needs_costs_only_that(tmp_path):
 
 
 def test_the_probe_finds_nothing_missing_and_each_name_of_vllm_ascends_that_goes(tmp_path):
-    assert compat.obstacle("ascend", "0.35.0") is compat.why_without(Part.FUSION, "ascend") is None
+    assert compat.obstacle("ascend", "0.35.0") is compat.why_without(Feature.FUSION, "ascend") is None
     names = ["_acl_graph_wrappers", "enable_sp", "enable_fused_mc2"]
     copies = renamed(tmp_path, [*names, "register_task"], "vllm_ascend")
     assert [name for name in names if name not in compat.obstacle("ascend", "0.35.0", copies)] == []
-    assert "UpdatableGraph.register_task" in compat.why_without(Part.FUSION, "ascend", copies)
+    assert "UpdatableGraph.register_task" in compat.why_without(Feature.FUSION, "ascend", copies)
 
 
 def test_the_probe_sees_what_torch_npu_lacks(monkeypatch):
@@ -276,11 +276,11 @@ def test_the_probe_sees_what_torch_npu_lacks(monkeypatch):
     monkeypatch.delattr(torch_npu._C, "_weak_ref_tensor")
     monkeypatch.delattr(torch_npu.npu, "graph_task_group_end")
     assert compat.obstacle("ascend", "0.35.0").endswith("lacks torch_npu._C._weak_ref_tensor")
-    assert "graph_task_group_end" in compat.why_without(Part.FUSION, "ascend")
+    assert "graph_task_group_end" in compat.why_without(Feature.FUSION, "ascend")
 
 
 def test_the_protocols_describe_the_live_objects(llm):
-    assert not_in_the_engine(llm, Part.ASCEND) == []
+    assert not_in_the_engine(llm, Feature.ASCEND) == []
 
 
 def test_off_leaves_vllm_ascend_as_it_is(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ascend_compile.checks.replay import CheckFailure
-from ascend_compile.platform.vllm_types import Part
+from ascend_compile.platform.vllm_types import Feature
 from tests.support.engines import FAULT, PROMPTS, failing, plant_op, replaced, runner_of, worker_of
 from tests.support.probing import not_in_the_engine
 from tools.forked import Forked
@@ -53,7 +53,7 @@ def test_the_checked_graphs_are_the_fused_ones(llm):
 
 
 def test_the_protocols_describe_the_live_objects(llm):
-    assert not_in_the_engine(llm, Part.HOST) == []
+    assert not_in_the_engine(llm, Feature.HOST) == []
 
 
 @pytest.mark.parametrize("mode", MODES)

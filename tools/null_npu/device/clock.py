@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ascend_compile.timing.chips import CHIPS, launch_us
-from ascend_compile.timing.work import Operand, work_of
+from ascend_compile.timing.work import LaunchedTensor, work_of
 from tools.null_npu.device import settings
 
 
@@ -15,7 +15,7 @@ class Call:
     """What is known of a launch without running it."""
 
     kernel: str
-    operands: Sequence[tuple[int, Operand]] = ()
+    operands: Sequence[tuple[int, LaunchedTensor]] = ()
     """Each with its address."""
     ranks: int = 1
     moved: int = 0

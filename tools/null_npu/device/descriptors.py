@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.timing.work import Operand
+from ascend_compile.timing.work import LaunchedTensor
 from tools.null_npu.device.abi import array, handles, int32, new, objects, on_the_cpu, put, require
 
 FRACTAL_NZ = 29
@@ -49,9 +49,9 @@ class Descriptor:
     def nbytes(self) -> int:
         return math.prod(self.sizes) * self.dtype.itemsize
 
-    def operand(self, is_table: bool = False) -> tuple[int, Operand]:
+    def operand(self, is_table: bool = False) -> tuple[int, LaunchedTensor]:
         """As the clock sees it, with its address."""
-        return self.address, Operand(tuple(self.sizes), self.dtype.itemsize, is_table)
+        return self.address, LaunchedTensor(tuple(self.sizes), self.dtype.itemsize, is_table)
 
     def is_contiguous(self, transposed: bool = False) -> bool:
         dims = list(zip(self.sizes, self.strides, strict=True))

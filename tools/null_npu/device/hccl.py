@@ -16,7 +16,7 @@ from multiprocessing.connection import Client, Connection, Listener
 import torch
 from torch import Tensor
 
-from ascend_compile.timing.work import Operand
+from ascend_compile.timing.work import LaunchedTensor
 from tools.null_npu.device import settings, streams
 from tools.null_npu.device.abi import DeviceError, array, handles, int32, new, put, require
 from tools.null_npu.device.descriptors import tensor_at
@@ -52,7 +52,7 @@ class Communicator:
         parts: Parts,
         senders: Iterable[int],
         finish: Callable[[list[Tensor]], object],
-        operands: Sequence[tuple[int, Operand]] = (),
+        operands: Sequence[tuple[int, LaunchedTensor]] = (),
     ) -> list[Task]:
         """Sends each rank its part, and then calls `finish` with the bytes from each of `senders`."""
         if not settings.computes():
@@ -146,9 +146,9 @@ def _buffer(address: int, count: int, dtype: int, offset: int = 0) -> Callable[[
     return tensor
 
 
-def _whole(address: int, count: int, dtype: int) -> list[tuple[int, Operand]]:
+def _whole(address: int, count: int, dtype: int) -> list[tuple[int, LaunchedTensor]]:
     """All the ranks' parts together, for the clock."""
-    return [(address, Operand((count,), _DTYPES[dtype].itemsize))]
+    return [(address, LaunchedTensor((count,), _DTYPES[dtype].itemsize))]
 
 
 def _slices(

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ascend_compile.timing.work import Operand
+from ascend_compile.timing.work import LaunchedTensor
 from tools.null_npu.device import settings
 from tools.null_npu.device.abi import INTERNAL_ERROR, DeviceError, handles, new, on_the_cpu, put
 from tools.null_npu.device.clock import Call
@@ -60,7 +60,7 @@ def kernel_task(
     name: str,
     compute: Callable[[], int | None] | None,
     nbytes: int = 0,
-    operands: Sequence[tuple[int, Operand]] = (),
+    operands: Sequence[tuple[int, LaunchedTensor]] = (),
     ranks: int = 1,
 ) -> Task:
     """One launch, with its tensors. `compute` may return the bytes that it really moved."""

@@ -28,7 +28,7 @@ _SCATTERED = (
 
 
 @dataclass(frozen=True)
-class Group:
+class Communicator:
     """One of vLLM's process groups, as the fused collectives address it."""
 
     communicator: str
@@ -56,7 +56,7 @@ def batch_matmul(x: Tensor, weight: Tensor, by_head: bool) -> Results:
 
 @within(NO_BIAS, at_least("the smallest batch of this compile range", fewest_rows, PREFILL_TOKENS + 1))
 @vendor_kernel(ops.matmul_all_reduce, "npu::npu_mm_all_reduce_base", (A2,), HALF, batch_invariant=False)
-def matmul_all_reduce(x: Tensor, weight: Tensor, bias: None, group: Group) -> Results:
+def matmul_all_reduce(x: Tensor, weight: Tensor, bias: None, group: Communicator) -> Results:
     """Source: docs, which advise it for prefill only."""
     return (npu.npu_mm_all_reduce_base(as_rows(x), weight.t(), group.communicator),)
 
@@ -66,7 +66,7 @@ def matmul_all_reduce(x: Tensor, weight: Tensor, bias: None, group: Group) -> Re
     ops.matmul_reduce_scatter, "npu::npu_mm_reduce_scatter_base", NOT_310P, HALF, batch_invariant=False
 )
 def matmul_reduce_scatter(
-    x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int, padded: bool, zero_rows: int
+    x: Tensor, weight: Tensor, bias: None, group: Communicator, ranks: int, padded: bool, zero_rows: int
 ) -> Results:
     """Source: docs; for the 950, vllm_ascend/device/device_op.py."""
     x = as_rows(x)
@@ -78,7 +78,7 @@ def matmul_reduce_scatter(
 @within(*_SCATTERED)
 @within(at_least("a rank's share of this compile range's smallest batch", fewest_rows, GATHERED_ROWS))
 @vendor_kernel(ops.all_gather_matmul, "npu::npu_all_gather_base_mm", (A2, A3), HALF, batch_invariant=False)
-def all_gather_matmul(x: Tensor, weight: Tensor, bias: None, group: Group, ranks: int) -> Results:
+def all_gather_matmul(x: Tensor, weight: Tensor, bias: None, group: Communicator, ranks: int) -> Results:
     """Source: docs; vllm_ascend/models/minimax_m3 for the rows."""
     how = {"gather_output": True, "comm_mode": group.mode}
     return tuple(npu.npu_all_gather_base_mm(x, weight.t(), group.communicator, ranks, **how))

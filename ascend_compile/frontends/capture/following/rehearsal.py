@@ -19,7 +19,7 @@ from ascend_compile.frontends.capture.following.follower import (
     watched,
 )
 from ascend_compile.frontends.capture.following.ordering import Ordering
-from ascend_compile.frontends.capture.record import Fence, Origin, Record, Ref, Setting, Step
+from ascend_compile.frontends.capture.record import Fence, Origin, Record, Ref, Step, Surroundings
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, storage_id, tensors_in
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates, written_arguments
 
@@ -115,7 +115,9 @@ class Rehearsal(Follower):
 
     def _close(self) -> None:
         era, epoch, _ = self.record.settings[-1] if self.record.settings else (0, 0, 0)
-        self.record.settings.append(Setting(era + self._era_ends, epoch + self._epoch_ends, self._stream))
+        self.record.settings.append(
+            Surroundings(era + self._era_ends, epoch + self._epoch_ends, self._stream)
+        )
         self._era_ends = self._epoch_ends = False
 
     def _finish(self) -> None:
@@ -135,7 +137,7 @@ class Rehearsal(Follower):
 
     def _cut(self) -> None:
         """A name that we never saw cannot be given a plan's result, so its memory is real from the start."""
-        record, settings, last = self.record, list[Setting](), None
+        record, settings, last = self.record, list[Surroundings](), None
         for i, step in enumerate(record.steps):
             if step.segment != last or i - 1 in record.cuts:
                 settings.append(record.settings[last := step.segment])

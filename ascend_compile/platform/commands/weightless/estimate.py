@@ -16,7 +16,7 @@ from ascend_compile.platform.commands.weightless.launch_trace import decode_laun
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.report import Launches, Setting
 from ascend_compile.timing.chips import CHIPS
-from ascend_compile.timing.step import Comparison, Step, estimate_step
+from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
 
 # The null NPU backs no page that nothing writes, so this costs no memory.
 _KV_CACHE_BYTES = 32 << 30
@@ -106,7 +106,7 @@ class CountedEngine(OfflineEngine):
 
         return UniProcExecutor
 
-    def steps(self) -> dict[int, Step]:
+    def steps(self) -> dict[int, DecodeStep]:
         """By the number of requests."""
         question, counts = self._question, self._layer_counts
         built = self.in_workers(_built_layers)
@@ -135,7 +135,7 @@ class CountedEngine(OfflineEngine):
         """Those that a server uses only once they pass the self-check on its NPU."""
         return list(self.in_workers(_unconfirmed_kernels))
 
-    def write_dump(self, steps: Sequence[Comparison]) -> None:
+    def write_dump(self, steps: Sequence[StepComparison]) -> None:
         self.in_workers(_write_dump, steps, [*self._ignored, *self._fewer_sizes])
 
     def close(self) -> None:
@@ -194,7 +194,7 @@ def _unconfirmed_kernels(worker: Any) -> list[str]:
     return sorted({check.kernel for check, _ in session.compiler.verdicts()} - confirmed)
 
 
-def _write_dump(worker: Any, steps: Sequence[Comparison], ignored: Sequence[Setting]) -> None:
+def _write_dump(worker: Any, steps: Sequence[StepComparison], ignored: Sequence[Setting]) -> None:
     session = worker.ascend_compile.session
     session.report.steps = list(steps)
     session.report.launches = Launches(steps[0].baseline.launches, steps[0].ours.launches)

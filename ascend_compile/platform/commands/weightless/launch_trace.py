@@ -17,7 +17,7 @@ from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.commands.weightless.layer_kinds import decoder_layers
 from ascend_compile.timing.step import Launch
-from ascend_compile.timing.work import Load, Operand, kind_of, work_of
+from ascend_compile.timing.work import LaunchedTensor, Load, kind_of, work_of
 
 T = TypeVar("T")
 _PROMPT_TOKENS = 4
@@ -83,7 +83,7 @@ def _stop_tracing(worker: Worker, requests: int, context: int, layer_counts: Seq
         if kind_of(kernel) == "attention":  # a latent cache is given as both key and value
             tensors = list({address: (address, *rest) for address, *rest in tensors}.values())
         operands = [
-            Operand(
+            LaunchedTensor(
                 sizes, itemsize, is_table or bool(lasting.at(address) and sizes[1:] and sizes[0] > tokens)
             )
             for address, sizes, itemsize, is_table in tensors

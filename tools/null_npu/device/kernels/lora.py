@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ascend_compile.timing.work import Operand
+from ascend_compile.timing.work import LaunchedTensor
 from tools.null_npu.device.abi import require
 from tools.null_npu.device.descriptors import Descriptor
 from tools.null_npu.device.kernel import as_tensors
@@ -32,7 +32,7 @@ class Call:
     scale: float = 1
     added: Descriptor | None = None
 
-    def operands(self) -> list[tuple[int, Operand]]:
+    def operands(self) -> list[tuple[int, LaunchedTensor]]:
         return [each.operand() for each in (self.x, self.first_weight, self.y, self.added) if each]
 
     def compute(self) -> None:
