@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import networkx
@@ -15,9 +16,12 @@ PACKAGE = Path(ascend_compile.__file__).parent
 LAYERS = [
     {"cli"},
     {"platform"},
-    {"extend"},
+    {"extend", "frontends"},
     {"backend"},
-    {"passes", "devices", "cache", "viewer"},
+    {"checks"},
+    {"devices", "cache", "viewer"},
+    {"codegen"},
+    {"passes"},
     {"fx", "graph_capture"},
     {"options", "report", "ops", "upstream"},
     {"files", "timing", "__init__"},
@@ -88,9 +92,25 @@ def test_only_the_dynamo_adapter_needs_vllms_torch_compile_code():
     assert [pair for pair in own_imports() if pair[1] in compiling] == []
 
 
-def test_the_pipeline_does_not_know_its_front_end():
-    needed = networkx.descendants(networkx.DiGraph(list(own_imports())), "backend.pipeline")
-    assert "backend.traced" in needed and needed.isdisjoint({"backend.job", "backend.entry"})
+def test_the_two_front_ends_do_not_know_each_other():
+    ends = [[each.split(".")[1] for each in pair if each.startswith("frontends.")] for pair in own_imports()]
+    assert {tuple(pair) for pair in ends if len(pair) == 2} == {("capture", "capture"), ("dynamo", "dynamo")}
+
+
+def test_every_folder_is_small_and_teaches_itself():
+    folders = [path.parent for path in PACKAGE.rglob("__init__.py")]
+    assert [each for each in folders if sum(path.is_file() for path in each.iterdir()) > 14] == []
+    lessons = {
+        name: ast.get_docstring(tree) or "" for name, tree in TREES.items() if name.endswith("__init__")
+    }
+    assert [name for name, lesson in lessons.items() if len(lesson.splitlines()) < 4] == []
+
+
+def test_a_class_name_has_one_meaning():
+    names = Counter(
+        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_class_says_what_it_is_for_and_every_rule_shows_before_and_after():

@@ -15,18 +15,15 @@ from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.crash import CompilerError, save_crash
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
+from ascend_compile.backend.job import Job, StandaloneJob, Unidentifiable, Untraceable
 from ascend_compile.backend.pipeline import CUSTOM_PASS, PassCrash, Pipeline
 from ascend_compile.backend.program import Program
 from ascend_compile.backend.setbacks import Setbacks, differs
-from ascend_compile.cache import Cache, digest, source_digest
+from ascend_compile.cache import Cache, source_digest
 from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.checks.checker import Checker
 from ascend_compile.checks.trial import Agree, DeviceFault, alone
 from ascend_compile.devices.base import Device
-from ascend_compile.frontends.capture.segment_job import SegmentJob
-from ascend_compile.frontends.dynamo.admission import Untraceable, admit
-from ascend_compile.frontends.dynamo.fingerprint import Unidentifiable, fingerprint
-from ascend_compile.frontends.dynamo.piece import PieceJob
 from ascend_compile.fx import codec
 from ascend_compile.options import Options
 from ascend_compile.passes.rule import Gate
@@ -78,20 +75,11 @@ class Compiler:
         """Each self-check so far, and why its kernel was turned off, if it was."""
         return [(check, self._setbacks.kernels.get(check.kernel)) for check in self._checks]
 
-    def compile(self, job: PieceJob, extra_pass: Callable[[Graph], None] | None = None) -> Program:
+    def compile(self, job: StandaloneJob, extra_pass: Callable[[Graph], None] | None = None) -> Program:
         """Compiles one of Dynamo's graphs. All ranks must call this together."""
         start, piece = time.process_time(), self.report.pieces
         try:
-            inputs = sorted(job.weights), sorted(job.attributes), job.absent_weights, job.storages()
-            key = digest(
-                [
-                    fingerprint(job.dynamo, job.inputs),
-                    *inputs,
-                    job.tokens,
-                    job.exact_results,
-                    job.indices_are_valid,
-                ]
-            )
+            key = job.key()
         except Unidentifiable as obstacle:
             key, self._uncached = None, str(obstacle)
 
@@ -115,7 +103,7 @@ class Compiler:
         self.report.compile_cpu_seconds += time.process_time() - start
         return program
 
-    def compile_segment(self, job: SegmentJob) -> Program:
+    def compile_segment(self, job: Job) -> Program:
         """Compiles a segment of a rehearsed forward, inside `together`. Nothing is stored."""
 
         def build() -> Compilation:
@@ -157,7 +145,7 @@ class Compiler:
         for program, again in zip(old, fresh, strict=True):
             program.use(again.compilation)
 
-    def recompile(self, gate: Gate) -> list[PieceJob]:
+    def recompile(self, gate: Gate) -> list[Any]:
         """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
         pipeline = self._pipeline(gate=gate)
         programs = [program for program in self._in_use if not program.compilation.unchanged]
@@ -208,7 +196,7 @@ class Compiler:
             **how,
         )
 
-    def _program(self, job: PieceJob | SegmentJob, build: Callable[[], Compilation]) -> Program:
+    def _program(self, job: Job, build: Callable[[], Compilation]) -> Program:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
         while True:
             rejected = len(self._setbacks.kernels)
@@ -223,7 +211,7 @@ class Compiler:
             if len(self._setbacks.kernels) == rejected:
                 return Program(job, compilation, self.rules, self.device.packed, self.hoisted)
 
-    def _give_up(self, error: Exception, job: PieceJob | SegmentJob) -> None:
+    def _give_up(self, error: Exception, job: Job) -> None:
         """Leaves out the pass that crashed, or raises CompilerError if no compilation can do without it."""
         name = error.name if isinstance(error, PassCrash) else None
         if name == CUSTOM_PASS:
@@ -249,20 +237,20 @@ class Compiler:
             with self.report.timed("the self-check"):
                 self._checker.check(check, self._software())
 
-    def _unchanged(self, job: PieceJob, reason: str) -> Compilation:
+    def _unchanged(self, job: StandaloneJob, reason: str) -> Compilation:
         logger.warning("A graph runs unchanged, because %s", reason)
         self._uncached = "a graph runs unchanged"
-        return Compilation.leaving_unchanged(job.dynamo, reason)
+        return Compilation.leaving_unchanged(job.original(), reason)
 
     def _load_or_build(
-        self, job: PieceJob, key: str | None, extra_pass: Callable[[Graph], None] | None
+        self, job: StandaloneJob, key: str | None, extra_pass: Callable[[Graph], None] | None
     ) -> Compilation:
         if extra_pass:
             key, self._uncached = None, "a custom pass is set, and its code may change"
         factors = self._cache_factors() if self.cache else {}
         pipeline = self._pipeline(extra_pass=extra_pass, keeps_history=bool(self.dump))
         try:
-            admit(job.dynamo)  # the modes that it reads are not part of the key
+            job.admit()
             with self.report.timed("the cache"):
                 stored = self.cache.load(key, factors, Compilation.from_json) if self.cache and key else None
             if stored and (stored.history or not self.dump):
@@ -292,7 +280,7 @@ class Compiler:
         versions = {"ascend_compile's code": source_digest(), "torch": str(torch.__version__)}
         return {**self.device.factors(), **self._factors, **versions, **catalogue().sources}
 
-    def _record(self, compilation: Compilation, piece: int, job: PieceJob) -> None:
+    def _record(self, compilation: Compilation, piece: int, job: StandaloneJob) -> None:
         report = self.report
         report.pieces, report.distinct_pieces = piece + 1, len(self._in_use)
         report.remarks += [

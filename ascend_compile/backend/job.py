@@ -1,15 +1,27 @@
-"""What a front end hands to the pipeline: an ATen graph, and what is known about it."""
+"""What a front end hands to the compiler: a way to get an ATen graph, and what is known about it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule
 
+from ascend_compile.report import Report
+
+
+class Untraceable(Exception):
+    """The graph has to run as Dynamo gave it to us. The message says why."""
+
+
+class Unidentifiable(Exception):
+    """The graph depends on something that a digest cannot cover."""
+
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """What a graph's caller knows about it. Inputs go by their positions."""
+class Job(ABC):
+    """One graph to compile, and what its caller knows about it. Inputs go by their positions."""
 
     weights: Collection[int] = ()
     """The parameters."""
@@ -25,6 +37,29 @@ class Job:
     """Whether the caller keeps token ids, positions and slots within their tables, as an engine does."""
     body_of: Callable[[Any], Callable[..., Any] | None] = lambda target: None
     """For an op that is several launches, gives the torch code that makes them."""
+
+    @abstractmethod
+    def traced(self, report: Report) -> AbstractContextManager["TracedGraph"]:
+        """The graph's fake values are good only inside the `with` block."""
+
+    @abstractmethod
+    def sources(self) -> dict[str, str]:
+        """Files that show the job, for a crash folder."""
+
+
+class StandaloneJob(Job):
+    """A job whose graph can be told from others, and can also run as it is."""
+
+    @abstractmethod
+    def key(self) -> str:
+        """Equal keys mean equal compilations. Raises Unidentifiable."""
+
+    @abstractmethod
+    def admit(self) -> None:
+        """Raises Untraceable if the graph must run as it is, which may depend on more than its key."""
+
+    @abstractmethod
+    def original(self) -> GraphModule: ...
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """Compares a fused forward with the unfused one, at the end of every segment."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from ascend_compile.frontends.capture.following.guided import unwritten
-from ascend_compile.frontends.capture.script import Script
 from ascend_compile.graph_capture.inputs import unexpanded
 
 # Of a row's length. A segment is a dozen kernels, each of which may round differently.
@@ -16,9 +15,11 @@ _NARROW_TOLERANCE, _WIDE_TOLERANCE = 0.05, 0.002
 class ForwardComparison:
     """After each segment, the fused run goes on from the unfused run's values, so rounding never adds up."""
 
-    def __init__(self, script: Script, visible: Callable[[Tensor], Tensor]) -> None:
-        """`visible` cuts a KV cache down to the block that the batch uses."""
-        self._script, self._visible = script, visible
+    def __init__(
+        self, dtypes: Sequence[Collection[torch.dtype]], visible: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`dtypes` are each segment's. `visible` cuts a KV cache down to the block that the batch uses."""
+        self._dtypes, self._visible = dtypes, visible
         self._wanted: dict[int, list[Tensor]] = {}
         self.errors: dict[int, float] = {}
         """Each part that differs, and by how many times the tolerance."""
@@ -27,7 +28,7 @@ class ForwardComparison:
         self._wanted[part] = [tensor.to("cpu", copy=True) for tensor in self._seen(results)]
 
     def check_fused(self, part: int, results: list[Tensor]) -> None:
-        dtypes = {value.dtype for value in self._script.parts[part].segment.values} - {torch.bool}
+        dtypes = {*self._dtypes[part]} - {torch.bool}
         tolerance = _NARROW_TOLERANCE if any(dtype.itemsize < 4 for dtype in dtypes) else _WIDE_TOLERANCE
         pairs = list(zip(self._seen(results), self._wanted.pop(part), strict=True))
         if (error := max((_error(got.cpu(), want) for got, want in pairs), default=0) / tolerance) > 1:
@@ -37,6 +38,11 @@ class ForwardComparison:
 
     def _seen(self, results: list[Tensor]) -> list[Tensor]:
         return [unexpanded(self._visible(tensor)) for tensor in results if tensor.numel()]
+
+
+def unwritten(dtype: torch.dtype) -> float:
+    """What the unfused run puts into fresh memory, to know later what nothing has written."""
+    return math.nan if dtype.is_floating_point else 0 if dtype == torch.bool else torch.iinfo(dtype).max
 
 
 def _error(got: Tensor, want: Tensor) -> float:

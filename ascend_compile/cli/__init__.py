@@ -1,4 +1,9 @@
-"""The `ascend-compile` command. It exits with 0 for good, 1 for a finding, and 2 for bad usage or input."""
+"""The `ascend-compile` command. `main` is the entry point.
+
+Each subcommand is a module, or a folder with a `command` module, that has `add_arguments` and `run`. Its
+docstring is its help. `estimate`, for one, has `counting` start two engines through `remote`, each in a
+process of its own, and prints their steps with `step_tables`. No command imports vLLM to show its help.
+"""
 
 import argparse
 import sys
@@ -11,6 +16,9 @@ from ascend_compile.cli.plan import command as plan
 from ascend_compile.cli.verify import command as verify
 from ascend_compile.files import InputError
 
+_DESCRIPTION = (
+    "The `ascend-compile` command. It exits with 0 for good, 1 for a finding, and 2 for bad usage or input."
+)
 _EXTRAS = {
     "vllm": "vLLM: install vllm-ascend by its own guide, or ascend-compile[host]",
     **dict.fromkeys(
@@ -21,7 +29,7 @@ _EXTRAS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ascend-compile", description=__doc__)
+    parser = argparse.ArgumentParser(prog="ascend-compile", description=_DESCRIPTION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in estimate, dump, diff, verify, plan, bench, upstream, doctor:
         name = command.__name__.split(".")[2]

@@ -251,8 +251,8 @@ def vllm_rotary_embedding(
 
 
 def _norm_and_rotate(
-    reader: Reader, name: str, x: RowValue, head_size: int, angles: Sequence[RowValue], weight: Node, bias: Any,
-    eps: float, offset: float = 0,
+    reader: Reader, name: str, x: RowValue, head_size: int, angles: Sequence[RowValue], weight: Node,
+    bias: Any, eps: float, offset: float = 0,
 ) -> RowValue:  # fmt: skip
     heads = x.reshape([-1, head_size]).named(name)
     scaling = reader.shared(weight, f"{name}_weight"), eps, offset, reader.optional(bias, f"{name}_bias")

@@ -1,4 +1,10 @@
-"""The devices that we compile for. Each names its kernels and their limits, and provides graphs."""
+"""The devices that we compile for: `ascend/`, which is the product, and `host/`, which runs on any CPU.
+
+A `base.Device` lists its kernels, and provides graphs. `for_tensors` finds the one for a torch device.
+
+Asked to `select` a kernel for `swiglu` on an A2, a device tries the limits of each that it has for that op.
+It gives the first that fits, or raises `Declined` with the limit, which becomes the remark.
+"""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""From Dynamo's graph to ATen.
+"""From torch code to an ATen graph.
 
 Tracing stops before the dispatcher and does not functionalise. So `linear`, `reshape` and `contiguous` stay
 whole and still decide at run time whether to copy, which matters on Ascend: real results there are
@@ -13,17 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.frontends.dynamo.admission import MODE_SWITCHES, Untraceable
-from ascend_compile.fx import aliasing, sizes
-from ascend_compile.fx.facts import facts, note
-from ascend_compile.fx.nodes import first_input, is_aten, layer_of, source_line, val
-
-_DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+from ascend_compile.fx.facts import note
+from ascend_compile.fx.nodes import val
 
 
 @contextlib.contextmanager
@@ -43,23 +39,8 @@ def fake_scope(shape_env: ShapeEnv) -> Iterator[FakeTensorMode]:
         yield mode
 
 
-@contextlib.contextmanager
-def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
-    """Copies of Dynamo's fake inputs that we may use freely, in a `fake_scope`."""
-    envs = [value.fake_mode.shape_env for value in examples if isinstance(value, FakeTensor)]
-    with fake_scope(next(filter(None, envs), None) or ShapeEnv()) as mode:
-        with mode:
-            copies = [
-                torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-                if isinstance(value, Tensor)
-                else value
-                for value in examples
-            ]
-        yield copies
-
-
 def trace_function(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
-    """Trace plain torch code over values from `fake_inputs`."""
+    """Trace plain torch code over fake values from a `fake_scope`."""
     modes = [value.fake_mode for value in inputs if isinstance(value, FakeTensor)]
     with modes[0] if modes else FakeTensorMode(allow_non_fake_inputs=True):
         traced = make_fx(lambda *args: function(*args), pre_dispatch=True)(*inputs)
@@ -67,51 +48,6 @@ def trace_function(function: Callable[..., Any], inputs: Sequence[Any]) -> Graph
         if node.op == "call_function":
             note(node, is_view=bool(_storages([node]) & _storages(node.all_input_nodes)))
     return traced
-
-
-def trace(dynamo: GraphModule, inputs: Sequence[Any]) -> GraphModule:
-    try:
-        traced = trace_function(_Tracer(dynamo).run, inputs)
-    except Exception as error:
-        raise Untraceable(f"tracing to ATen failed: {str(error).strip().splitlines()[0]}") from error
-    for node in list(traced.graph.nodes):
-        if is_aten(node, "detach_"):  # only ever follows a literal tensor, where it does nothing
-            node.replace_all_uses_with(first_input(node))
-            traced.graph.erase_node(node)
-        elif torch.Tag.inplace_view in getattr(node.target, "tags", ()):
-            raise Untraceable(f"{node.target} changes a tensor's shape in place")
-        elif node.op == "get_attr" and isinstance(getattr(traced, node.target), FakeTensor):
-            raise Untraceable("a tensor is made by a call that tracing cannot see")
-    # ATen has no `.data`, and its stand-in shares the version counter that `.data` is used to avoid.
-    if any(facts(node).is_data for node in aliasing.written_owners(traced.graph)):
-        raise Untraceable("the graph writes through `.data`")
-    sizes.inline(traced.graph)
-    return traced
-
-
-class _Tracer(Interpreter):
-    """Runs Dynamo's graph under make_fx, and gives each ATen node its model's source line."""
-
-    def run_node(self, node: Node) -> Any:
-        mode: Any = get_proxy_mode()
-        last = next(iter(reversed(mode.tracer.graph.nodes)), None)
-        result = super().run_node(node)
-        origin = {"source": source_line(node.meta.get("stack_trace")), "layer": layer_of(node)}
-        for made in reversed(mode.tracer.graph.nodes):
-            if made is last:
-                break
-            note(made, **origin, is_data=node.target is _DATA_ATTRIBUTE)
-        return result
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in MODE_SWITCHES:  # `admit` has found that they change nothing for us
-            return None
-        if target is _DATA_ATTRIBUTE:  # make_fx would freeze its result as a constant
-            target = torch.ops.aten.detach.default
-        elif getattr(target, "_overloadname", None) == "maybe_inplace":
-            # vLLM's permission to overwrite dead inputs, which the functional overload simply does not use.
-            target = target.overloadpacket.default
-        return super().call_function(target, args, kwargs)
 
 
 def _storages(nodes: Sequence[Node]) -> set[int]:

@@ -6,6 +6,11 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+HISTOGRAM = "ascend_compile_batch_tokens"
+"""The metric in which a server counts its batch sizes, for `plan` to read."""
+BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))
+"""Exact where padding costs most. A batch counts as its bucket's upper bound."""
+
 
 @dataclass(frozen=True)
 class Constraints:

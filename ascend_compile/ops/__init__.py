@@ -1,4 +1,10 @@
-"""Our ops: one for each concept, however a model spells it and whichever device runs it."""
+"""Our ops: one for each concept, however a model spells it and whichever device runs it.
+
+An op is a plain torch function under `base.op`, with example inputs and a tolerance. `swiglu(x)` is
+`silu(gate) * up`: the rules make it, a `kernel.Kernel` runs it, and `doctor` compares the two.
+
+`effects` says what torch's and the vendors' ops do to memory, where their schemas are silent or wrong.
+"""
 
 from ascend_compile.ops.activations import *
 from ascend_compile.ops.base import *

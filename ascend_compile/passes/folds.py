@@ -7,9 +7,9 @@ and each step starts by doing it for all layers at once.
 from collections.abc import Collection
 from typing import NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
-from ascend_compile.codegen.program import FLOATS, dtype_name
 from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.nodes import (
     arguments,
@@ -23,6 +23,7 @@ from ascend_compile.fx.nodes import (
 from ascend_compile.fx.sizes import static
 from ascend_compile.passes.matching import is_cast, is_number, is_reshape, is_tensor
 
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _ALIGNMENT = 32
 """Hoisted values lie side by side, and each must start where a vector kernel can load it."""
 
@@ -63,7 +64,7 @@ def weight_of(node: Node, folds: Collection[Node]) -> Node:
 
 
 def stage_of(node: Node) -> Stage:
-    dtype = dtype_name(val(node).dtype)
+    dtype = str(val(node).dtype).removeprefix("torch.")
     if is_aten(node, "add"):
         return Stage("add", arguments(node)["other"] * arguments(node)["alpha"], dtype)
     return Stage("mul", arguments(node)["other"], dtype) if is_aten(node, "mul") else Stage("to", 0, dtype)
@@ -103,5 +104,5 @@ def _is_simple(node: Node) -> bool:
     if not (is_arithmetic or is_cast(node) or is_reshape(node)) or not is_tensor(node):
         return False
     sizes = [static(size) for size in val(node).shape]
-    are_floats = all(dtype_name(val(each).dtype) in FLOATS for each in (node, first_input(node)))
+    are_floats = all(val(each).dtype in _FLOATS for each in (node, first_input(node)))
     return are_floats and all(sizes) and sum(size != 1 for size in sizes) <= 1

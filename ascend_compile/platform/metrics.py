@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client import Counter, Histogram
 
-from ascend_compile.cli.plan.traffic import BUCKETS, HISTOGRAM
+from ascend_compile.graph_capture.size_planner import BUCKETS, HISTOGRAM
 from ascend_compile.platform.patching import patch
 from ascend_compile.platform.vllm_types import ModelRunner
 

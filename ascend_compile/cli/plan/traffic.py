@@ -9,10 +9,8 @@ from typing import Any
 
 from ascend_compile.cli.plan.size_table import read_counts
 from ascend_compile.files import InputError
+from ascend_compile.graph_capture.size_planner import HISTOGRAM
 
-HISTOGRAM = "ascend_compile_batch_tokens"
-BUCKETS = (*range(1, 129), *range(136, 513, 8), *range(576, 2049, 64))
-"""Exact where padding costs most. A batch counts as its bucket's upper bound."""
 STOCK_HISTOGRAM = "vllm:iteration_tokens_total"
 MAX_BATCH = 1 << 16
 _SPECULATION = "vllm:spec_decode_num_"

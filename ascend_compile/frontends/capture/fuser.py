@@ -242,7 +242,7 @@ class CaptureFuser:
             return self._run(forward, self._guided(plans, record))
         errors: dict[int, float] | None = None
         for seed in range(_BATCHES):
-            comparison = ForwardComparison(plans.script, forward.visible)
+            comparison = ForwardComparison(plans.script.dtypes(), forward.visible)
             unfused = Lockstep(
                 self._device.type, self._treatment, record, plans.script, comparison.note_unfused
             )

@@ -82,6 +82,9 @@ class Script:
     bridged: Collection[int]
     """The parts that such a value is carried into or past, so that nothing before them may write unseen."""
 
+    def dtypes(self) -> list[set[torch.dtype]]:
+        return [{value.dtype for value in part.segment.values} for part in self.parts]
+
 
 def write_script(record: Record, moves_buffers: bool, shares_work: bool) -> Script:
     return _ScriptWriter(record, moves_buffers, shares_work).script()

@@ -53,12 +53,10 @@ class SegmentJob(Job):
         )
 
     def sources(self) -> dict[str, str]:
-        """Files that show the job, for a crash folder."""
         return {"segment.txt": "\n".join(map(str, (*self.segment.steps, *self.segment.values)))}
 
     @contextlib.contextmanager
     def traced(self, report: Report) -> Iterator[TracedGraph]:
-        """The graph's fake values are good only inside the `with` block."""
         assert self.tokens
         env, hint = ShapeEnv(), max(self.tokens[1], 2)
         symbol = env.create_symbol(hint, ConstantSource("tokens"), DimDynamic.DYNAMIC)

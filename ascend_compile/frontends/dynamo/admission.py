@@ -14,6 +14,8 @@ from torch.fx import GraphModule, Node
 from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves
 
+from ascend_compile.backend.job import Untraceable
+
 _SET_GRAD = torch._C._set_grad_enabled
 _ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 _ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
@@ -38,10 +40,6 @@ _WITHOUT_EFFECT = (
 )
 _ARITHMETIC = ("_operator", "math", "builtins")
 _LIBRARIES_OF_MODES = ("streams", "profiler")
-
-
-class Untraceable(Exception):
-    """The graph has to run as Dynamo gave it to us. The message says why."""
 
 
 def admit(dynamo: GraphModule) -> None:

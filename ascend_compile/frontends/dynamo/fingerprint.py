@@ -10,6 +10,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from ascend_compile.backend.job import Unidentifiable
 from ascend_compile.fx.nodes import source_line
 
 # Code from these changes only with a version that the cache key holds.
@@ -18,10 +19,6 @@ _LITERALS = (
     *(bool, int, float, complex, str, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-
-
-class Unidentifiable(Exception):
-    """The graph depends on something that a digest cannot cover."""
 
 
 def fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str:

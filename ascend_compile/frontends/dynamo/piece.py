@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile.backend.job import Job, TracedGraph
+from ascend_compile.backend.job import StandaloneJob, TracedGraph
+from ascend_compile.cache import digest
+from ascend_compile.frontends.dynamo.admission import admit
+from ascend_compile.frontends.dynamo.fingerprint import fingerprint
+from ascend_compile.frontends.dynamo.tracing import fake_inputs, trace
 from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import input_name, placeholders, source_frame
-from ascend_compile.fx.trace import fake_inputs, trace
 from ascend_compile.graph_capture.observer import storage_id
 from ascend_compile.report import Report
 
 
 @dataclass(frozen=True)
-class PieceJob(Job):
+class PieceJob(StandaloneJob):
     """One Dynamo graph to compile."""
 
     dynamo: GraphModule
@@ -27,7 +30,18 @@ class PieceJob(Job):
     absent_weights: Sequence[int] = ()
     """The inputs that stand in for the weight of a norm that has none."""
 
-    def storages(self) -> list[int]:
+    def key(self) -> str:
+        inputs = sorted(self.weights), sorted(self.attributes), self.absent_weights, self._storages()
+        terms = self.tokens, self.exact_results, self.indices_are_valid
+        return digest([fingerprint(self.dynamo, self.inputs), *inputs, *terms])
+
+    def admit(self) -> None:
+        admit(self.dynamo)
+
+    def original(self) -> GraphModule:
+        return self.dynamo
+
+    def _storages(self) -> list[int]:
         """For each input, the first one that lies in the same storage."""
         first: dict[object, int] = {}
         places = (
@@ -37,16 +51,14 @@ class PieceJob(Job):
         return [first.setdefault(place, i) for i, place in enumerate(places)]
 
     def sources(self) -> dict[str, str]:
-        """Files that show the job, for a crash folder."""
         return {"dynamo_graph.py": self.dynamo.graph.python_code("self", verbose=True).src}
 
     @contextlib.contextmanager
     def traced(self, report: Report) -> Iterator[TracedGraph]:
-        """The graph's fake values are good only inside the `with` block."""
         with fake_inputs(self.inputs) as inputs:
             with report.timed("tracing to ATen"):
                 module = trace(self.dynamo, inputs)
-            for node, storage in zip(placeholders(module.graph), self.storages(), strict=True):
+            for node, storage in zip(placeholders(module.graph), self._storages(), strict=True):
                 note(node, storage=storage)
             for i in self.absent_weights:
                 note(placeholders(module.graph)[i], stands_for_no_weight=True)

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ascend_compile.frontends.dynamo.piece import PieceJob
+from ascend_compile.frontends.dynamo.tracing import fake_inputs, trace
 from ascend_compile.fx import sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import placeholders, val
-from ascend_compile.fx.trace import fake_inputs, trace
 
 _TOKENS = 8
 

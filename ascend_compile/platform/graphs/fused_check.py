@@ -67,7 +67,7 @@ class FusedGraph:
             raise check.CheckFailure(f"{name}: {wrong_segment}")
 
     def _wrong_segment(self, run: Run, device_type: str, visible: Callable[[Tensor], Tensor]) -> str | None:
-        comparison, choices = ForwardComparison(self.guide.script, visible), Choices(device_type)
+        comparison, choices = ForwardComparison(self.guide.script.dtypes(), visible), Choices(device_type)
         with choices:
             run(self.guide.unfused(comparison.note_unfused))
             choices.pinned = True

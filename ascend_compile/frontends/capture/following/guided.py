@@ -6,7 +6,6 @@ result's memory. So every side effect is still made by the model's own code, in 
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ascend_compile.checks.forward import unwritten
 from ascend_compile.frontends.capture.following.follower import (
     Crossing,
     Follower,
@@ -315,8 +315,3 @@ def _fills(call: tuple[Any, ...], step: Step) -> bool:
     numbers = {place: given.get(place) for place in places}
     are_floats = all(isinstance(each, Exact) and type(each.number) is float for each in numbers.values())
     return are_floats and (op, given, segment) == (step.op, wanted | numbers, step.segment)
-
-
-def unwritten(dtype: torch.dtype) -> float:
-    """What the self-check's unfused run puts into fresh memory, to know later what nothing has written."""
-    return math.nan if dtype.is_floating_point else 0 if dtype == torch.bool else torch.iinfo(dtype).max

@@ -17,7 +17,6 @@ from tests.support.extensions import install_the_example
 from tests.support.simulated import plain, serve_and_judge
 from tests.support.vision_models import words_tokenizer
 from tests.support.workloads import slow
-from tools.null_npu.checkpoints import write_checkpoint
 from tools.null_npu.engine import SIMULATED
 from tools.null_npu.judge import judge
 from tools.null_npu.traffic import serve_traffic_over_http
@@ -124,7 +123,7 @@ def test_a_mixture_of_experts(tmp_path):
 
 
 def served_over_http(folder, name, choice, *flags, env=None):
-    model = write_checkpoint(name, folder / "model")
+    model = CASES[name][0](folder / "model").model
     words_tokenizer([], 1024).save_pretrained(model)
     env = {**SIMULATED, "ASCEND_COMPILE": choice, **(env or {})}
     return serve(["vllm", "serve", model, *FLAGS, *flags], folder, env)
