@@ -6,6 +6,7 @@ import importlib.util
 import torch
 
 from ascend_compile.codegen.program import RowProgram
+from ascend_compile.codegen.triton import launch  # noqa: F401  (it registers the op)
 from ascend_compile.codegen.triton.samples import samples
 from ascend_compile.codegen.triton.source import Tiling
 from ascend_compile.codegen.triton.tiling import source_of
