@@ -30,7 +30,7 @@ from ascend_compile.fx.nodes import (
 from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, require
-from ascend_compile.passes.folds import find_folds
+from ascend_compile.passes.folds import find_folds, weight_of
 from ascend_compile.passes.rule import Context
 from ascend_compile.report import Remark
 
@@ -126,6 +126,9 @@ def _plans(
     nodes, memory, generator = list(graph.nodes), Memory(graph), terms.generator
     folds = find_folds(graph, _with_views(fixed), memory)
     fixed, folds = _with_views([*fixed, *folds]), folds if terms.folds else set()
+    # A fold that can be hoisted is no reason to give up a vendor's kernel, which is likely to be faster.
+    hoistable = _with_views(context.weights)
+    costly = {node for node in folds if weight_of(node, folds) not in hoistable}
     tensors = [val(node) for node in placeholders(graph) if isinstance(val(node), Tensor)]
     is_symbolic = any(static(size) is None for tensor in tensors for size in tensor.shape)
     known = context.tokens[0] if context.tokens and context.tokens[0] == context.tokens[1] else None
@@ -138,7 +141,7 @@ def _plans(
         group = Group(nodes[i:], tokens, fixed, folds, memory)
         for count in range(len(group.members), 0, -1):
             members = group.members[:count]
-            if _launches([*members, *_only_for(members, folds)], generator) < 2:
+            if _launches([*members, *_only_for(members, costly)], generator) < 2:
                 break
             try:
                 plan = _plan(group, count, generator)

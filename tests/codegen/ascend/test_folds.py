@@ -1,6 +1,7 @@
 """Arithmetic on a weight runs inside the kernel that reads it, or at the start of each step."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -42,19 +43,34 @@ def assert_like_eager(compiled, function, args):
             assert_same(got, want)
 
 
-@pytest.mark.parametrize("level", [2, 3])
-@pytest.mark.parametrize("name", FOLDS)
-def test_it_costs_no_launch_and_follows_any_write(simulated, name, level):
+# The last of FOLDS comes from our own choice of a kernel, which we make only where we can hoist.
+@pytest.mark.parametrize(
+    ("name", "level", "hoists"),
+    [*itertools.product(FOLDS, [2, 3], [True]), *itertools.product([*FOLDS][:-1], [3], [False])],
+)
+def test_it_costs_no_launch_and_follows_any_write(simulated, name, level, hoists):
+    """A lone kernel is generated anew for its fold only where the fold cannot be hoisted."""
     (function, args), hoisted = FOLDS[name](), HoistedValues()
-    compiled = compile_for_npu(function, args := on_npu(args), (1, 16), False, level=level, hoisted=hoisted)
+    how = {"level": level, "hoisted": hoisted if hoists else None}
+    compiled = compile_for_npu(function, args := on_npu(args), (1, 16), False, **how)
     assert_like_eager(compiled, function, args)
     assert len(compiled.launches) == 1
-    assert (compiled.launches == [GENERATED], bool(hoisted.weights())) == (level == 3, level == 2)
+    assert (compiled.launches == [GENERATED], bool(hoisted.weights())) == (not hoists, hoists)
     for scope in hoisted.current, contextlib.nullcontext:
         for vector in (x for x in args if x.ndim == 1):
             vector.data.neg_()
         with scope():
             assert_like_eager(compiled, function, args)
+
+
+def test_a_kernel_that_is_generated_anyway_takes_its_folds_in(simulated):
+    def sandwich(x, residual, gamma):
+        return gemma(npu.npu_rms_norm(x, 1.0 + gamma, 1e-6)[0], residual, gamma)
+
+    hoisted, args = HoistedValues(), on_npu(with_weights(sandwich)()[1])
+    compiled = compile_for_npu(sandwich, args, (1, 16), False, level=3, hoisted=hoisted)
+    assert_like_eager(compiled, sandwich, args)
+    assert (compiled.launches, hoisted.weights()) == ([GENERATED], [])
 
 
 def test_where_nothing_keeps_hoisted_values_current_the_arithmetic_stays_and_is_no_gain(simulated):

@@ -156,6 +156,10 @@ def test_vllm_serve_follows_each_kind_of_update(tmp_path, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", ["gemma3", "qwen3-next"])
 def test_vllm_serve_with_offloaded_weights(tmp_path, name, ranks):
-    """By the modelled clock, a generated add + norm loses to the vendor's at large batches."""
+    # By the modelled clock, a generated add + norm loses to the vendor's at large batches.
     slower = "add_norm_[0-9a-f]+ was slower in its self-check"
-    assert_right(over_http(tmp_path, name, "auto", f"-tp={ranks}", *OFFLOAD, allowed=slower))
+    ours = over_http(tmp_path, name, "auto", f"-tp={ranks}", *OFFLOAD, allowed=slower)
+    # Ranks round their partial sums, which transformers does not. Stock shows what that costs, with no
+    # offload, since its pieces replay without waiting for the weights.
+    stock = over_http(tmp_path / "stock", name, "off", f"-tp={ranks}") if ranks > 1 else None
+    assert_right(ours, stock)
