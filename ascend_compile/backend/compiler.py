@@ -176,7 +176,8 @@ class Compiler:
         """A kernel that holds a collective runs on all ranks at once, in its check as in the model."""
         kernels = [kernel for program in programs for kernel in program.compilation.collectives]
         checks = [check for program in programs for check in program.compilation.checks]
-        checks = self._checker.untried([each for each in checks if each.is_collective], self._software())
+        if checks := [each for each in checks if each.is_collective]:
+            checks = self._checker.untried(checks, self._software())
         if differs(self._agree, (kernels, [(each.kernel, each.batches) for each in checks])):
             for kernel in sorted({*kernels} - self._setbacks.kernels.keys()):
                 self._setbacks.kernels[kernel] = f"{kernel} must run on all ranks, and their graphs differ"
