@@ -16,9 +16,9 @@ from ascend_compile.fx.nodes import placeholders
 from ascend_compile.options import Options
 from ascend_compile.platform.ascend.integration import load_kernels
 from ascend_compile.report import Report
+from ascend_compile.standin import references
 from tests.support.compiling import Trial
 from tools.forked import Forked
-from tools.null_npu import references
 from tools.null_npu.engine import SIMULATED
 
 

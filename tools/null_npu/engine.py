@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from ascend_compile.standin import settings
 from tools.forked import private_vllm_cache, run_forked
-from tools.null_npu.device import settings
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.null_npu.traffic import Served, serve_traffic

@@ -11,8 +11,8 @@ from ascend_compile.cache import Cache
 from ascend_compile.checks import trial as self_check
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.ops import Layout
+from ascend_compile.standin import references
 from tests.support.compiling import Trial, assert_same, rms
-from tools.null_npu import references
 
 
 def start(ascend):

@@ -16,6 +16,7 @@ from ascend_compile.codegen.program import parse
 from ascend_compile.codegen.triton import launch
 from ascend_compile.codegen.triton.tiling import module_of
 from ascend_compile.fx.nodes import arguments
+from ascend_compile.standin import references
 from tests.codegen.ascend import row_graphs
 from tests.codegen.ascend.generating import (
     LAYERS,
@@ -35,7 +36,6 @@ from tests.codegen.ascend.generating import (
 from tests.support.compiling import assert_same
 from tests.support.lowering import assert_all_lower
 from tests.support.workloads import slow
-from tools.null_npu import references
 
 GENERATED = "ascend_compile::rows"
 _IN_CI = ("head 64", "interleaved RoPE", "multimodal RoPE", "latent attention", "wide SwiGLU, dynamic")

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch_npu
 
+from ascend_compile.standin.cann import abi
 from ascend_compile.timing.chips import CHIPS, launch_us
 from ascend_compile.timing.work import Work
-from tools.null_npu.device import abi
 from tools.null_npu.log import LaunchLog, kernels
 
 

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from ascend_compile.graph_capture.observer import CaptureObserver
+from ascend_compile.standin import references
 from tests.passes.ascend import stock as vendor
 from tests.support.compiling import assert_same
 from tools.forked import Forked
-from tools.null_npu import references
 from tools.null_npu.engine import SIMULATED
 
 npu = torch.ops.npu

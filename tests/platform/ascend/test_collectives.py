@@ -97,7 +97,7 @@ def test_tokens(tmp_path, write, rule):
 
 
 def slow_down_the_second_rank():
-    from tools.null_npu.device import settings
+    from ascend_compile.standin import settings
 
     def slowdown(kernel):
         from vllm.distributed import parallel_state

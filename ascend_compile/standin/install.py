@@ -1,0 +1,37 @@
+"""Puts every stand-in in place."""
+
+import sys
+from types import ModuleType
+
+from ascend_compile.standin import kernels, settings
+from ascend_compile.standin.cann import abi, atb, direct, events, hccl, launch, memory
+from ascend_compile.standin.packages import fla_npu, triton_ascend
+from ascend_compile.standin.packages.modules import PartialPackage, add_package
+
+__all__ = [
+    "atb",
+    "direct",
+    "events",
+    "hccl",
+    "install",
+    "kernels",
+]  # importing the others registers their handlers
+
+
+def install() -> None:
+    abi.connect(launch.receive)
+    triton_ascend.install()
+    fla_npu.install()
+    if settings.chip() == "A3":
+        # vllm-ascend's builds for the A2 and the A3 differ in their compiled kernels, and in this one word.
+        sys.modules["vllm_ascend._build_info"] = build = ModuleType("vllm_ascend._build_info")
+        vars(build)["__device_type__"] = "A3"
+    add_package("acl")
+    add_package("acl.rt", PartialPackage).memcpy = _memcpy
+
+
+def _memcpy(to: int, most: int, source: int, count: int, kind: int) -> int:
+    settings.log("aclrtMemcpy")
+    if settings.computes():
+        memory.aclrtMemcpy(to, most, source, count)
+    return 0

@@ -1,0 +1,67 @@
+"""Makes stock Triton look like triton-ascend, and launches its kernels on the stand-in device."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.backends
+import triton.language.extra
+
+from ascend_compile.standin import placeholders, settings
+from ascend_compile.standin.cann.descriptors import Descriptor
+from ascend_compile.standin.cann.streams import kernel_task, start
+from ascend_compile.standin.packages.modules import PartialPackage, add_package, current_stream
+
+
+def install() -> None:
+    def properties(device: int) -> dict[str, int]:
+        sizes = {"num_aicore": 20, "multiprocessor_count": 20, "max_shared_mem": 192 * 1024}
+        return {**sizes, "num_vectorcore": settings.vector_cores()}
+
+    driver = SimpleNamespace(
+        is_active=lambda: True,
+        utils=SimpleNamespace(get_device_properties=properties),
+        get_current_target=lambda: SimpleNamespace(backend="npu", arch="Ascend910B3", warp_size=0),
+        get_current_device=lambda: 0,
+    )
+    triton.backends.backends["ascend"] = SimpleNamespace(driver=driver, compiler=None)
+    triton.runtime.driver.set_active(driver)
+    triton.runtime.JITFunction.run = torch._disable_dynamo(_launch)
+    triton.runtime.Autotuner.run = _launch_first_config
+    add_package("triton.language.extra.cann")
+    extension = add_package("triton.language.extra.cann.extension", PartialPackage)
+    for name in "extract_slice", "insert_slice", "get_element":
+        setattr(extension, name, _from_the_interpreter(name))
+
+
+def _from_the_interpreter(name: str) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        from ascend_compile.standin.packages import interpreter
+
+        return getattr(interpreter, name)(*args, **kwargs)
+
+    return call
+
+
+def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+    if warmup:
+        return
+    name = kernel.fn.__name__
+    tensors = [Descriptor.of(x).operand() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    if settings.computes():
+        from ascend_compile.standin.packages import (
+            interpreter,  # only now, since it changes triton.language for good
+        )
+
+        task = kernel_task(
+            f"triton:{name}", interpreter.freeze_launch(kernel, grid, args, kwargs), 0, tensors
+        )
+    else:
+        task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), 0, tensors)
+    start(current_stream(), [task])
+
+
+def _launch_first_config(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    tuner.best_config = tuner.configs[0]
+    tuner.fn.run(*args, **kwargs, **tuner.best_config.kwargs)
