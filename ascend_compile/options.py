@@ -1,6 +1,7 @@
 """The settings that users give us, and their validation."""
 
 import difflib
+import enum
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
@@ -16,6 +17,16 @@ class OptionError(InputError):
     """A setting that we cannot understand."""
 
 
+class SelfCheck(enum.Enum):
+    """How a kernel earns its place. The values are those of the option `self_check`."""
+
+    RUN = True
+    OFF = False
+    """Only confirmed kernels are used, untried."""
+    TRUST = "trust"
+    """Every kernel counts as passed. It is for counting launches where nothing is computed."""
+
+
 @dataclass(frozen=True)
 class Options:
     """Our options, validated. docs/settings.md describes each."""
@@ -25,12 +36,15 @@ class Options:
     dump_dir: Path | None = None
     cache_dir: Path | None = None
     check: bool = False
-    self_check: bool = True
+    self_check: SelfCheck = SelfCheck.RUN
     executor: str = "aclgraph"
     max_graphs: int | None = None
     max_graph_bytes: int | None = None
     enable: frozenset[str] = frozenset()
     capture_fusion: bool = True
+
+    def __post_init__(self) -> None:
+        vars(self)["self_check"] = SelfCheck(self.self_check)  # a bare False must not pass for TRUST
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], rules: Collection[str]) -> "Options":
@@ -48,6 +62,8 @@ class Options:
         def plain(value: Any) -> Any:
             if isinstance(value, frozenset):
                 return sorted(value)
+            if isinstance(value, SelfCheck):
+                return value.value
             return str(value) if isinstance(value, Path) else value
 
         return {name: plain(value) for name, value in vars(self).items()}
@@ -68,6 +84,8 @@ def _parse_value(name: str, value: Any, rules: Collection[str]) -> Any:
         case "executor":
             _require_known("executor", value, EXECUTORS)
             return value
+        case "self_check":
+            return SelfCheck.TRUST if value == SelfCheck.TRUST.value else SelfCheck(_boolean(name, value))
         case _:
             return _boolean(name, value)
 

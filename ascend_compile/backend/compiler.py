@@ -25,7 +25,7 @@ from ascend_compile.checks.checker import Checker
 from ascend_compile.checks.trial import Agree, DeviceFault, alone
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import codec
-from ascend_compile.options import Options
+from ascend_compile.options import Options, SelfCheck
 from ascend_compile.passes.rule import Gate
 from ascend_compile.report import CacheStatus, Remark, Report
 
@@ -190,7 +190,7 @@ class Compiler:
         return Pipeline(
             self.device,
             self.rules,
-            self.options.self_check,
+            self.options.self_check is not SelfCheck.OFF,
             self.report,
             rejected,
             hoists=bool(self.hoisted),
@@ -234,7 +234,7 @@ class Compiler:
 
     def _self_check(self, checks: Sequence[KernelCheck]) -> None:
         self._checks += checks
-        for check in checks:
+        for check in checks if self.options.self_check is SelfCheck.RUN else ():
             with self.report.timed("the self-check"):
                 self._checker.check(check, self._software())
 

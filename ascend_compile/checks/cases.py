@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -29,6 +29,15 @@ class Case:
     """Set where the two are to be timed."""
 
 
+class GeneratedFacts(NamedTuple):
+    """What it takes to try a generated kernel, which no device lists."""
+
+    tolerance: float
+    lookups: Sequence[tuple[str, str]]
+    slots: Sequence[tuple[str, str]]
+    """Each argument that holds indices, with the table or the cache that it indexes."""
+
+
 @dataclass(frozen=True)
 class KernelCheck:
     """A kernel in use, at the model's shapes and strides, with the nodes that it replaced."""
@@ -40,8 +49,7 @@ class KernelCheck:
     repeats: dict[str, str]
     weights: list[str]
     """The arguments whose own arithmetic is hoisted, and so takes no time in a layer."""
-    generated: dict[str, Any] | None = None
-    """For a generated kernel, which no device lists: what `generated_checks.as_kernel` needs."""
+    generated: GeneratedFacts | None = None
 
     @property
     def batches(self) -> list[int]:
@@ -60,7 +68,8 @@ class KernelCheck:
         cases = [
             Case(**{**case, "layouts": _each(codec.decode_value, case["layouts"])}) for case in data["cases"]
         ]
-        return cls(**{**data, "cases": cases})
+        generated = data["generated"] and GeneratedFacts(*data["generated"])
+        return cls(**{**data, "cases": cases, "generated": generated})
 
 
 def kernel_checks(

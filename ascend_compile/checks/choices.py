@@ -7,11 +7,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
+from ascend_compile import tolerances
 from ascend_compile.graph_capture.observer import CaptureObserver, tensors_in
 from ascend_compile.ops.effects import CallArgs, CallKwargs
-
-_ROUNDING = 0.05
-"""Of a row's length. A row that is further off keeps its own values, so that the fault shows."""
 
 
 class Choices(CaptureObserver):
@@ -40,12 +38,13 @@ class Choices(CaptureObserver):
 
         def distances(noted: Tensor) -> Tensor:
             theirs = noted.cpu().double()
-            apart = (mine - theirs).where(mine != theirs, 0).norm(dim=-1, keepdim=True)
-            length = theirs.where(theirs.isfinite(), 0).norm(dim=-1, keepdim=True)
-            return (apart / length).nan_to_num(1).clamp(max=1)
+            apart = tolerances.row_distances(mine, theirs, mine != theirs)[0]
+            length = theirs.where(theirs.isfinite(), 0).norm(dim=-1)
+            return (apart / length).nan_to_num(1).clamp(max=1)[..., None]
 
         alike = [x for x in self._scores[op] if (x.shape, x.dtype) == (scores.shape, scores.dtype)]
         if not alike:
             return scores
         nearest = min(alike, key=lambda noted: float(distances(noted).sum()))
-        return torch.where((distances(nearest) <= _ROUNDING).to(scores.device), nearest, scores)
+        # A row that is further off keeps its own values, so that the fault shows.
+        return torch.where((distances(nearest) <= tolerances.NARROW_ROW).to(scores.device), nearest, scores)

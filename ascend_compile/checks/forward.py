@@ -6,10 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from ascend_compile import tolerances
 from ascend_compile.graph_capture.inputs import unexpanded
-
-# Of a row's length. A segment is a dozen kernels, each of which may round differently.
-_NARROW_TOLERANCE, _WIDE_TOLERANCE = 0.05, 0.002
 
 
 class ForwardComparison:
@@ -28,8 +26,7 @@ class ForwardComparison:
         self._wanted[part] = [tensor.to("cpu", copy=True) for tensor in self._seen(results)]
 
     def check_fused(self, part: int, results: list[Tensor]) -> None:
-        dtypes = {*self._dtypes[part]} - {torch.bool}
-        tolerance = _NARROW_TOLERANCE if any(dtype.itemsize < 4 for dtype in dtypes) else _WIDE_TOLERANCE
+        tolerance = tolerances.of_a_segment(self._dtypes[part])
         pairs = list(zip(self._seen(results), self._wanted.pop(part), strict=True))
         if (error := max((_error(got.cpu(), want) for got, want in pairs), default=0) / tolerance) > 1:
             self.errors[part] = error
@@ -51,8 +48,7 @@ def _error(got: Tensor, want: Tensor) -> float:
     blank = unwritten(want.dtype)
     got, want = (x.double().reshape(-1, x.shape[-1] if x.ndim else 1) for x in (got, want))
     counts = want.isfinite() & ((want != blank) | (blank == 0))
-    distances = (got - want).where(counts, 0).norm(dim=-1).nan_to_num(torch.inf)
+    distances, lengths = tolerances.row_distances(got, want, counts)
     if not distances.any():
         return 0
-    lengths = want.where(counts, 0).norm(dim=-1)
     return float((distances / lengths.clamp(min=lengths.mean())).max()) if is_number else torch.inf

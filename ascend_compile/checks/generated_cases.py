@@ -3,23 +3,28 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ascend_compile.checks.cases import MOST_TIMED_TOKENS, ODD_TOKENS, Case, KernelCheck, case_of
+from ascend_compile import tolerances
+from ascend_compile.checks.cases import (
+    MOST_TIMED_TOKENS,
+    ODD_TOKENS,
+    Case,
+    GeneratedFacts,
+    KernelCheck,
+    case_of,
+)
 from ascend_compile.codegen.program import RowProgram
 from ascend_compile.codegen.rewrite import RULE, Generated
 from ascend_compile.fx import codec
-from ascend_compile.ops import INT8_STEPS, TOLERANCES, Args, Layout, Op, Results, relative_error
+from ascend_compile.ops import Args, Layout, Op, Results
 from ascend_compile.ops.kernel import Kernel
 
 _TABLE_ROWS = 64
 _PADDING_EVERY = 5
-_MEAN_INT8_STEPS = 0.25
-"""A kernel that truncates where it should round is never two steps off, but is half a step off on average."""
 
 
 def generated_checks(uses: Sequence[Generated], tokens: tuple[int, int] | None) -> list[KernelCheck]:
@@ -31,12 +36,11 @@ def generated_checks(uses: Sequence[Generated], tokens: tuple[int, int] | None) 
         ]
     checks = []
     for name, use in {use.program.name: use for use in uses}.items():
-        dtypes = [getattr(torch, name) for name in (*use.program.dtypes, "float32")]
-        facts = {
-            "tolerance": max(TOLERANCES.get(dtype, 0) for dtype in dtypes),
-            "lookups": [[use.operands[index], use.operands[table]] for index, table in _lookups(use.program)],
-            "slots": [[use.operands[index], use.operands[cache]] for index, cache in _slots(use.program)],
-        }
+        facts = GeneratedFacts(
+            tolerances.of_a_kernel(f"torch.{name}" for name in (*use.program.dtypes, "float32")),
+            [(use.operands[index], use.operands[table]) for index, table in _lookups(use.program)],
+            [(use.operands[index], use.operands[cache]) for index, cache in _slots(use.program)],
+        )
         cases = [_shrunk(case_of(use, count, is_timed=True), facts) for count in counts]
         checks.append(KernelCheck(RULE, name, cases, {}, [], facts))
     return checks
@@ -49,7 +53,7 @@ def as_kernel(check: KernelCheck) -> Kernel:
     def run(**args: Tensor) -> Results:
         return replacement(*args.values())
 
-    op = Op(run, (), functools.partial(_choose_indices, facts), functools.partial(_error, facts["tolerance"]))
+    op = Op(run, (), functools.partial(_choose_indices, facts), functools.partial(_error, facts.tolerance))
     return Kernel(op, run, "ascend", check.kernel)
 
 
@@ -68,10 +72,10 @@ def _loaded_by(program: RowProgram, index: int) -> int:
     return int(step.numbers[0])
 
 
-def _shrunk(case: Case, facts: Mapping[str, Any]) -> Case:
+def _shrunk(case: Case, facts: GeneratedFacts) -> Case:
     """A few rows of each table and a few pages of each cache, which may fill most of the device."""
-    layouts, lengths = dict(case.layouts), {table: _TABLE_ROWS for _, table in facts["lookups"]}
-    for slots, cache in facts["slots"]:
+    layouts, lengths = dict(case.layouts), {table: _TABLE_ROWS for _, table in facts.lookups}
+    for slots, cache in facts.slots:
         lengths[cache] = math.ceil(2 * math.prod(layouts[slots].shape) / layouts[cache].shape[1]) + 1
     for name, most in lengths.items():
         length, *rest = layouts[name].shape
@@ -79,17 +83,17 @@ def _shrunk(case: Case, facts: Mapping[str, Any]) -> Case:
     return dataclasses.replace(case, layouts=layouts)
 
 
-def _choose_indices(facts: Mapping[str, Any], args: Args) -> None:
+def _choose_indices(facts: GeneratedFacts, args: Args) -> None:
     layouts: dict[str, Layout] = args["layouts"]
     for name, layout in layouts.items():
         if not layout.dtype.is_floating_point:
             args[name].random_(
                 *((0, 2) if layout.dtype == torch.bool else (-100, 100)), generator=args["rng"]
             )
-    for index, _ in facts["lookups"]:
-        rows = min(layouts[table].shape[0] for each, table in facts["lookups"] if each == index)
+    for index, _ in facts.lookups:
+        rows = min(layouts[table].shape[0] for each, table in facts.lookups if each == index)
         args[index].random_(rows, generator=args["rng"])
-    for index, cache in facts["slots"]:
+    for index, cache in facts.slots:
         slots = args[index].as_strided(layouts[index].shape, layouts[index].strides())
         rows = math.prod(layouts[cache].shape[:2])
         chosen = torch.randperm(max(rows, slots.numel()), generator=args["rng"])[: slots.numel()]
@@ -99,14 +103,8 @@ def _choose_indices(facts: Mapping[str, Any], args: Args) -> None:
 
 def _error(tolerance: float, layouts: Args, got: Results, want: Results) -> float:
     def share(a: Tensor, b: Tensor) -> float:
-        if a.dtype != b.dtype:
-            return math.inf
-        if b.dtype == torch.int8:
-            steps = (a.float() - b.float()).abs()
-            return max(steps.max().item() / INT8_STEPS, steps.mean().item() / _MEAN_INT8_STEPS)
-        if not b.is_floating_point():
-            return 0 if a.equal(b) else math.inf
         agreed = ~b.isfinite() & ((a == b) | (a.isnan() & b.isnan()))  # such as the root of a negative input
-        return relative_error(a.masked_fill(agreed, 0), b.masked_fill(agreed, 0)) / tolerance
+        a, b = a.masked_fill(agreed, 0), b.masked_fill(agreed, 0)
+        return tolerances.share_of(tolerance, a, b, tolerances.MEAN_INT8_STEPS)
 
     return max(share(a, b) for a, b in zip(got, want, strict=True) if a is not None and b is not None)

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ascend_compile import tolerances
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import difference
 from ascend_compile.graph_capture.observer import CaptureObserver, ObservedOp, storage_id, tensors_in
-from ascend_compile.ops.base import TOLERANCES, relative_error
 from ascend_compile.ops.effects import CallArgs, CallKwargs
 
 
@@ -125,10 +125,10 @@ def _has_nan(tensor: Tensor) -> bool:
 
 def _close(a: Tensor, b: Tensor) -> bool:
     a, b = a.cpu(), b.cpu()
-    if a.dtype not in TOLERANCES:
+    if not (tolerance := tolerances.of_a_kernel([a.dtype])):
         return bool(((a == b) | ((a != a) & (b != b))).all())
     differ = (a != b) & ~(a.isnan() & b.isnan())
-    return not differ.any() or relative_error(a[differ], b[differ], b[b.isfinite()]) <= TOLERANCES[a.dtype]
+    return not differ.any() or tolerances.relative_error(a[differ], b[differ], b[b.isfinite()]) <= tolerance
 
 
 def _first_difference(captured: Sequence[ObservedOp], now: Sequence[ObservedOp]) -> str:

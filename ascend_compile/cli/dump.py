@@ -1,8 +1,9 @@
 """Compile a model from its config alone, and write what happened to it: a page, a report and each stage."""
 
 import argparse
-import os
+import dataclasses
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from ascend_compile.cli import counting
@@ -10,8 +11,12 @@ from ascend_compile.cli.remote import Remote, add_model_argument
 from ascend_compile.cli.step_tables import print_steps
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError
-from ascend_compile.platform.commands.engine import NEEDS_TEXT
+from ascend_compile.platform import selection
+from ascend_compile.platform.commands.engine import NoDecodeStep
+from ascend_compile.platform.commands.flags import refuse_broken_folder
+from ascend_compile.platform.commands.weightless.question import Question
 from ascend_compile.report import Report
+from ascend_compile.standin.environment import Python, has_vllm_ascend, stand_in, usual_chip
 from ascend_compile.timing.chips import CHIPS, CURVES
 from ascend_compile.viewer.folder import Folder
 from ascend_compile.viewer.summary import Miss, misses
@@ -32,23 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import pygraphviz  # noqa: F401  (the page needs it, so fail before the slow part)
 
-    folder = Folder(args.out.expanduser().absolute())
-    chip, choice = (
-        args.target or counting.stand_in_chip(),
-        os.environ.get("ASCEND_COMPILE", "").strip().lower(),
-    )
-    if not (counting.has_stand_in_npu() and chip in CHIPS) or choice == "host":
-        _compile_only(args, folder.path)
-    elif choice == "off":
-        _count_stock(args, chip, folder)
+    folder, choice = Folder(args.out.expanduser().absolute()), selection.choice()
+    refuse_broken_folder(args.model)
+    is_on_the_host = choice == "host" or (choice == "auto" and find_spec("vllm") and not has_vllm_ascend())
+    if is_on_the_host and not args.target:
+        _compile_only(Python.ours(), args, None, folder.path)
     else:
-        try:
-            _start_both(args, chip, folder.path)
-        except InputError as error:
-            if not str(error).endswith(NEEDS_TEXT):
-                raise
-            print("This model has no decode step, so the dump has no count of stock's.", file=sys.stderr)
-            _compile_only(args, folder.path)
+        question = Question(args.target or usual_chip(), [_REQUESTS], counting.CONTEXT)
+        if choice == "off" and question.chip not in CHIPS:
+            raise InputError(f"a dump of stock needs a chip that the stand-in plays: {' or '.join(CHIPS)}")
+        with stand_in(question.chip) as python:
+            (_count_stock if choice == "off" else _dump_ours)(python, args, question, folder)
     if args.json:
         print((folder.path / "report.json").read_text(), end="")
     else:
@@ -57,41 +56,42 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _compile_only(args: argparse.Namespace, folder: Path) -> None:
+def _compile_only(python: Python, args: argparse.Namespace, preview: str | None, folder: Path) -> None:
     with progress("Building the model from its config"):
         remote = Remote(
-            "weightless.dump:DryRun",
-            args.model,
-            args.engine_flags,
-            args.target,
-            folder,
-            counting.on_the_null_npu(),
+            "weightless.dump:DryRun", args.model, args.engine_flags, preview, folder, python=python
         )
     with remote, progress("Tracing and compiling"):
         remote.call("compile")
 
 
-def _start_both(args: argparse.Namespace, chip: str, folder: Path) -> None:
+def _dump_ours(python: Python, args: argparse.Namespace, question: Question, folder: Folder) -> None:
     """Only a real capture shows what is inside attention and the experts, and what stock launches."""
-    question = {"chip": chip, "requests": [_REQUESTS], "context": counting.CONTEXT, "dump_dir": folder}
-    with (
-        progress("Starting vllm-ascend on the null NPU, alone and with us"),
-        counting.count(args.model, args.engine_flags, **question) as counted,
-    ):
-        counted.ours.call("write_dump", counted.steps)
+    python = python.with_env({"ASCEND_COMPILE": "auto"})
+    if question.chip not in CHIPS:
+        _compile_only(python, args, question.chip, folder.path)
+        return
+    question = dataclasses.replace(question, dump_dir=folder.path)
+    try:
+        with (
+            progress("Starting vllm-ascend on the null NPU, alone and with us"),
+            counting.count(python, args.model, args.engine_flags, question) as counted,
+        ):
+            counted.ours.call("write_dump", counted.steps)
+    except NoDecodeStep:
+        print("This model has no decode step, so the dump has no count of stock's.", file=sys.stderr)
+        _compile_only(python, args, None, folder.path)
 
 
-def _count_stock(args: argparse.Namespace, chip: str, folder: Folder) -> None:
-    question = {"chip": chip, "requests": [_REQUESTS], "context": counting.CONTEXT}
+def _count_stock(python: Python, args: argparse.Namespace, question: Question, folder: Folder) -> None:
     with (
         progress("Starting vllm-ascend alone on the null NPU"),
-        counting.counted_engine(args.model, args.engine_flags, question, "off") as engine,
+        counting.counted_engine(python, args.model, args.engine_flags, question, "off") as engine,
     ):
-        steps, length = engine.call("steps"), engine.call("describe")["tokens_per_request"]
+        steps, length = engine.call("steps"), engine.call("describe").tokens_per_request
     folder.clear()
-    Report.of_stock(args.model, f"Ascend {chip}", {(n * length, n): step for n, step in steps.items()}).write(
-        folder.path
-    )
+    by_batch = {(n * length, n): step for n, step in steps.items()}
+    Report.of_stock(args.model, f"Ascend {question.chip}", by_batch).write(folder.path)
 
 
 def _print(report: Report) -> None:

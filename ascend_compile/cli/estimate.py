@@ -2,22 +2,40 @@
 
 import argparse
 import dataclasses
-import importlib.metadata
 import json
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from ascend_compile.cli import counting
 from ascend_compile.cli.remote import add_model_argument
 from ascend_compile.cli.step_tables import print_kinds, print_steps
 from ascend_compile.cli.terminal import progress
-from ascend_compile.files import InputError
+from ascend_compile.files import as_type, read_versioned
+from ascend_compile.platform.commands.flags import refuse_broken_folder
+from ascend_compile.platform.commands.weightless.question import Deployment, Question
+from ascend_compile.standin.environment import stand_in
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import StepComparison
 
 FORMAT = 1
 _MOST_REQUESTS, _LONGEST_CONTEXT, _MOST_BATCHES = 4096, 1 << 24, 16
 _MEMORY_GIB = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate(Deployment):
+    """What `estimate --json` prints, and `bench --estimate` reads."""
+
+    model: str
+    flags: list[str]
+    chip: str
+    context: int
+    assumed_kernels: list[str]
+    batches: list[StepComparison]
+
+    @classmethod
+    def read(cls, path: Path) -> "Estimate":
+        return as_type(cls, read_versioned(path, "result of `estimate`", FORMAT), str(path))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,64 +59,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not counting.has_stand_in_npu():
-        raise InputError(
-            "estimate counts what vllm-ascend launches on the null NPU, and this environment has none. "
-            f"In a checkout of ascend-compile, this sets one up and runs: {counting.on_the_null_npu()}"
-        )
-    question = {"requests": args.batches, "context": args.context, "runs_all_layers": args.all_layers}
+    import rich  # noqa: F401  (the tables need it, so fail before the slow part)
+
+    refuse_broken_folder(args.model)
+    question = Question(args.target, args.batches, args.context, args.all_layers)
     with (
+        stand_in(args.target) as python,
         progress("Counting the launches of vllm-ascend alone, and ours"),
-        counting.count(args.model, args.engine_flags, chip=args.target, **question) as counted,
+        counting.count(python, args.model, args.engine_flags, question) as counted,
     ):
-        assumed = counted.ours.call("assumed_kernels")
-    result = {
-        "format": FORMAT,
-        "model": args.model,
-        "flags": args.engine_flags,
-        "chip": args.target,
-        "context": args.context,
-        "versions": {name: importlib.metadata.version(name) for name in ("ascend-compile", "vllm-ascend")},
-        **counted.facts,
-        "assumed_kernels": assumed,
-        "batches": [dataclasses.asdict(step) for step in counted.steps],
-    }
+        result = Estimate(
+            **vars(counted.facts),
+            model=args.model,
+            flags=args.engine_flags,
+            chip=args.target,
+            context=args.context,
+            assumed_kernels=counted.ours.call("assumed_kernels"),
+            batches=counted.steps,
+        )
     if args.json:
-        print(json.dumps(result, indent=1))
+        print(json.dumps({"format": FORMAT, **dataclasses.asdict(result)}, indent=1))
     else:
-        _print(result, counted.steps, args.batches)
+        _print(result, args.batches)
     return 0
 
 
-def _print(result: dict[str, Any], steps: Sequence[StepComparison], asked: Sequence[int]) -> None:
-    ranks = f"each of {result['ranks']} NPUs" if result["ranks"] > 1 else "one NPU"
+def _print(result: Estimate, asked: Sequence[int]) -> None:
+    ranks = f"each of {result.ranks} NPUs" if result.ranks > 1 else "one NPU"
     print(
-        f"{result['model']} on {ranks} ({result['chip']}), at -O{result['level']} with "
-        f"{result['cudagraph_mode']} and {result['context']:,} tokens of context.\n"
-        f"Stock is vllm-ascend {result['versions']['vllm-ascend']} alone. "
+        f"{result.model} on {ranks} ({result.chip}), at -O{result.level} with "
+        f"{result.cudagraph_mode} and {result.context:,} tokens of context.\n"
+        f"Stock is vllm-ascend {result.versions['vllm-ascend']} alone. "
         "Launches are counted on the null NPU. Times are estimates: nothing was measured.\n"
     )
-    print_steps(steps)
-    shown = min(steps, key=lambda step: abs(step.requests - 8))
+    print_steps(result.batches)
+    shown = min(result.batches, key=lambda step: abs(step.requests - 8))
     print(f"\nWhere the estimated time goes, at a batch of {shown.requests}:\n")
     print_kinds(shown)
-    print("", *_notes(result, steps, asked), sep="\n")
+    print("", *_notes(result, asked), sep="\n")
 
 
-def _notes(result: dict[str, Any], steps: Sequence[StepComparison], asked: Sequence[int]) -> list[str]:
-    notes = [f"{each['name']}={each['requested']}: {each['reason']}." for each in result["ignored"]]
-    if result["layers_run"] < result["layers"]:
-        notes.append(f"{result['layers_run']} of the {result['layers']} layers ran, with one of each kind.")
-    if max(asked) > steps[-1].requests:
-        notes.append(f"No batch is larger than {steps[-1].requests}, which is --max-num-seqs.")
-    if result["tokens_per_request"] > 1:
-        notes.append(
-            f"A step includes the drafter, and checks {result['tokens_per_request']} tokens a request."
-        )
-    if result["weights_gib"] > _MEMORY_GIB:
-        notes.append(f"A rank's weights take {result['weights_gib']} GiB, more than an NPU's {_MEMORY_GIB}.")
+def _notes(result: Estimate, asked: Sequence[int]) -> list[str]:
+    notes = [f"{each.name}={each.requested}: {each.reason}." for each in result.ignored]
+    if result.layers_run < result.layers:
+        notes.append(f"{result.layers_run} of the {result.layers} layers ran, with one of each kind.")
+    if max(asked) > (most := result.batches[-1].requests):
+        notes.append(f"No batch is larger than {most}, which is --max-num-seqs.")
+    if result.tokens_per_request > 1:
+        notes.append(f"A step includes the drafter, and checks {result.tokens_per_request} tokens a request.")
+    if result.weights_gib > _MEMORY_GIB:
+        notes.append(f"A rank's weights take {result.weights_gib} GiB, more than an NPU's {_MEMORY_GIB}.")
     notes.append("Ours assumes that every kernel passes the start-up self-check on your NPU.")
-    if assumed := result["assumed_kernels"]:
+    if assumed := result.assumed_kernels:
         notes.append(
             f"{len(assumed)} of them, such as {assumed[0]}, are generated or have never run on an NPU."
         )

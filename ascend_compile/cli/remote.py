@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.files import InputError
+from ascend_compile.standin.environment import Python
 
 _SECONDS_TO_EXIT = 20
 
@@ -40,14 +41,13 @@ _SAFE_PATH = "import sys; sys.path[:] = filter(None, sys.path)"
 class Remote:
     """Builds one object in a new process, and calls its methods there."""
 
-    def __init__(
-        self, factory: str, *args: Any, env: dict[str, str] | None = None, waits: bool = True
-    ) -> None:
+    def __init__(self, factory: str, *args: Any, python: Python | None = None, waits: bool = True) -> None:
         """`factory` names a class in `ascend_compile.platform.commands`, as `module:Class`.
 
         Unless this `waits` for the object, the first call does, so that several can be built at once.
         """
-        if not importlib.util.find_spec("vllm"):
+        python = python or Python.ours()
+        if python.executable == sys.executable and not importlib.util.find_spec("vllm"):
             raise ModuleNotFoundError(name="vllm")
         handle, self._log = tempfile.mkstemp(prefix="ascend_compile_", suffix=".log")
         self._keeps_log = False
@@ -55,11 +55,11 @@ class Remote:
         with theirs, open(handle, "wb") as log:  # noqa: PTH123  (a descriptor)
             self._process = subprocess.Popen(
                 [
-                    sys.executable,
+                    python.executable,
                     "-c",
                     f"{_SAFE_PATH}; from {__name__} import serve; serve({theirs.fileno()})",
                 ],
-                env={**os.environ, **(env or {})},
+                env=python.env,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -97,7 +97,7 @@ class Remote:
         except (EOFError, ConnectionError):
             outcome, result = "failed", [f"its process ended with status {self._process.wait()}"]
         if outcome == "refused":
-            raise InputError(result[0])
+            raise result[0]
         if outcome == "failed":
             self._keeps_log = True
             raise EngineError(f"the engine failed: {result[0]}\nIts log is {self._log}")
@@ -146,7 +146,7 @@ def answer_calls(pipe: Connection) -> Any:
             reply = "done", result if kept else None
             kept = kept or [result]
         except InputError as error:
-            reply = "refused", (str(error), traceback.format_exc())
+            reply = "refused", (error, traceback.format_exc())
         except BaseException as error:
             traceback.print_exc()
             reply = (

@@ -2,6 +2,8 @@
 
 import torch
 
+from ascend_compile.options import OptionError, Options, SelfCheck
+
 COMPUTES_NOTHING = "this device accepts launches but computes nothing, as the null NPU does"
 
 
@@ -10,3 +12,8 @@ def computes(device: torch.device) -> bool:
     values = torch.arange(1.0, 17.0)
     on_device = values.to(device)
     return torch.equal(on_device.add_(on_device).cpu(), torch.arange(2.0, 33.0, 2.0))
+
+
+def require_checked_results(options: Options, device: torch.device) -> None:
+    if options.self_check is SelfCheck.TRUST and computes(device):
+        raise OptionError("self_check=trust is for the null NPU only, and this device computes results")

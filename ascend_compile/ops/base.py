@@ -11,17 +11,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ascend_compile import tolerances
+
 T = TypeVar("T")
 Args = dict[str, Any]
 Results = Sequence[Tensor | None]
 
-# Two correct implementations round at different steps, so these allow a few units in the last place.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
-INT8_STEPS = 2
 _LOUDNESS = 4
 _QUIET = ("bias", "zero")
 """Large values in these arguments would cancel, and leave only rounding to compare."""
-_ELEMENTS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -46,32 +44,11 @@ class Layout:
         return self.stride or torch.empty(self.shape, device="meta").stride()
 
 
-def relative_error(got: Tensor, want: Tensor, typical: Tensor | None = None) -> float:
-    """The largest difference, relative to the element or, near zero, to a typical element."""
-    if want.numel() == 0:
-        return 0.0
-    if want.numel() > _ELEMENTS_AT_ONCE and typical is None:  # in fp32, a whole prefill would take gigabytes
-        parts = zip(*(x.flatten().split(_ELEMENTS_AT_ONCE) for x in (got, want)), strict=True)
-        return max(relative_error(*pair) for pair in parts)
-    got, want = got.cpu().float(), want.cpu().float()
-    typical = want if typical is None else typical.float()
-    scale = want.abs() + typical.square().mean().sqrt() + torch.finfo(torch.float32).tiny
-    return ((got - want).abs() / scale).nan_to_num(math.inf, math.inf).max().item()
-
-
 def default_error(args: Args, got: Results, want: Results) -> float:
     """The worst result's error as a share of its tolerance, so that up to 1 passes."""
-    dtypes = {value.dtype for value in args.values() if isinstance(value, Tensor | Layout)}
-    tolerance = max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
-
-    def share(a: Tensor, b: Tensor) -> float:
-        if a.dtype != b.dtype:
-            return math.inf
-        if b.dtype == torch.int8:
-            return (a.cpu().short() - b.cpu().short()).abs().max().item() / INT8_STEPS
-        return relative_error(a, b) / tolerance
-
-    return max(share(a, b) for a, b in zip(got, want, strict=True) if a is not None and b is not None)
+    dtypes = (value.dtype for value in args.values() if isinstance(value, Tensor | Layout))
+    tolerance, pairs = tolerances.of_a_kernel(dtypes), zip(got, want, strict=True)
+    return max(tolerances.share_of(tolerance, a, b) for a, b in pairs if a is not None and b is not None)
 
 
 class Op:

@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ascend_compile import tolerances
 from ascend_compile.ops.activations import gate_and_up
-from ascend_compile.ops.base import Args, Layout, Results, default_error, op, relative_error
+from ascend_compile.ops.base import Args, Layout, Results, default_error, op
 from ascend_compile.ops.norms import EPS, ROWS, WEIGHT, normalise
 
 MX_BLOCK = 32
-_FP8_MAX, _FP8_TOLERANCE, _EXPONENT_BIAS = 448.0, 0.15, 127
+_FP8_MAX, _EXPONENT_BIAS = 448.0, 127
 _STATIC = {"scheme": "static", "scale": WEIGHT, "reciprocal": WEIGHT, "zero": WEIGHT}
 _SCHEMES: list[Args] = [_STATIC, {"scheme": "dynamic"}, {"scheme": "mx"}]
 _SMOOTHED = {"scheme": "smoothed", "reciprocal": WEIGHT}
@@ -49,7 +50,7 @@ def _error(args: Args, got: Results, want: Results) -> float:
     # A block's exponent may differ by one where its largest value rounds across a power of two.
     values = [_mx_values(*results[:2]) for results in (got, want)]  # type: ignore[arg-type]
     rest = default_error(args, got[2:], want[2:]) if args.get("residual") is not None else 0.0
-    return max(relative_error(*values) / _FP8_TOLERANCE, rest)
+    return max(tolerances.relative_error(*values) / tolerances.FP8, rest)
 
 
 def _quantise_mx(x: Tensor, scale_alg: int) -> Results:

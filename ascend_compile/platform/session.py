@@ -23,6 +23,7 @@ from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.cache import Cache
+from ascend_compile.devices.arithmetic import require_checked_results
 from ascend_compile.devices.base import Device
 from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
@@ -110,6 +111,7 @@ class Session:
         request = user_settings(vllm_config)
         _fall_back_from_unwritable_cache(vllm_config)
         self.options = dataclasses.replace(request.options, dump_dir=_dump_dir(vllm_config))
+        require_checked_results(self.options, integration.device.torch_device)
         self.rules = choose_rules(request)
         self.report = Report(integration.device.name, vllm_config.model_config.model)
         self.dump = Dump(self.options.dump_dir, self.report) if self.options.dump_dir else None

@@ -1,5 +1,12 @@
 """A stand-in for an Ascend device, below CANN's C interface, Triton's launcher and `fla_npu`.
 
-As the null NPU it logs each launch. As the simulated NPU it also computes each launch on the CPU. Streams,
-events, graphs and the clock are the same in both. A process has one device, so these modules hold its state.
+As the null NPU it logs each launch. As the simulated NPU it also computes each launch on the CPU. Only a
+command's child process loads it, and a process has one device, so these modules hold that device's state.
+
+`environment.stand_in` is the entry point. When `estimate` runs at a desk:
+
+1. `desk` installs vllm-ascend in the user's cache, unless this Python has it.
+2. `build` makes libraries with CANN's names, and the child finds them first.
+3. `site/` has the child call `install`, which connects those libraries to `cann/` and adds `packages/`.
+4. torch_npu calls `aclnnRmsNorm`. `cann/launch` logs it, and runs its reference in `kernels/`.
 """

@@ -1,24 +1,29 @@
 """Builds stand-ins for the CANN libraries that the installed wheels link to or open.
 
-    python build.py FOLDER
-
-The names come from the wheels' own ELF tables and strings, and the behaviour from device/.
+The names come from the wheels' own ELF tables and strings, and the behaviour from `cann/`.
 """
 
-import importlib.util
+import hashlib
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
-DEVICE = Path(__file__).parent / "device" / "library.c"
+from ascend_compile.files import InputError
+
+WHEELS = {"torch_npu": "**/*.so", "vllm_ascend": "*.so"}
+"""The packages that call CANN, and the files that do."""
+DEVICE = Path(__file__).parent / "cann" / "library.c"
 LINKED = re.compile(
     r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)"
 )
 LOOKED_UP = re.compile(rb"(?<!\w)(?:acl(?:nn|rt|mdl|op|Create|Destroy|Get|Set|sys)|Hccl)\w+(?=\0)")
 OPENED = {"libascendsk.so", "libopapi.so", "libnnopbase.so"}
 # Only these may report success with no handler: questions, settings, releases and logs. Any other call fails
-# by name unless device/ handles it, so that a call which is new to us cannot skip its work in silence.
+# by name unless cann/ handles it, so that a call which is new to us cannot skip its work in silence.
 NO_WORK = re.compile(
     r"(?!aclnn).*(Get|Peek|CanAccess|Set|Unset|[Uu]seStreamRes|Destroy|Free|Release|Close|UnLoad"
     r"|Finalize|Reset(Device|Stream)|Unregister|Dump|Debug|AppLog|CreateContext|EnablePeerAccess"
@@ -50,14 +55,38 @@ int null_npu_atb_operation(const char *, void *, void **);
 """
 
 
+def require_tools() -> None:
+    if sys.platform != "linux":
+        raise InputError("the stand-in NPU runs on Linux only, as torch_npu does")
+    if missing := [tool for tool in ("cc", "nm", "readelf") if not shutil.which(tool)]:
+        raise InputError(f"the stand-in NPU needs {' and '.join(missing)}: install gcc and binutils")
+
+
+def libraries(packages: Mapping[str, Path], parent: Path) -> Path:
+    """The folder of libraries for these wheels, which is built at first use."""
+    objects = sorted(path for name, pattern in WHEELS.items() for path in packages[name].glob(pattern))
+    handled = {name for path in DEVICE.parent.glob("*.py") for name in HANDLED.findall(path.read_text())}
+    inputs = [(path, path.stat().st_size, path.stat().st_mtime) for path in objects], sorted(handled)
+    sources = repr(inputs).encode() + DEVICE.read_bytes() + Path(__file__).read_bytes()
+    folder = parent / f"cann-{hashlib.sha256(sources).hexdigest()[:12]}"
+    if not folder.exists():
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=parent) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            _compile(draft, missing_symbols(objects, handled), missing_libraries(objects, packages["torch"]))
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.exists():  # or else another command has just built the same
+                    raise
+    return folder
+
+
 def run(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def shared_objects(package: str, pattern: str) -> list[Path]:
-    spec = importlib.util.find_spec(package)
-    assert spec and spec.origin, f"{package} is not installed"
-    return list(Path(spec.origin).parent.glob(pattern))
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(f"cannot build the stand-in NPU: {command[0]} failed: {done.stderr[-400:].strip()}")
+    return done.stdout
 
 
 def definition(name: str) -> str:
@@ -76,47 +105,37 @@ def definition(name: str) -> str:
     return f"long {name}(void) {{ return 0; }}"
 
 
-def missing_symbols(objects: list[Path]) -> set[str]:
+def missing_symbols(objects: list[Path], handled: set[str]) -> set[str]:
     undefined: set[str] = set()
     defined: set[str] = set()
-    symbols: set[str] = set()
+    symbols = set(handled)
     for path in objects:
         symbols |= {name.decode() for name in LOOKED_UP.findall(path.read_bytes())}
         for line in run("nm", "-D", path).splitlines():
             kind, name = line.split()[-2:]
             (undefined if kind in "Uwv" else defined).add(name)
     symbols |= {name for name in undefined - defined if "@" not in name and LINKED.match(name)}
-    symbols |= {name for path in DEVICE.parent.glob("*.py") for name in HANDLED.findall(path.read_text())}
     kernels = {name.removesuffix("GetWorkspaceSize") for name in symbols if name.startswith("aclnn")}
     symbols |= kernels | {kernel + "GetWorkspaceSize" for kernel in kernels}
     return symbols - set(re.findall(r"^\w[^(\n]*\b((?:acl|Hccl)\w+)\(", DEVICE.read_text(), re.MULTILINE))
 
 
-def missing_libraries(objects: list[Path]) -> set[str]:
-    needed = {
-        name for path in objects for name in re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", path))
-    }
-    present = {path.name for path in objects + shared_objects("torch", "lib/*.so")}
-    return (
-        (needed | OPENED) - present - set(re.findall(r"^\t(\S+)", run("/sbin/ldconfig", "-p"), re.MULTILINE))
-    )
+def missing_libraries(objects: list[Path], torch: Path) -> set[str]:
+    """CANN's names have no version, unlike the system's. Any that the loader could find is covered too."""
+    tables = "".join(run("readelf", "-d", path) for path in objects)
+    needed = set(re.findall(r"NEEDED.*\[(.*\.so)\]", tables))
+    real = set(re.findall(r"^\t(\S+) .*=> .*[Aa]scend", run("/sbin/ldconfig", "-p"), re.MULTILINE))
+    return (needed | OPENED | real) - {path.name for path in (*objects, *torch.glob("lib/*.so"))}
 
 
-def main(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    objects = shared_objects("torch_npu", "**/*.so") + shared_objects("vllm_ascend", "*.so")
+def _compile(folder: Path, symbols: set[str], names: set[str]) -> None:
     generated = folder / "generated.c"
-    symbols = missing_symbols(objects)
     forwarded = {name for name in symbols - HANDLES if name.startswith(("acl", "Hccl", "rt"))}
     (folder / "forwarded.h").write_text(
         "".join(f"FORWARD({name}, {int(not NO_WORK.match(name))})\n" for name in sorted(forwarded))
     )
     generated.write_text("\n".join([PRELUDE, *map(definition, sorted(symbols - forwarded)), ""]))
     run("cc", "-shared", "-fPIC", f"-I{folder}", "-o", folder / "libnull_npu.so", generated, DEVICE)
-    for library in missing_libraries(objects):
+    for library in sorted(names):
         linking = f"-Wl,-soname,{library},--no-as-needed,-rpath,$ORIGIN"
         run("cc", "-shared", "-o", folder / library, linking, f"-L{folder}", "-lnull_npu")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

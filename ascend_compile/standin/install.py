@@ -22,10 +22,10 @@ def install() -> None:
     abi.connect(launch.receive)
     triton_ascend.install()
     fla_npu.install()
-    if settings.chip() == "A3":
+    if (chip := settings.chip()) in ("A2", "A3"):
         # vllm-ascend's builds for the A2 and the A3 differ in their compiled kernels, and in this one word.
         sys.modules["vllm_ascend._build_info"] = build = ModuleType("vllm_ascend._build_info")
-        vars(build)["__device_type__"] = "A3"
+        vars(build)["__device_type__"] = chip
     add_package("acl")
     add_package("acl.rt", PartialPackage).memcpy = _memcpy
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ascend_compile.standin.cann.descriptors import Descriptor, descriptors_in
-from ascend_compile.standin.cann.kernel import Kernel
+from ascend_compile.standin.cann.kernel import AclnnKernel
 
 Fill = Callable[[], Any]
 # The leading arguments of these Triton kernels get these values. Every step then samples token 0.
@@ -21,7 +21,7 @@ _TRITON = {
 _INDICES_AND_COUNTS = ("aclnnGather", "aclnnArgMax", "aclnnReduceSum", "aclnnMinimum")
 
 
-def for_kernel(name: str, kernel: Kernel, args: Sequence[Any]) -> Fill | None:
+def for_kernel(name: str, kernel: AclnnKernel, args: Sequence[Any]) -> Fill | None:
     tensors = [tensor for value in args for tensor in descriptors_in(value)]
     if name in _INDICES_AND_COUNTS and tensors[-1].dtype == torch.int64:
         return functools.partial(_fill, tensors[-1:], [0])

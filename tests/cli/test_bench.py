@@ -6,9 +6,9 @@ import pytest
 import transformers
 
 from ascend_compile.cli.bench.result import chart, print_result
-from ascend_compile.cli.logits import typical_error
 from ascend_compile.cli.remote import Remote
 from ascend_compile.platform.commands import bench_worker
+from ascend_compile.tolerances import typical_error
 from tests.support.commands import ascend_compile
 from tests.support.engines import worker_of
 from tests.support.workloads import QWEN3_MOE, serve, slow

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from ascend_compile.cli.logits import largest_error
 from ascend_compile.cli.remote import Remote
 from ascend_compile.cli.verify.batches import Batcher
 from ascend_compile.cli.verify.command import _read_prompts
 from ascend_compile.cli.verify.comparison import LogitComparison
+from ascend_compile.tolerances import largest_error
 from tests.support.commands import ascend_compile, run
 from tests.support.workloads import slow
 from tools.forked import private_vllm_cache

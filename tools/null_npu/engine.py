@@ -6,8 +6,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+from ascend_compile.platform.commands import bench_worker
+from ascend_compile.platform.patching import applied
 from ascend_compile.standin import settings
 from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.log import LaunchLog
@@ -23,7 +24,7 @@ SERVER_FLAGS = [
     "--kv-cache-memory-bytes=64M",
     '--additional-config={"enable_cpu_binding": false}',
 ]
-NO_SELF_CHECK = "-cc.inductor_compile_config.ascend_compile.self_check=false"
+TRUSTING = "-cc.inductor_compile_config.ascend_compile.self_check=trust"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Run:
 
     @property
     def compile_seconds(self) -> float:
+        """Of the CPU, for Dynamo's pieces, timed in the same way for both compilers."""
         return float((self.folder / "compile_seconds").read_text())
 
     @property
@@ -62,16 +64,9 @@ def start(
     model: str | Path,
     config: Any = None,
     options: Any = None,
-    trusting: bool = False,
     **engine_args: Any,
 ) -> Any:
-    """`model` is a folder or a name in `models.py`, whose config `config` changes. `options` are ours.
-
-    With `trusting`, generated kernels are used unchecked. The null NPU computes nothing to check them by.
-    """
-    if trusting:
-        mock.patch("ascend_compile.backend.pipeline.Pipeline._refusal", return_value=None).start()
-        mock.patch("ascend_compile.checks.checker.Checker.check").start()
+    """`model` is a folder or a name in `models.py`, whose config `config` changes. `options` are ours."""
     os.environ |= {"NULL_NPU_LOG": str(folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ["VLLM_CACHE_ROOT"] = private_vllm_cache(folder / "cache")
     folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +76,7 @@ def start(
     compilation = dict(engine_args.pop("compilation_config", {}))
     if os.environ.get("ASCEND_COMPILE") != "off":
         # On the null NPU there is nothing for the self-check to compare.
-        ours = {"self_check": settings.computes(), "dump_dir": str(folder), **(options or {})}
+        ours = {"self_check": settings.computes() or "trust", "dump_dir": str(folder), **(options or {})}
         compilation["inductor_compile_config"] = {"ascend_compile": ours}
     additional = {"enable_cpu_binding": False, **engine_args.pop("additional_config", {})}
     defaults = {
@@ -103,34 +98,11 @@ def start(
     )
 
 
-def _time_the_compiler(seconds: list[float]) -> None:
-    """The same way for both compilers: their pass manager's set-up, and every call to compile a piece.
-
-    Ours also compiles segments at capture.
-    """
-    from vllm.compilation.backends import CompilerManager, VllmBackend
-
-    from ascend_compile.backend.compiler import Compiler
-
-    def timed(method: Any) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            began = time.process_time()
-            result = method(*args, **kwargs)
-            seconds.append(time.process_time() - began)
-            return result
-
-        return call
-
-    Compiler.compile_segment = timed(Compiler.compile_segment)  # type: ignore[method-assign]
-    CompilerManager.compile = timed(CompilerManager.compile)
-    VllmBackend.configure_post_pass = timed(VllmBackend.configure_post_pass)
-
-
 def _start_and_time(
     folder: Path, model: str | Path, traffic: bool, engine_args: dict[str, Any]
 ) -> Served | None:
-    seconds: list[float] = []
-    _time_the_compiler(seconds)
-    llm = start(folder, model, **engine_args)
-    (folder / "compile_seconds").write_text(str(sum(seconds)))
+    stopwatch = bench_worker.Stopwatch(clock=time.process_time)
+    with applied(bench_worker.TIMED_COMPILER, stopwatch):
+        llm = start(folder, model, **engine_args)
+    (folder / "compile_seconds").write_text(str(sum(stopwatch.laps)))
     return serve_traffic(llm, logprobs=False) if traffic else None

@@ -10,6 +10,8 @@ from pathlib import Path
 from tools.null_npu.engine import run_engine
 from tools.null_npu.models import MODELS
 
+_DYNAMO_ONLY = {"capture_fusion": False, "self_check": False}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(
@@ -34,8 +36,10 @@ def main() -> None:
                     Path(scratch, choice),
                     model,
                     {"ASCEND_COMPILE": choice},
-                    options={"dump_dir": None, "capture_fusion": not args.dynamo_only},  # a dump takes time
-                    trusting=not args.dynamo_only,
+                    options={
+                        "dump_dir": None,
+                        **(_DYNAMO_ONLY if args.dynamo_only else {}),
+                    },  # a dump is slow
                     config={"num_hidden_layers": args.layers},
                 )
                 for choice in ("off", "auto")

@@ -1,4 +1,4 @@
-"""Requests of unequal length that arrive, overlap and leave, so that several graphs of each kind replay."""
+"""Serves the overlapping requests of `doctor` and `bench`, in process or over HTTP, and keeps the answers."""
 
 import time
 from collections import Counter
@@ -7,17 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from ascend_compile.platform.commands import traffic
 from tools.served import Server
 
 _SECONDS_A_STEP = 0.2
 TOP = 5
 """How many tokens' logprobs each step reports."""
-# The step at which a request arrives, the length of its prompt, and that of its answer. Short prompts join
-# decodes in PIECEWISE graphs, and the long one crosses into a second KV block as it decodes.
-_SCHEDULE = (
-    (0, 3, 16), (2, 1, 6), (3, 2, 12), (4, 5, 9), (6, 123, 10), (7, 2, 5), (7, 19, 8), (8, 1, 14), (11, 4, 4),
-    (19, 7, 7),
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ def requests(vocabulary: int = 250) -> list[Request]:
             {"prompt_token_ids": [2 + (7 * i * i + 31 * n) % (vocabulary - 2) for i in range(size)]},
             length,
         )
-        for n, (step, size, length) in enumerate(_SCHEDULE)
+        for n, (step, size, length) in enumerate(traffic.SCHEDULE)
     ]
 
 
@@ -64,26 +59,23 @@ def serve_traffic(llm: Any, given: Sequence[Request] | None = None, logprobs: bo
     """The engine needs `disable_log_stats=False` and `cudagraph_metrics=True`."""
     from vllm import SamplingParams
 
-    engine, waiting = llm.llm_engine, list(enumerate(given or requests()))
+    engine, given = llm.llm_engine, given or requests()
+
+    def submit(n: int) -> str:
+        greedy = SamplingParams(
+            temperature=0, max_tokens=given[n].length, logprobs=TOP if logprobs else None,
+            ignore_eos=True, detokenize=False,
+        )  # fmt: skip
+        engine.add_request(str(n), dict(given[n].prompt), greedy, **given[n].how)
+        return str(n)
+
     served, record = Served([]), engine.logger_manager.record
     engine.logger_manager.record = _counting(record, served)
-    finished, step = dict[int, Answer](), 0
     try:
-        while waiting or engine.has_unfinished_requests():
-            while waiting and (waiting[0][1].step <= step or not engine.has_unfinished_requests()):
-                n, request = waiting.pop(0)
-                greedy = SamplingParams(
-                    temperature=0, max_tokens=request.length, logprobs=TOP if logprobs else None,
-                    ignore_eos=True, detokenize=False,
-                )  # fmt: skip
-                engine.add_request(str(n), dict(request.prompt), greedy, **request.how)
-            finished |= {
-                int(output.request_id): _answer(output) for output in engine.step() if output.finished
-            }
-            step += 1
+        outputs, _ = traffic.serve(engine, [request.step for request in given], submit)
     finally:
         engine.logger_manager.record = record
-    served.answers.extend(finished[n] for n in sorted(finished))
+    served.answers.extend(map(_answer, outputs))
     return served
 
 
@@ -105,7 +97,7 @@ def serve_traffic_over_http(
         ]
         return Answer(prompt, choice["token_ids"], values)
 
-    with ThreadPoolExecutor(len(_SCHEDULE)) as pool:
+    with ThreadPoolExecutor(len(traffic.SCHEDULE)) as pool:
         return list(pool.map(ask, given or requests()))
 
 

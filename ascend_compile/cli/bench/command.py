@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli.bench.result import FORMAT, Result, chart, print_result, read_estimates, read_result
-from ascend_compile.cli.counting import has_stand_in_npu
-from ascend_compile.cli.logits import LOGIT_TOLERANCES, typical_error
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError, write_atomically
+from ascend_compile.standin import environment
 from ascend_compile.timing.chips import CHIPS, chip_of
+from ascend_compile.tolerances import LOGITS, typical_error
 
 _BATCHES = 1, 8, 32
 _MOST_TURNS = 1000
@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
             flags = shlex.join([args.model, *args.engine_flags])
             print(
                 "To see the estimate beside these times, pass --estimate with the output of:\n"
-                f"tools/run npu ascend-compile estimate {flags} --context {_CONTEXT} --json"
+                f"ascend-compile estimate {flags} --context {_CONTEXT} --json"
             )
         print(f"\n{stem}.json\n{stem}.svg")
     return any(error is None or error > result["tolerance"] for error in result["errors"].values())
@@ -128,7 +128,10 @@ class _Race:
         # Untimed, so that no contender pays for the download, the host's kernels or a cold disk.
         with progress("Loading the model once"), self._start(_OURS["O0"], {}) as first:
             facts = first.call("describe")
-        self._computes, is_stand_in = not facts["is_null"], facts["device"] == "ascend" and has_stand_in_npu()
+        self._computes, is_stand_in = (
+            not facts["is_null"],
+            facts["device"] == "ascend" and environment.is_loaded(),
+        )
         baseline, theirs = _BASELINES[facts["device"]]
         chosen = {name: each for name, each in _OURS.items() if name in ("O0", *self._args.only)}
         chosen |= {baseline: theirs} if "baseline" in self._args.only else {}
@@ -159,7 +162,7 @@ class _Race:
             **{name: facts[name] for name in ("dtype", "is_null")},
             "is_simulated": is_stand_in and self._computes,
             "baseline": baseline,
-            "tolerance": LOGIT_TOLERANCES[facts["dtype"]],
+            "tolerance": LOGITS[facts["dtype"]],
             "errors": errors,
             "measures": self._measures,
             "estimates": self._estimates,
@@ -248,8 +251,9 @@ class _Race:
     def _start(self, contender: _Contender, env: dict[str, str]) -> Remote:
         how = contender.level, contender.config, contender.without, self._computes
         # A stand-in times no prefill, and the simulated NPU takes minutes to warm up for a long one.
-        flags = ["--max-num-batched-tokens=256"] * has_stand_in_npu() + self._args.engine_flags
-        return Remote("bench:BenchedEngine", self._args.model, flags, *how, env=env | contender.env)
+        flags = ["--max-num-batched-tokens=256"] * environment.is_loaded() + self._args.engine_flags
+        python = environment.Python.ours().with_env(env | contender.env)
+        return Remote("bench:BenchedEngine", self._args.model, flags, *how, python=python)
 
     def _note(self, measure: str, name: str, value: float | None) -> None:
         if value is not None:

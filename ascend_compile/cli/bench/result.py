@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
-from ascend_compile.cli import estimate
+from ascend_compile.cli.estimate import Estimate
 from ascend_compile.cli.step_tables import milliseconds
 from ascend_compile.cli.terminal import print_table
-from ascend_compile.files import InputError, as_type, read_versioned
-from ascend_compile.timing.step import StepComparison
+from ascend_compile.files import InputError, read_versioned
 
 FORMAT = 1
 Result = dict[str, Any]
@@ -53,17 +52,16 @@ def read_result(path: Path) -> Result:
 
 def read_estimates(path: Path, context: int) -> dict[str, dict[str, list[float]]]:
     """By measure and contender, the estimate and the ends of its range, in seconds."""
-    data = read_versioned(path, "result of `estimate`", estimate.FORMAT)
-    steps = as_type(list[StepComparison], data.get("batches"), f"{path}: batches")
-    if data.get("context") != context:
+    estimate = Estimate.read(path)
+    if estimate.context != context:
         raise InputError(f"{path} is for another context than bench times; estimate with --context {context}")
-    names = "vllm-ascend", f"O{as_type(int, data.get('level'), f'{path}: level')}"
+    names = "vllm-ascend", f"O{estimate.level}"
     return {
         f"decode_{step.requests}": {
             name: [us / 1e6 for us in (side.step_us, *side.range_us)]
             for name, side in zip(names, (step.baseline, step.ours), strict=True)
         }
-        for step in steps
+        for step in estimate.batches
     }
 
 

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli import sizes_flag
-from ascend_compile.cli.logits import LOGIT_TOLERANCES, Request, is_informative
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.cli.verify import reproducers
@@ -23,6 +22,7 @@ from ascend_compile.cli.verify.batches import STEPS, Batcher, with_padding
 from ascend_compile.cli.verify.comparison import Batch, Distance, LogitComparison, Prompt
 from ascend_compile.cli.verify.text import print_result
 from ascend_compile.files import InputError, write_atomically
+from ascend_compile.tolerances import LOGITS, Request, is_informative
 
 FORMAT = 1
 Fault = dict[str, Any]
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         Remote("verify:VerifiedEngine", args.model, args.engine_flags, True) as eager,
     ):
         facts = eager.call("describe")
-        tolerance = args.tolerance or LOGIT_TOLERANCES[facts["dtype"]]
+        tolerance = args.tolerance or LOGITS[facts["dtype"]]
         batcher = Batcher(eager.call("encode", [" ".join(_PROMPTS)])[0], *facts["limits"])
         given = [tuple(prompt) for prompt in eager.call("encode", texts)]
         stand_ins = _no_stand_ins if facts["dtype"] == "float32" else batcher.stand_ins
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         for comparison in comparisons:
             for batch in comparison.batches:
                 for each in batch, *comparison.stand_ins(batch):
-                    want[each] = eager.call("answers", each, STEPS)
+                    want[each] = eager.call("logits", each, STEPS)
     if not is_informative([request for requests in want.values() for request in requests]):
         raise InputError("at -O0 the logits are constant or not finite, so there is nothing to compare with")
     result: dict[str, Any] = {
@@ -267,7 +267,7 @@ class _Trial:
 
     def _logits(self, graphs: Sequence[Any] | None, batch: Batch) -> Any:
         self._switch("allow_graphs", graphs)
-        answers = self._engine.call("answers", batch, STEPS)
+        answers = self._engine.call("logits", batch, STEPS)
         if used := self._switch("take_used"):
             self._graphs_of[batch] = list(dict.fromkeys([*self._graphs_of.get(batch, ()), *used]))
         return answers

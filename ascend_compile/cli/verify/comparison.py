@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ascend_compile.cli.logits import Request, largest_error, steps_compared
+from ascend_compile.tolerances import Request, largest_error, steps_compared
 
 Prompt = tuple[int, ...]
 Batch = tuple[Prompt, ...]

@@ -27,6 +27,7 @@ from ascend_compile.frontends.capture.segment_job import SegmentJob, source_of
 from ascend_compile.frontends.capture.trust import treatment_on
 from ascend_compile.fx.nodes import is_model_code
 from ascend_compile.graph_capture.errors import first_line, is_plumbing
+from ascend_compile.options import SelfCheck
 from ascend_compile.report import Leftover, Remark
 
 logger = logging.getLogger(__name__)
@@ -238,7 +239,7 @@ class CaptureFuser:
     def _try(self, plans: _Plans, record: Record, forward: Forward) -> str | None:
         """Runs the plans once before they are captured, and under the self-check compares them."""
         self._prepare_weights(plans, record)
-        if not self._compiler.options.self_check:
+        if self._compiler.options.self_check is not SelfCheck.RUN:
             return self._run(forward, self._guided(plans, record))
         errors: dict[int, float] | None = None
         for seed in range(_BATCHES):

@@ -20,6 +20,7 @@ from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.program import Program
 from ascend_compile.cache import Cache
 from ascend_compile.checks.trial import DeviceFault
+from ascend_compile.devices.arithmetic import require_checked_results
 from ascend_compile.devices.base import Device
 from ascend_compile.files import user_cache_dir
 from ascend_compile.frontends.dynamo.admission import runs_in_inference_mode
@@ -29,7 +30,7 @@ from ascend_compile.frontends.dynamo.torchair import TorchairError, run_with_tor
 from ascend_compile.fx.nodes import placeholders, source_line
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import overlap
-from ascend_compile.options import OptionError, Options
+from ascend_compile.options import OptionError, Options, SelfCheck
 from ascend_compile.report import CapturedGraph, Remark, Report, Setting
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Backend:
         if settings.level:
             _specialise_float_settings(graph)
         where = _main_device(graph)
+        require_checked_results(settings, where)
         device = devices.for_tensors(where, catalogue().kernels)
         report, dump = Report(device.name if device else str(where)), None
         if folder := settings.dump_dir:
@@ -113,7 +115,7 @@ class _CompiledFunction:
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], device: Device) -> None:
         options, nodes = self._options, placeholders(graph.graph)
         self._pool = device.new_pool()
-        if options.self_check and self._pool.is_capturing():
+        if options.self_check is SelfCheck.RUN and self._pool.is_capturing():
             self._miss("compile", "its first call came inside a capture, where no self-check can run")
             return
         fakes = [node.meta.get("example_value", real) for node, real in zip(nodes, inputs, strict=True)]

@@ -7,7 +7,6 @@ from ascend_compile.devices.ascend.kernels import matmuls
 from ascend_compile.devices.ascend.limits import A2, A950, HALF, P310
 from ascend_compile.platform.config.effective import choose_rules
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.vllm_types import VllmConfig
 
 _NOT_IN_VLLM_ASCEND = ops.matmul_all_reduce, ops.all_gather_matmul
@@ -66,8 +65,6 @@ def built_for_chip() -> str:
 
 
 def _uses_mega_moe() -> bool:
-    if active_platform() != "ascend":  # a preview
-        return False
     from vllm_ascend import ascend_config
 
     is_supported = getattr(ascend_config, "is_mega_moe_supported", None)  # 0.23 has no MegaMoe

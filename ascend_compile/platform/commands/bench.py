@@ -11,7 +11,7 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.platform import compat, patching, selection
 from ascend_compile.platform.commands import bench_worker
 from ascend_compile.platform.commands.engine import OfflineEngine
-from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+from ascend_compile.platform.commands.flags import our_options, parse_engine_flags, trust_the_kernels
 from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
 from ascend_compile.timing.chips import CHIPS, chip_of
 from ascend_compile.timing.step import DecodeStep, estimate_step
@@ -47,7 +47,7 @@ class BenchedEngine(OfflineEngine):
         else:
             selection.require_our_platform()
             if not computes:
-                our_options(args)["self_check"] = False
+                trust_the_kernels(args)
         if without == "graphs":
             args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         elif without:
@@ -86,7 +86,7 @@ class BenchedEngine(OfflineEngine):
         for size in 1, 7, 31:
             repeats = math.ceil(_FEWEST_CHECKED / size)
             batches = [[self._prompt(3 + i % 5, rng) for i in range(size)] for _ in range(repeats)]
-            samples.append(self.logits(batches, 3))
+            samples.append([request for batch in batches for request in self.logits(batch, 3)])
         return samples
 
     def decode(self, batch: int, context: int, steps: int) -> float:
@@ -112,14 +112,6 @@ class BenchedEngine(OfflineEngine):
         prompt, start = self._prompt(tokens, self._random), time.perf_counter()
         self.complete([prompt], 1)
         return time.perf_counter() - start
-
-    def serve_overlapping_requests(self) -> None:
-        """Prompts join running decodes, as in a server. Steps of one kind alone would miss a crash there."""
-        for length in 3, 1, 5, 2:
-            self.submit([self._prompt(length, self._random)], 6)
-            self.engine.step()
-        while self.engine.has_unfinished_requests():
-            self.engine.step()
 
     def estimate(self, batch: int, context: int) -> DecodeStep:
         """A whole decode step's launches on a stand-in NPU, and their time by the model."""

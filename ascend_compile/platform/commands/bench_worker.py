@@ -23,16 +23,17 @@ class Stopwatch:
     """Collects the times of calls."""
 
     wait: Callable[[], None] = lambda: None
+    clock: Callable[[], float] = time.perf_counter
     laps: list[float] = field(default_factory=list)
 
 
 def timed(stopwatch: Stopwatch, original: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         stopwatch.wait()
-        start = time.perf_counter()
+        start = stopwatch.clock()
         result = original(*args, **kwargs)
         stopwatch.wait()
-        stopwatch.laps.append(time.perf_counter() - start)
+        stopwatch.laps.append(stopwatch.clock() - start)
         return result
 
     return call

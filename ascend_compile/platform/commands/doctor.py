@@ -1,9 +1,7 @@
 """Starts a model as a server would, and runs overlapping requests, for `ascend-compile doctor MODEL`."""
 
 import dataclasses
-import math
 import os
-import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +10,10 @@ from ascend_compile.ops import Layout
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+from ascend_compile.platform.commands.traffic import SCHEDULE
 from ascend_compile.platform.commands.verify import switch
 from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.selection import active_platform
-
-# The step at which a request arrives, the tokens of its prompt, and those of its answer. Prompts join
-# decodes, batches need padding, and the long request crosses into a second KV block of 128 tokens.
-_REQUESTS = ((0, 5, 14), (2, 1, 6), (3, 3, 9), (5, 124, 8), (6, 18, 5), (6, 2, 10), (9, 7, 4))
 
 
 class ExaminedModel:
@@ -32,7 +27,7 @@ class ExaminedModel:
     def start(self, device_computes: bool) -> dict[str, Any]:
         """Gives the model's description, and what the start found."""
         if active_platform() and not device_computes:
-            our_options(self._args)["self_check"] = False  # it would turn every kernel off
+            our_options(self._args)["self_check"] = False  # no kernel may then be shown as passed
         self._engine = engine = OfflineEngine(self._args)
         model, parallel = engine.config.model_config, engine.config.parallel_config
         return {
@@ -46,42 +41,16 @@ class ExaminedModel:
         }
 
     def serve(self, device_computes: bool) -> dict[str, Any]:
-        """Gives what ran, and raises if an answer is cut short or a logit is not finite."""
+        """Gives what ran."""
         engine = self._engine
         assert engine
-        model, tokens = engine.config.model_config, random.Random(0)
         engine.in_workers(_graphs_run)
-        waiting, wanted, answers, step = list(_REQUESTS), dict[str, int](), dict[str, Any](), 0
-        while waiting or engine.engine.has_unfinished_requests():
-            while waiting and waiting[0][0] <= step:
-                _, length, count = waiting.pop(0)
-                count = min(count, model.max_model_len // 2)
-                prompt = tokens.choices(
-                    range(model.get_vocab_size()), k=min(length, model.max_model_len - count)
-                )
-                (name,) = engine.submit([prompt], count, logprobs=0 if device_computes else None)
-                wanted[name] = count
-            if engine.engine.has_unfinished_requests():
-                answers |= {output.request_id: output.outputs[0] for output in engine.engine.step()}
-            step += 1
-        for name, count in wanted.items():
-            _require_whole(answers[name], count)
-        return {"requests": len(wanted), "steps": step, "graphs_run": engine.in_workers(_graphs_run)}
+        steps = engine.serve_overlapping_requests(logprobs=device_computes)
+        return {"requests": len(SCHEDULE), "steps": steps, "graphs_run": engine.in_workers(_graphs_run)}
 
     def close(self) -> None:
         if self._engine:
             self._engine.close()
-
-
-def _require_whole(answer: Any, count: int) -> None:
-    if len(answer.token_ids) != count:
-        raise RuntimeError(
-            f"a request got {len(answer.token_ids)} of {count} tokens ({answer.finish_reason})"
-        )
-    if not all(math.isfinite(token.logprob) for step in answer.logprobs or () for token in step.values()):
-        raise RuntimeError(
-            "a request got logits that are not finite; `ascend-compile verify` finds the cause"
-        )
 
 
 def _findings(worker: Worker) -> dict[str, Any]:

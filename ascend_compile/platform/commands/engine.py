@@ -1,16 +1,22 @@
-"""An engine in this process, which `verify` and `bench` drive one batch at a time."""
+"""An engine in this process, which every command that needs one drives step by step."""
 
+import math
 import os
 import random
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ascend_compile.platform.commands.flags import engine_config, refusals_of
+from ascend_compile.files import InputError
+from ascend_compile.platform.commands import traffic
+from ascend_compile.platform.commands.flags import engine_config
 from ascend_compile.platform.commands.vllm_types import EngineArgs
 
-NEEDS_TEXT = "this command needs a model that generates text"
 _WATCHED_TOKENS = 128
+
+
+class NoDecodeStep(InputError):
+    """The model embeds or scores text, and generates none."""
 
 
 class OfflineEngine:
@@ -23,9 +29,10 @@ class OfflineEngine:
 
         engine_args.logprobs_mode, engine_args.max_logprobs = "raw_logits", _WATCHED_TOKENS
         self.config = engine_config(engine_args)
-        with refusals_of(engine_args.model):
-            if self.config.model_config.runner_type != "generate":
-                raise ValueError(NEEDS_TEXT)
+        if self.config.model_config.runner_type != "generate":
+            raise NoDecodeStep(
+                f"cannot use {engine_args.model}: this command needs a model that generates text"
+            )
         self.adjust_config()
         start = time.perf_counter()
         self.engine = LLMEngine(self.config, self.executor_class(), log_stats=False)
@@ -57,19 +64,42 @@ class OfflineEngine:
             finished |= {output.request_id: output.outputs[0] for output in self.engine.step()}
         return [finished[name] for name in names]
 
-    def logits(
-        self, batches: Sequence[Sequence[Sequence[int]]], count: int
-    ) -> list[list[tuple[int, list[float]]]]:
-        """For each request and step: the token chosen, and the logits of a fixed sample of the vocabulary."""
+    def serve_overlapping_requests(self, logprobs: bool = False) -> int:
+        """Gives the count of steps, and raises if an answer is cut short or a logit is not finite."""
+        model, tokens = self.config.model_config, random.Random(0)
+        arrivals, lengths, counts = zip(*traffic.SCHEDULE, strict=True)
+        wanted = [min(count, model.max_model_len // 2) for count in counts]
+
+        def submit(i: int) -> str:
+            length = min(lengths[i], model.max_model_len - wanted[i])
+            prompt = tokens.choices(range(model.get_vocab_size()), k=length)
+            return self.submit([prompt], wanted[i], logprobs=0 if logprobs else None)[0]
+
+        outputs, steps = traffic.serve(self.engine, arrivals, submit)
+        for (answer,), count in zip((each.outputs for each in outputs), wanted, strict=True):
+            if (got := len(answer.token_ids)) != count:
+                raise RuntimeError(f"a request got {got} of {count} tokens ({answer.finish_reason})")
+            if not all(math.isfinite(x.logprob) for step in answer.logprobs or () for x in step.values()):
+                raise RuntimeError(
+                    "a request got logits that are not finite; `ascend-compile verify` finds the cause"
+                )
+        return steps
+
+    def logits(self, batch: Sequence[Sequence[int]], count: int) -> list[list[tuple[int, list[float]]]]:
+        """For each request and step: the token chosen, and the logits of a fixed sample and of that token.
+
+        The chosen token has the highest logit, or a NaN, so it speaks for the rest of the vocabulary.
+        """
         size = self.config.model_config.get_vocab_size()
         watched = random.Random(0).sample(range(size), min(size, _WATCHED_TOKENS))
-        results = []
-        for batch in batches:
-            self.engine.reset_prefix_cache()
-            for output in self.complete(batch, count, logprobs=len(watched), logprob_token_ids=watched):
-                steps = zip(output.token_ids, output.logprobs, strict=True)
-                results.append([(token, [step[i].logprob for i in watched]) for token, step in steps])
-        return results
+        self.engine.reset_prefix_cache()
+        answers = []
+        for output in self.complete(batch, count, logprobs=len(watched), logprob_token_ids=watched):
+            if len(output.token_ids) != count:
+                raise RuntimeError(f"a request ended after {len(output.token_ids)} of its {count} tokens")
+            steps = zip(output.token_ids, output.logprobs, strict=True)
+            answers.append([(token, [step[i].logprob for i in (*watched, token)]) for token, step in steps])
+        return answers
 
     def in_workers(self, function: Callable[..., Any], *args: Any) -> Any:
         """The first rank's result of `function(worker, *args)`."""

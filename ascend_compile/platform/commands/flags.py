@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ascend_compile.files import InputError
+from ascend_compile.options import Options, SelfCheck
 from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig
 
 _LONGEST_MESSAGE = 400
@@ -18,7 +19,7 @@ _MOST_LAYERS, _MOST_RANKS = 1024, 4096
 
 def parse_engine_flags(model: str, flags: Sequence[str], **defaults: Any) -> Any:
     """Parses vLLM's flags into its engine arguments. The flags may override `defaults`."""
-    _refuse_broken_folder(model)
+    refuse_broken_folder(model)
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -48,6 +49,13 @@ def our_options(engine_args: EngineArgs) -> dict[str, Any]:
     return engine_args.compilation_config.inductor_compile_config.setdefault("ascend_compile", {})
 
 
+def trust_the_kernels(engine_args: EngineArgs) -> None:
+    """For the null NPU, where every kernel would fail a self-check. The user's `self_check=false` stands."""
+    asked = our_options(engine_args).get("self_check")
+    if Options.parse({"self_check": asked}, ()).self_check is SelfCheck.RUN:
+        our_options(engine_args)["self_check"] = SelfCheck.TRUST.value
+
+
 @contextlib.contextmanager
 def refusals_of(model: str) -> Iterator[None]:
     """Turns whatever vLLM raises into an InputError, while it only reads a config and flags."""
@@ -63,7 +71,7 @@ def refusals_of(model: str) -> Iterator[None]:
         raise InputError(f"cannot use {model}: {text[:_LONGEST_MESSAGE]}") from error
 
 
-def _refuse_broken_folder(model: str) -> None:
+def refuse_broken_folder(model: str) -> None:
     """Refuses a bad folder early, before vLLM's slow import and its fallback to the hub."""
     folder = Path(model)
     if model.startswith((".", "/", "~")) and not folder.exists():

@@ -15,8 +15,6 @@ from ascend_compile.platform.commands.flags import parse_engine_flags
 from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.selection import active_platform, require_our_platform
 
-_WATCHED_TOKENS = 128
-
 
 class VerifiedEngine(OfflineEngine):
     """An engine of the level to verify, or of -O0 for reference."""
@@ -68,22 +66,6 @@ class VerifiedEngine(OfflineEngine):
                 [random.Random(w).randrange(model.get_vocab_size()) for w in text.split()] for text in texts
             ]
         return [self.engine.get_tokenizer().encode(text) for text in texts]
-
-    def answers(self, batch: Sequence[Sequence[int]], count: int) -> list[list[tuple[int, list[float]]]]:
-        """For each request and step: the token chosen, and the logits of a fixed sample and of that token.
-
-        The chosen token has the highest logit, or a NaN, so it speaks for the rest of the vocabulary.
-        """
-        size = self.config.model_config.get_vocab_size()
-        watched = random.Random(0).sample(range(size), min(size, _WATCHED_TOKENS))
-        self.engine.reset_prefix_cache()
-        answers = []
-        for output in self.complete(batch, count, logprobs=len(watched), logprob_token_ids=watched):
-            if len(output.token_ids) != count:
-                raise RuntimeError(f"a request ended after {len(output.token_ids)} of its {count} tokens")
-            steps = zip(output.token_ids, output.logprobs, strict=True)
-            answers.append([(token, [step[i].logprob for i in (*watched, token)]) for token, step in steps])
-        return answers
 
     def switch(self, action: str, *args: Collection[Any] | None) -> Any:
         """Calls a method of every worker's `Switches`."""

@@ -51,7 +51,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class AclnnKernel:
     parameters: Sequence[Parameter]
     reference: Reference | None
     wanted: frozenset[str]
@@ -88,7 +88,7 @@ class Kernel:
         return None
 
 
-KERNELS: dict[str, Kernel] = {}
+KERNELS: dict[str, AclnnKernel] = {}
 
 
 def kernel(
@@ -105,7 +105,9 @@ def kernel(
     parameters = [Parameter.parse(text) for text in listed.split(",")]
     wanted = frozenset(inspect.signature(reference).parameters if reference else ())
     for name in names.split():
-        KERNELS[f"aclnn{name}"] = Kernel(parameters, reference, wanted, takes_descriptors, sizes_its_results)
+        KERNELS[f"aclnn{name}"] = AclnnKernel(
+            parameters, reference, wanted, takes_descriptors, sizes_its_results
+        )
 
 
 def computes(declaration: str, **how: bool) -> Callable[[Reference], Reference]:

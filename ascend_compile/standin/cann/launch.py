@@ -13,7 +13,7 @@ from ascend_compile.standin.cann import abi
 from ascend_compile.standin.cann.abi import DeviceError, new, objects, put, require
 from ascend_compile.standin.cann.descriptors import Descriptor, descriptors_in
 from ascend_compile.standin.cann.hccl import communicators
-from ascend_compile.standin.cann.kernel import KERNELS, Kernel, Parameter
+from ascend_compile.standin.cann.kernel import KERNELS, AclnnKernel, Parameter
 from ascend_compile.standin.cann.streams import Stream, Task, finish, kernel_task, start
 
 HIDDEN_COPY = "cann:Copy"
@@ -28,7 +28,7 @@ Arguments = Sequence[tuple[Parameter, Any]]
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Planned:
     tasks: list[Task]
     waits: bool = False
 
@@ -100,22 +100,22 @@ def _tasks_of_copy(main: Task, to: Descriptor, source: Descriptor) -> list[Task]
     return [*(_hidden_copy(to) for _ in range(sum(steps) - 1)), main]
 
 
-def _plan_known(name: str, words: Any, reals: Any) -> tuple[_Plan, int]:
+def _plan_known(name: str, words: Any, reals: Any) -> tuple[_Planned, int]:
     known = KERNELS[name]
     args, used = abi.decode([parameter.kind for parameter in known.parameters], words, reals)
     require(
         _is_end(words, used), f"{name} has other parameters than its declaration. {_describe(words, reals)}"
     )
     if known.exchanges and settings.computes():
-        return _Plan(_tasks_of_fused_collective(name, known, args)), used
+        return _Planned(_tasks_of_fused_collective(name, known, args)), used
     compute: Callable[[], Any] | None = functools.partial(known.compute, args)
     if not settings.computes():
         compute = placeholders.for_kernel(name, known, args)
     tasks = tasks_of(name, list(zip(known.parameters, args, strict=True)), compute)
-    return _Plan(tasks, known.sizes_its_results), used
+    return _Planned(tasks, known.sizes_its_results), used
 
 
-def _tasks_of_fused_collective(name: str, kernel: Kernel, args: list[Any]) -> list[Task]:
+def _tasks_of_fused_collective(name: str, kernel: AclnnKernel, args: list[Any]) -> list[Task]:
     group = communicators[next(x for p, x in zip(kernel.parameters, args, strict=True) if p.name == "group")]
     running: list[Any] = []
 
@@ -131,11 +131,11 @@ def _tasks_of_fused_collective(name: str, kernel: Kernel, args: list[Any]) -> li
     return group.exchange(name, until_the_exchange, group.ranks, after_it, operands)
 
 
-def _plan_unknown(name: str, words: Any) -> tuple[_Plan, int]:
+def _plan_unknown(name: str, words: Any) -> tuple[_Planned, int]:
     """The null NPU needs no declaration: it takes each tensor of the call for a plain input."""
     used = _count_words(words)
     arguments = [(Parameter(""), objects.get(word)) for word in words[:used]]
-    return _Plan(tasks_of(name, arguments, None)), used
+    return _Planned(tasks_of(name, arguments, None)), used
 
 
 def _is_end(words: Any, at: int) -> bool:

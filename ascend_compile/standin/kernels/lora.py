@@ -20,7 +20,7 @@ _BLOCK_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Call:
+class LoraCall:
     """Multiplies each row of `x` by its adapter's matrix. A row with a negative adapter is left alone."""
 
     x: Descriptor
@@ -69,8 +69,8 @@ def _integers(address: int, count: int) -> Descriptor:
 def _sgmv_shrink(
     dtype: torch.dtype, x: int, weight: int, adapters: int, count: int, lengths: int, runs: int, y: int,
     rows: int, rows_per_core: int, hidden: int, rank: int, scale: float,
-) -> Call:  # fmt: skip
-    return Call(
+) -> LoraCall:  # fmt: skip
+    return LoraCall(
         _matrix(x, rows, hidden, dtype),
         _matrix(weight, rank, hidden, dtype),
         _integers(adapters, count),
@@ -83,9 +83,9 @@ def _sgmv_shrink(
 def _sgmv_expand(
     dtype: torch.dtype, x: int, weight: int, adapters: int, count: int, lengths: int, runs: int, y_in: int,
     y_out: int, rows: int, rows_per_core: int, rank: int, width: int, offset: int, full_width: int,
-) -> Call:  # fmt: skip
+) -> LoraCall:  # fmt: skip
     added, y = (_matrix(at + offset * dtype.itemsize, rows, width, dtype, full_width) for at in (y_in, y_out))
-    return Call(
+    return LoraCall(
         _matrix(x, rows, rank, torch.float32),
         _matrix(weight, width, rank, dtype),
         _integers(adapters, count),
@@ -95,12 +95,12 @@ def _sgmv_expand(
     )
 
 
-def _by_row(sgmv: Callable[..., Call], dtype: torch.dtype, *args: float) -> Call:
+def _by_row(sgmv: Callable[..., LoraCall], dtype: torch.dtype, *args: float) -> LoraCall:
     """A bgmv kernel has its sgmv kernel's parameters, less the lengths and their count."""
     return replace(sgmv(dtype, *args[:4], 0, 0, *args[4:]), lengths=None)
 
 
-KERNELS: dict[str, tuple[str, Callable[..., Call]]] = {
+KERNELS: dict[str, tuple[str, Callable[..., LoraCall]]] = {
     f"{name}_{type_name}": (layout, functools.partial(decode, dtype))
     for name, layout, decode in (
         ("sgmv_shrink", "PPPIPIPIIIIf", _sgmv_shrink),

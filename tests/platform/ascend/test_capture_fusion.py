@@ -10,7 +10,7 @@ import pytest
 from tests.support.compiling import Outcome
 from tests.support.engines import report_in, settings_in
 from tests.support.workloads import slow
-from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine
+from tools.null_npu.engine import SERVER_FLAGS, TRUSTING, run_engine
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.null_npu.traffic import serve_traffic_over_http
@@ -82,7 +82,7 @@ def test_a_vllm_ascend_without_its_compiler_starts_and_fuses(tmp_path):
     for compiled in copy.glob("__pycache__/platform.*"):
         compiled.unlink()
 
-    flags = ["-O3", *SERVER_FLAGS, NO_SELF_CHECK, "--max-model-len=256", "-cc.debug_dump_path=."]
+    flags = ["-O3", *SERVER_FLAGS, TRUSTING, "--max-model-len=256", "-cc.debug_dump_path=."]
     env = {"NULL_NPU_LOG": str(tmp_path), "PYTHONPATH": f"{copy.parent}:{os.environ['PYTHONPATH']}"}
     with serve(["vllm", "serve", write_model("qwen3", tmp_path / "model"), *flags], tmp_path, env) as server:
         serve_traffic_over_http(server, logprobs=False)

@@ -3,15 +3,14 @@
 import contextlib
 import json
 import shlex
-import sys
 from collections import Counter
-from pathlib import Path
 
 import psutil
 import pytest
 
+from ascend_compile.platform.commands.weightless.question import Question
 from ascend_compile.report import Report
-from tests.support.commands import ROOT, ascend_compile, run
+from tests.support.commands import ascend_compile
 from tests.support.workloads import slow
 from tools.estimate_fleet import DEPLOYMENTS, write_full_size
 from tools.forked import private_vllm_cache, run_forked
@@ -23,17 +22,17 @@ DENSE_THEN_EXPERTS = {"num_hidden_layers": 7, "first_k_dense_replace": 2}
 HYBRID = {"num_hidden_layers": 10, "layer_types": ["linear_attention", "full_attention"] * 5}
 
 
-def _count(model, flags, question):
+def _count(model, flags, question, scratch):
     from ascend_compile.platform.commands.weightless.estimate import CountedEngine
 
-    engine = CountedEngine(str(model), flags, question)
+    engine = CountedEngine(str(model), flags, question, scratch)
     return engine.steps()[8], engine.describe()
 
 
 def count(folder, model, *flags, choice="auto", **question):
-    question = {"chip": "A2", "requests": [8], "context": 256, "scratch": folder, **question}
+    question = Question("A2", [8], 256, **question)
     env = {"ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": private_vllm_cache(folder / "cache")}
-    return run_forked(_count, model, ["--max-num-seqs=8", *flags], question, env=env).result
+    return run_forked(_count, model, ["--max-num-seqs=8", *flags], question, folder, env=env).result
 
 
 def as_flags(engine_args):
@@ -54,7 +53,7 @@ def as_flags(engine_args):
 def test_one_layer_of_each_kind_gives_what_all_layers_do(tmp_path, name, config, flags):
     model = write_model(name, tmp_path / "model", **config)
     (short, facts), (whole, _) = (count(tmp_path, model, *flags, runs_all_layers=x) for x in (False, True))
-    assert facts["layers_run"] < facts["layers"] == config["num_hidden_layers"]
+    assert facts.layers_run < facts.layers == config["num_hidden_layers"]
     assert Counter({k: part.launches for k, part in short.kernels.items()}) == Counter(
         {k: part.launches for k, part in whole.kernels.items()}
     )
@@ -66,7 +65,7 @@ def test_three_draft_tokens_are_counted(tmp_path):
     step, facts = count(
         tmp_path, model, '--speculative-config={"method": "mtp", "num_speculative_tokens": 3}'
     )
-    assert facts["tokens_per_request"] == 4 and step.launches > 0
+    assert facts.tokens_per_request == 4 and step.launches > 0
 
 
 @slow
@@ -135,19 +134,6 @@ def test_a_dump_of_stock_is_what_a_dump_of_ours_compares_itself_with(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", ["llama", "qwen3-head-64", "qwen3-moe"])
-def test_the_hosts_preview_fuses_and_misses_what_vllm_ascends_graph_does(tmp_path, name):
-    def remarks(choice):
-        flags = "--target=A2", "-O2", "-cc.inductor_compile_config.ascend_compile.capture_fusion=false"
-        flags += "--skip-tokenizer-init", "--json", "--out", tmp_path / choice
-        command = ["dump", write_model(name, tmp_path / "model"), *flags]
-        report = (ascend_compile if choice == "auto" else on_the_host)(*command).json
-        return Counter((r["rule"], r["status"], r["is_kept"], r["reason"]) for r in report["remarks"])
-
-    assert remarks("host") == remarks("auto")
-
-
-@slow
 def test_an_a3_takes_vllm_ascends_own_path_for_it(tmp_path):
     model = write_model("qwen3-moe", tmp_path / "model")
     result = ascend_compile("estimate", model, "--target=A3", "-tp=2", "-ep", "--batches=8", "--json").json
@@ -162,10 +148,6 @@ def test_a_pooling_model_has_no_decode_step_but_still_gets_a_dump(tmp_path):
         "dump", model, "--runner=pooling", "--skip-tokenizer-init", "--out", tmp_path / "dump"
     )
     assert done.status == 0 and "no decode step" in done.err and "qk_norm_rope" in done.out, done.err
-
-
-def on_the_host(*arguments):
-    return run(Path(sys.prefix).with_name("host") / "bin/ascend-compile", *arguments, PYTHONPATH=str(ROOT))
 
 
 def bench(folder, model, *flags, **env):

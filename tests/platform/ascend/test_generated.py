@@ -29,7 +29,7 @@ WIDE = {"qwen3-32b": 9, "qwen3-32b-w8a8": 10, "qwen3-vl-30b": 14}
 
 
 def on_the_null_npu(folder, model, **engine_args):
-    return run_engine(folder, model, trusting=True, **{"max_num_seqs": 2, **engine_args})
+    return run_engine(folder, model, **{"max_num_seqs": 2, **engine_args})
 
 
 def generated(run):

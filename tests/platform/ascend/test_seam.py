@@ -28,7 +28,7 @@ from tests.support.engines import (
 from tests.support.probing import not_in_the_engine, renamed
 from tools.forked import Forked, ForkedError, run_forked
 from tools.host import generate
-from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
+from tools.null_npu.engine import SERVER_FLAGS, TRUSTING, run_engine, start
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.null_npu.traffic import serve_traffic
@@ -296,7 +296,7 @@ def test_torchair_gets_the_graph_and_its_failure_is_named(tmp_path):
 
 
 def test_vllm_serve(tmp_path):
-    command = ["vllm", "serve", write_model("llama", tmp_path / "model"), "-O3", *SERVER_FLAGS, NO_SELF_CHECK]
+    command = ["vllm", "serve", write_model("llama", tmp_path / "model"), "-O3", *SERVER_FLAGS, TRUSTING]
     with serve(command, tmp_path, {"NULL_NPU_LOG": str(tmp_path)}) as server:
         server.complete([1, 2, 3], max_tokens=4, ignore_eos=True)
         assert [

@@ -7,11 +7,12 @@ import pytest
 
 from tests.support.compiling import Outcome
 from tests.support.engines import PROMPTS, settings_in
+from tests.support.listings import assert_listed
 from tests.support.vision_models import gemma3, qwen2_5_vl, words_tokenizer
 from tests.support.workloads import slow
 from tools.forked import ForkedError, run_forked
 from tools.host import generate
-from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
+from tools.null_npu.engine import SERVER_FLAGS, TRUSTING, run_engine, start
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import FLEET, fleet_folder, write_model
 from tools.null_npu.traffic import requests, serve_traffic_over_http
@@ -53,57 +54,9 @@ WORKLOADS = {
 }
 
 
-PINS = {
-    "fleet[deepseek-v3.2-2]": (1059, 1068),
-    "fleet[deepseek-v3.2-3]": (1043, 1068),
-    "fleet[glm-4.7-2]": (643, 693),
-    "fleet[glm-4.7-3]": (643, 693),
-    "fleet[gpt-oss-120b-2]": (4770, 4770),
-    "fleet[gpt-oss-120b-3]": (4770, 4770),
-    "fleet[qwen3-235b-w8a8-2]": (649, 798),
-    "fleet[qwen3-235b-w8a8-3]": (637, 798),
-    "fleet[qwen3-32b-2]": (244, 385),
-    "fleet[qwen3-32b-3]": (244, 385),
-    "fleet[qwen3-32b-w8a8-2]": (468, 617),
-    "fleet[qwen3-32b-w8a8-3]": (444, 617),
-    "fleet[qwen3-vl-30b-2]": (448, 448),
-    "fleet[qwen3-vl-30b-3]": (432, 448),
-    "fleet[qwen3.5-27b-2]": (770, 860),
-    "fleet[qwen3.5-27b-3]": (770, 860),
-    "first_level[qwen3-w8a8]": (136, 202),
-    "first_level[qwen3-w8a8-dynamic]": (136, 202),
-    "first_level[deepseek-v3]": (192, 192),
-    "workload[experts]": (400, 541),
-    "workload[latent_attention]": (554, 607),
-    "workload[scaled_rope]": (397, 772),
-    "workload[sliding_windows]": (300, 549),
-    "workload[ngram]": (271, 439),
-    "workload[mtp]": (957, 1038),
-    "workload[mamba2]": (177, 177),
-    "workload[qwen3_next]": (376, 456),
-    "workload[lora]": (680, 962),
-    "workload[connector]": (244, 385),
-    "workload[cpu_offload]": (244, 385),
-    "workload[tensor_parallel]": (388, 561),
-    "workload[pipeline_parallel]": (84, 131),
-    "workload[expert_parallel]": (605, 766),
-    "workload[prefill_context_parallel]": (726, 795),
-    "workload[breakable]": (244, 385),
-    "pooling[bert]": (128, 156),
-    "pooling[qwen3]": (108, 174),
-    "data_parallel": (408, 510),
-    "eagle_with_async_scheduling": (622, 1066),
-    "multimodal[mrope]": (178, 374),
-    "sequence_parallelism_with_a_dense_drafter": (1908, 2151),
-    "multimodal[prefix_lm]": (282, 354),
-    "workload[sequence_parallel]": (516, 765),
-}
-"""The launches of all captured graphs together: ours, and those of vllm-ascend alone."""
-
-
 @pytest.fixture
-def compare(tmp_path, request):
-    def compare(model, env=None, traffic=True, redone=0, **engine_args):
+def compare(tmp_path):
+    def compare(listed_as, model, env=None, traffic=True, redone=0, **engine_args):
         """`redone` graphs are captured twice, since their sizes are unlike the rehearsed neighbours."""
         peer, ours = (
             run_engine(
@@ -124,33 +77,30 @@ def compare(tmp_path, request):
             assert len(ours.served.sizes("FULL") | ours.served.sizes("PIECEWISE")) > 1
         if ours.log.full_graphs():
             assert len(ours.log.layer()) <= len(peer.log.layer())
-        assert_pinned(request, ours.log, peer.log)
+        assert_listed(listed_as, ours.log, peer.log.captured())
         return ours
 
     return compare
 
 
-def assert_pinned(request, ours, peer):
-    counts = ours.captured(), peer.captured()
-    assert counts == PINS[request.node.name.removeprefix("test_")] and counts[0] <= counts[1]
-
-
 @pytest.mark.parametrize("level", [2, 3])
 @pytest.mark.parametrize("name", FLEET)
 def test_fleet(compare, name, level):
-    ours = compare(fleet_folder(name), traffic=level == 3, optimization_level=level, **FLEET[name])
+    ours = compare(
+        f"{name}/O{level}", fleet_folder(name), traffic=level == 3, optimization_level=level, **FLEET[name]
+    )
     assert sum(graph["launches"] for graph in ours.report["graphs"]) == ours.log.captured()
 
 
 @pytest.mark.parametrize("name", ["qwen3-w8a8", "qwen3-w8a8-dynamic", "deepseek-v3"])
 def test_first_level(compare, name):
-    compare(name, optimization_level=1)
+    compare(f"{name}/O1", name, optimization_level=1)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(compare, name):
     model, engine_args = WORKLOADS[name]
-    compare(model, **engine_args)
+    compare(f"{model}/{name}", model, **engine_args)
 
 
 @pytest.mark.parametrize("name", ["bert", "qwen3"])
@@ -158,6 +108,7 @@ def test_pooling(compare, tmp_path, name):
     model = write_model(name, tmp_path / "model")
     words_tokenizer([]).save_pretrained(model)
     compare(
+        f"{name}/pooling",
         model,
         traffic=False,
         runner="pooling",
@@ -174,12 +125,12 @@ def test_vllm_ascends_mamba2_cannot_be_in_a_full_graph(tmp_path, choice, cause):
         run_engine(tmp_path, "mamba2", {"ASCEND_COMPILE": choice}, compilation_config=DECODE_ONLY)
 
 
-def test_data_parallel(tmp_path, request):
+def test_data_parallel(tmp_path):
     def launches(choice):
         (folder := tmp_path / choice).mkdir()
         flags = ["-O3", "-dp=2", "--enable-expert-parallel", "--api-server-count=1", *SERVER_FLAGS]
         flags += ["--max-model-len=256", "--max-num-batched-tokens=256"]
-        flags += [NO_SELF_CHECK] * (choice == "auto")
+        flags += [TRUSTING] * (choice == "auto")
         env = {"NULL_NPU_LOG": str(folder), "ASCEND_COMPILE": choice}
         with serve(
             ["vllm", "serve", write_model("qwen3-moe", folder / "model"), *flags], folder, env
@@ -188,25 +139,23 @@ def test_data_parallel(tmp_path, request):
             assert [len(answer.tokens) for answer in answers] == [each.length for each in requests()]
             return LaunchLog.read(folder)
 
-    assert_pinned(request, launches("auto"), launches("off"))
+    assert_listed("qwen3-moe/data_parallel", launches("auto"), launches("off").captured())
 
 
 def test_eagle_with_async_scheduling(compare, tmp_path):
     drafter = write_model("llama", tmp_path / "drafter", num_hidden_layers=1)
     config = {"method": "eagle", "model": str(drafter), "num_speculative_tokens": 1}
-    report = compare("llama", speculative_config=config, async_scheduling=True).report
+    report = compare("llama/eagle", "llama", speculative_config=config, async_scheduling=True).report
     assert {graph["model"] for graph in report["graphs"]} == {"target", "drafter"}
 
 
 @pytest.mark.parametrize(
-    "write",
-    [functools.partial(qwen2_5_vl, head_dim=64), gemma3],
-    ids=["mrope", "prefix_lm"],
+    ("name", "write"), [("qwen2.5-vl", functools.partial(qwen2_5_vl, head_dim=64)), ("gemma3", gemma3)]
 )
-def test_multimodal(compare, tmp_path, write):
+def test_multimodal(compare, tmp_path, name, write):
     write(tmp_path / "model", max_position_embeddings=256)
     limits = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True}
-    compare(tmp_path / "model", skip_tokenizer_init=False, dtype="bfloat16", **limits)
+    compare(f"{name}/images", tmp_path / "model", skip_tokenizer_init=False, dtype="bfloat16", **limits)
 
 
 def replays_around_sleep(folder):
@@ -233,7 +182,14 @@ def test_sequence_parallelism_with_a_dense_drafter(compare, tmp_path):
         "compilation_config": DECODE_ONLY,
     }
     # The drafter pads 3 and 5 tokens to a multiple of the ranks.
-    ours = compare("qwen3-moe", redone=2, config={"num_hidden_layers": 7}, **engine_args, **SEQUENCE_PARALLEL)
+    ours = compare(
+        "qwen3-moe/dense_drafter",
+        "qwen3-moe",
+        redone=2,
+        config={"num_hidden_layers": 7},
+        **engine_args,
+        **SEQUENCE_PARALLEL,
+    )
     assert len(ours.report["graphs"]) == len(ours.log.graphs()) - 2
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.engines import runner_of, warnings_logged
 from tools.forked import Forked
 from tools.host import generate
-from tools.null_npu.engine import NO_SELF_CHECK, SERVER_FLAGS, run_engine, start
+from tools.null_npu.engine import SERVER_FLAGS, TRUSTING, run_engine, start
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.null_npu.traffic import serve_traffic
@@ -30,7 +30,7 @@ def test_our_launches_and_the_peers(tmp_path, model, launches):
 
 
 def test_vllm_serve(tmp_path):
-    command = ["vllm", "serve", write_model("qwen3", tmp_path / "model"), "-O3", *SERVER_FLAGS, NO_SELF_CHECK]
+    command = ["vllm", "serve", write_model("qwen3", tmp_path / "model"), "-O3", *SERVER_FLAGS, TRUSTING]
     with serve(command, tmp_path, {"NULL_NPU_LOG": str(tmp_path)}) as server:
         server.complete([1, 2, 3], max_tokens=4, ignore_eos=True)
         steps = [

@@ -2,5 +2,6 @@
 
 `estimate.CountedEngine` runs on the null NPU. For Qwen3-32B on four ranks, `lone_rank` has one process play
 the first rank, `layer_kinds` finds that a few layers can stand for all 64, and `launch_trace` reads what a
-decode step launched. With no null NPU, `dump.DryRun` compiles a `dump_model` of fake tensors instead.
+decode step launched. Where the null NPU can run no such step, `dump.DryRun` compiles a `dump_model` of
+fake tensors instead.
 """

@@ -21,6 +21,7 @@ from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.program import Program
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.devices.base import Device
+from ascend_compile.options import SelfCheck
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
 from ascend_compile.platform.commands.vllm_types import VllmConfig
@@ -40,9 +41,6 @@ class _DryCompiler(Compiler):
         program: Program = super().compile(*args, **kwargs)
         return program.job.dynamo.forward
 
-    def _self_check(self, checks: Any) -> None:
-        """Takes every kernel to pass, since a check would need memory the size of a weight."""
-
 
 class _LayoutsOnly(TorchDispatchMode):
     """torch_npu's cast to the NZ format has no fake form. It changes neither a shape nor a dtype."""
@@ -61,13 +59,15 @@ class WeightlessModel:
         worker = _first_rank(config)
         self._device = worker.device
         self._session = session = worker.ascend_compile.session
-        self.report, self.own_chip = session.report, session.integration.device.chip
+        self.report = session.report
         device = _device_for(config, session, target)
         session.integration.device, session.report.device = (
             device,
             f"{device.name} (preview)" if target else device.name,
         )
         session.options = dataclasses.replace(session.options, executor="aclgraph")
+        if session.options.self_check is SelfCheck.RUN:  # a check would need memory the size of a weight
+            session.options = dataclasses.replace(session.options, self_check=SelfCheck.TRUST)
         session.dump = Dump(folder, session.report)
         session.compiler = _DryCompiler(
             session.options, device, session.report, None, session.rules, dump=session.dump

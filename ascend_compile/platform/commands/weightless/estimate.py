@@ -2,18 +2,23 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import importlib.util
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from torch import nn
 
 from ascend_compile.platform import compat, selection
 from ascend_compile.platform.commands.engine import OfflineEngine
-from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+from ascend_compile.platform.commands.flags import our_options, parse_engine_flags, trust_the_kernels
+from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig, Worker
 from ascend_compile.platform.commands.weightless import layer_kinds, lone_rank
 from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
-from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.commands.weightless.question import Deployment, Question
+from ascend_compile.platform.config.user_settings import user_settings
+from ascend_compile.platform.patching import applied
 from ascend_compile.report import Launches, Setting
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
@@ -21,67 +26,28 @@ from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
 # The null NPU backs no page that nothing writes, so this costs no memory.
 _KV_CACHE_BYTES = 32 << 30
 _MOST_SIZES_IN_A_DUMP = 16
-_NO_RESULTS = "The null NPU has no results to compare or to time, so the self-check is taken to pass."
-
-
-@dataclasses.dataclass(frozen=True)
-class Question:
-    """Which decode steps to count, and how."""
-
-    chip: str
-    requests: Sequence[int]
-    context: int
-    scratch: Path
-    runs_all_layers: bool = False
-    dump_dir: Path | None = None
-
-
-@patch("ascend_compile.checks.checker:Checker.check", _NO_RESULTS)
-def _passing_every_kernel(original: Any) -> Any:
-    return lambda *args: None
-
-
-@patch("ascend_compile.frontends.capture.fuser:CaptureFuser._try", _NO_RESULTS)
-def _passing_every_fused_forward(original: Any) -> Any:
-    def try_without_comparing(fuser: Any, *args: Any) -> Any:
-        compiler, options = fuser._compiler, fuser._compiler.options
-        compiler.options = dataclasses.replace(options, self_check=False)
-        try:
-            return original(fuser, *args)
-        finally:
-            compiler.options = options
-
-    return try_without_comparing
-
-
-@patch("ascend_compile.platform.session:_dump_dir", "A server dumps each rank to a subfolder.")
-def _dumping_to(folder: Path, original: Any) -> Any:
-    return lambda config: folder
 
 
 class CountedEngine(OfflineEngine):
     """The first rank of a deployment, with one layer of each kind unless the question wants all."""
 
-    def __init__(self, model: str, flags: Sequence[str], question: Mapping[str, Any]) -> None:
+    def __init__(self, model: str, flags: Sequence[str], question: Question, scratch: Path) -> None:
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a server must never load a part of its model
         args = parse_engine_flags(
             model, flags, optimization_level=3, skip_tokenizer_init=True, language_model_only=True
         )
-        self._question, self._layer_counts, self._stack = (
-            Question(**question),
-            list[int](),
-            contextlib.ExitStack(),
-        )
-        self._ignored = _play_the_first_rank(args, self._question.scratch)
+        self._question, self._layer_counts, self._stack = question, list[int](), contextlib.ExitStack()
+        self._ignored = _play_the_first_rank(args, scratch)
         self._fewer_sizes: list[Setting] = []
         if selection.choice() == "off":
             args.compilation_config.inductor_compile_config.pop("ascend_compile", None)
         else:
             selection.require_our_platform()
+            trust_the_kernels(args)
             our_options(args)["dump_dir"] = None
-            if folder := self._question.dump_dir:
-                self._stack.enter_context(applied([_dumping_to], folder))
-            self._stack.enter_context(applied([_passing_every_kernel, _passing_every_fused_forward]))
+            if folder := self._question.dump_dir:  # a server dumps each rank to a subfolder
+                (scratch / "rank_0_dp_0").symlink_to(folder)
+                our_options(args)["dump_dir"] = str(scratch)
         super().__init__(args)
 
     def adjust_config(self) -> None:
@@ -101,7 +67,7 @@ class CountedEngine(OfflineEngine):
             kept = len(self._layer_counts)
             self._stack.enter_context(applied([layer_kinds.first_layers], len(kinds), kept))
 
-    def executor_class(self) -> Any:
+    def executor_class(self) -> type:
         from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
         return UniProcExecutor
@@ -117,19 +83,20 @@ class CountedEngine(OfflineEngine):
             for n in self._requests_to_count
         }
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Deployment:
         config = self.config
         depth = config.model_config.get_total_num_hidden_layers()
-        return {
-            "layers": depth,
-            "layers_run": len(self._layer_counts) or depth,
-            "ranks": config.parallel_config.world_size_across_dp,
-            "tokens_per_request": compat.query_length(config),
-            "cudagraph_mode": config.compilation_config.cudagraph_mode.name,
-            "level": int(config.optimization_level),
-            "weights_gib": round(self.in_workers(_bytes_of_weights, self._layer_counts) / 2**30, 1),
-            "ignored": [dataclasses.asdict(setting) for setting in self._ignored],
-        }
+        return Deployment(
+            versions={name: importlib.metadata.version(name) for name in ("ascend-compile", "vllm-ascend")},
+            layers=depth,
+            layers_run=len(self._layer_counts) or depth,
+            ranks=config.parallel_config.world_size_across_dp,
+            tokens_per_request=compat.query_length(config),
+            cudagraph_mode=config.compilation_config.cudagraph_mode.name,
+            level=int(config.optimization_level),
+            weights_gib=round(self.in_workers(_bytes_of_weights, self._layer_counts) / 2**30, 1),
+            ignored=self._ignored,
+        )
 
     def assumed_kernels(self) -> list[str]:
         """Those that a server uses only once they pass the self-check on its NPU."""
@@ -142,7 +109,7 @@ class CountedEngine(OfflineEngine):
         """The process ends next, and no other holds anything of this engine's."""
 
 
-def _play_the_first_rank(args: Any, scratch: Path) -> list[Setting]:
+def _play_the_first_rank(args: EngineArgs, scratch: Path) -> list[Setting]:
     """Changes what one process with no weights cannot honour, and returns the changes that bear on a step."""
     ignored = []
     if (stages := args.pipeline_parallel_size) > 1:
@@ -160,7 +127,7 @@ def _play_the_first_rank(args: Any, scratch: Path) -> list[Setting]:
     return ignored
 
 
-def _capture_only_what_is_counted(config: Any, requests: Sequence[int]) -> None:
+def _capture_only_what_is_counted(config: VllmConfig, requests: Sequence[int]) -> None:
     """Keeps the sizes that these batches are padded to, and the largest, which sizes the MoE buffers."""
 
     def needed(sizes: Sequence[int], batches: Sequence[int]) -> list[int]:
@@ -173,13 +140,13 @@ def _capture_only_what_is_counted(config: Any, requests: Sequence[int]) -> None:
     compat.set_capture_sizes(config, mixed, needed(decode, requests))
 
 
-def _built_layers(worker: Any) -> int:
+def _built_layers(worker: Worker) -> int:
     layers = layer_kinds.decoder_layers(worker.get_model(), worker.vllm_config)
     return sum(any(True for _ in layer.parameters()) for layer in layers)
 
 
-def _bytes_of_weights(worker: Any, counts: Sequence[int]) -> int:
-    def size(module: Any) -> int:
+def _bytes_of_weights(worker: Worker, counts: Sequence[int]) -> int:
+    def size(module: nn.Module) -> int:
         return sum(weight.nbytes for weight in module.parameters())
 
     layers = layer_kinds.decoder_layers(worker.get_model(), worker.vllm_config)
@@ -188,14 +155,16 @@ def _bytes_of_weights(worker: Any, counts: Sequence[int]) -> int:
     )
 
 
-def _unconfirmed_kernels(worker: Any) -> list[str]:
+def _unconfirmed_kernels(worker: Worker) -> list[str]:
     session = worker.ascend_compile.session
     confirmed = {kernel.name for kernel in session.integration.device.kernels if kernel.confirmed}
     return sorted({check.kernel for check, _ in session.compiler.verdicts()} - confirmed)
 
 
-def _write_dump(worker: Any, steps: Sequence[StepComparison], ignored: Sequence[Setting]) -> None:
+def _write_dump(worker: Worker, steps: Sequence[StepComparison], ignored: Sequence[Setting]) -> None:
     session = worker.ascend_compile.session
+    request = user_settings(worker.vllm_config)
+    request.options = dataclasses.replace(request.options, dump_dir=session.options.dump_dir.resolve())
     session.report.steps = list(steps)
     session.report.launches = Launches(steps[0].baseline.launches, steps[0].ours.launches)
     session.write_report(ignored=ignored)

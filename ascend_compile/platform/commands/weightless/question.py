@@ -1,0 +1,33 @@
+"""What `estimate` and `dump` ask of an engine, and what it says of itself. Neither needs vLLM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ascend_compile.report import Setting
+
+
+@dataclass(frozen=True)
+class Question:
+    """Which decode steps to count, and how."""
+
+    chip: str
+    requests: Sequence[int]
+    context: int
+    runs_all_layers: bool = False
+    dump_dir: Path | None = None
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The model and the flags, as the engine took them."""
+
+    versions: dict[str, str]
+    layers: int
+    layers_run: int
+    ranks: int
+    tokens_per_request: int
+    cudagraph_mode: str
+    level: int
+    weights_gib: float
+    ignored: list[Setting]
