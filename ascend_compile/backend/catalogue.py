@@ -11,7 +11,6 @@ from pathlib import Path
 from types import ModuleType
 
 from ascend_compile.cache import source_digest
-from ascend_compile.devices.ascend.limits import CHIPS
 from ascend_compile.files import InputError
 from ascend_compile.ops import Op, declared_in
 from ascend_compile.ops.kernel import Kernel
@@ -22,6 +21,7 @@ from ascend_compile.passes.lift import matmuls as lift_matmuls
 from ascend_compile.passes.lift import norms as lift_norms
 from ascend_compile.passes.lift import rope as lift_rope
 from ascend_compile.passes.rule import OPT_IN, Rule
+from ascend_compile.vendor.limits import CHIPS
 
 ENTRY_POINTS = "ascend_compile.rules"
 _OURS = lift_norms, lift_rope, lift_activations, lift_matmuls, fusions, fuse_matmuls

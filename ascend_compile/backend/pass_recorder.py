@@ -18,10 +18,10 @@ from ascend_compile.backend.job import TracedGraph
 from ascend_compile.codegen.call import ROWS
 from ascend_compile.codegen.program import parse
 from ascend_compile.fx.facts import facts
-from ascend_compile.fx.liveness import allocated_bytes
 from ascend_compile.fx.nodes import is_launch, placeholders, val
 from ascend_compile.fx.trace import trace_function
 from ascend_compile.ops import Op
+from ascend_compile.passes.liveness import allocated_bytes
 from ascend_compile.viewer.history import GraphSnapshot, History, Line
 
 

@@ -20,19 +20,19 @@ from ascend_compile.checks.cases import kernel_checks
 from ascend_compile.checks.generated_cases import generated_checks
 from ascend_compile.codegen.rewrite import Generated, Terms, generate
 from ascend_compile.devices.base import Device
-from ascend_compile.fx import aliasing, sizes
-from ascend_compile.fx.liveness import peak_bytes
+from ascend_compile.fx import sizes
 from ascend_compile.fx.nodes import describe, is_aten, is_launch, placeholders, val
 from ascend_compile.ops import Args, Op, quantise
 from ascend_compile.ops.effects import draws_random_numbers
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
-from ascend_compile.passes import driver
+from ascend_compile.passes import aliasing, driver
 from ascend_compile.passes.cat_in_place import cat_in_place
 from ascend_compile.passes.cleanup.buffers import drop_dead_fills, forward_copies
 from ascend_compile.passes.cleanup.dead_code import remove_dead_code
 from ascend_compile.passes.cleanup.noops import remove_noops
 from ascend_compile.passes.folds import hoist_folds
 from ascend_compile.passes.hoist_packing import hoist_packing
+from ascend_compile.passes.liveness import peak_bytes
 from ascend_compile.passes.lower import lower
 from ascend_compile.passes.plan_memory import plan_memory
 from ascend_compile.passes.rule import Context, Gate, Rule, open_gate

@@ -1,6 +1,6 @@
 """The vendors' fused row-wise kernels, and our own, as steps of a row program.
 
-Their meanings are from the sources that `devices/ascend/kernels` names. A mistake here cannot reach a model:
+Their meanings are from the sources that `vendor` names. A mistake here cannot reach a model:
 the self-check runs the real kernel against what was generated from its meaning.
 """
 

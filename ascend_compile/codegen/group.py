@@ -14,13 +14,13 @@ from ascend_compile.codegen.builder import RowValue
 from ascend_compile.codegen.meaning import Meaning
 from ascend_compile.codegen.program import DTYPES, dtype_name
 from ascend_compile.codegen.reader import Reader
-from ascend_compile.fx import aliasing
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import describe, first_input, is_item, is_launch, op_name, results, val
 from ascend_compile.fx.sizes import Size, static
 from ascend_compile.ops import declared_in
 from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.passes import aliasing
+from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.folds import weight_of
 from ascend_compile.passes.matching import is_reshape, only_user
 

@@ -14,7 +14,6 @@ from ascend_compile.codegen.call import ROWS, Generator
 from ascend_compile.codegen.group import MEANINGS, Group, is_view, meaning_of, tokens_at
 from ascend_compile.codegen.program import READ, RowProgram, Store, coalesce, dtype_name, parse
 from ascend_compile.codegen.reader import Given, is_leading
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import (
@@ -30,6 +29,7 @@ from ascend_compile.fx.nodes import (
 from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.folds import find_folds, weight_of
 from ascend_compile.passes.rule import Context
 from ascend_compile.report import Remark

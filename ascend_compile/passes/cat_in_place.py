@@ -8,11 +8,11 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from ascend_compile.fx import aliasing
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import note_origin
 from ascend_compile.fx.nodes import arguments, is_aten, val
 from ascend_compile.fx.sizes import static
+from ascend_compile.passes import aliasing
+from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.matching import is_tensor
 
 aten = torch.ops.aten

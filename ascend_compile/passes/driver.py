@@ -6,12 +6,12 @@ import operator
 
 from torch.fx import Graph, Node
 
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import Rewritten, facts, note_origin
 from ascend_compile.fx.fragment import Fragment, between, tensor_arguments
 from ascend_compile.fx.nodes import describe, erase_unused, is_item, is_launch, op_name, val
 from ascend_compile.ops import Op
 from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.matching import is_reshape, is_upcast, widens_past_fp32
 from ascend_compile.passes.rule import Context, Rewrite, Rule, fake_arguments
 from ascend_compile.report import Remark

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.nodes import (
     arguments,
     erase_unused,
@@ -21,6 +20,7 @@ from ascend_compile.fx.nodes import (
     val,
 )
 from ascend_compile.fx.sizes import static
+from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.matching import is_cast, is_number, is_reshape, is_tensor
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)

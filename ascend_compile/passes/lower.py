@@ -9,13 +9,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from ascend_compile.fx.aliasing import written_owners
 from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment, tensor_arguments
 from ascend_compile.fx.nodes import op_name, placeholders, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Declined, Kernel, require
+from ascend_compile.passes.aliasing import written_owners
 from ascend_compile.passes.rule import Context, fake_arguments
 from ascend_compile.report import Remark
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx import aliasing
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, is_item, reachable, val
 from ascend_compile.fx.sizes import same_shape, same_size, static
+from ascend_compile.passes import aliasing
 
 Through = Callable[[Node], bool]
 _RESHAPES = ("view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten")

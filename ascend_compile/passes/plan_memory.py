@@ -6,11 +6,11 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from ascend_compile.fx import aliasing
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import first_input, is_aten, is_item, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
+from ascend_compile.passes import aliasing
+from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.matching import is_reshape, is_tensor
 
 _REORDERINGS = ("t", "transpose", "permute")

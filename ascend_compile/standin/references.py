@@ -2,7 +2,7 @@
 
 `registered()` puts these on the kernels' real schemas, so a lowering that swaps two arguments or leaves a
 default in place gets a wrong answer here too. They are written from the sources in each `basis`, and share
-no code with our ops. "Docs" and "tests" are op-plugin's, as in `devices/ascend/kernels`.
+no code with our ops. "Docs" and "tests" are op-plugin's, as in `vendor`.
 
 A reference takes its arguments under the schema's names, with the schema's defaults filled in. It refuses
 any argument that it does not name unless that is at its default.

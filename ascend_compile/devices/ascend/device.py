@@ -10,12 +10,12 @@ import torch
 from torch._ops import OpOverload
 
 from ascend_compile.devices.ascend.generator import BUFFER_BYTES, TritonGenerator
-from ascend_compile.devices.ascend.kernels import activations, matmuls, norms, rotary
-from ascend_compile.devices.ascend.limits import A2, A3, A950, P310
 from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op, Results, declared_in
 from ascend_compile.ops.kernel import Kernel, Site, require
+from ascend_compile.vendor import activations, matmuls, norms, rotary
+from ascend_compile.vendor.limits import A2, A3, A950, P310
 
 _CHIPS_BY_SOC = {
     "ascend910b": A2,

@@ -11,9 +11,9 @@ from ascend_compile.codegen.triton.samples import samples
 from ascend_compile.codegen.triton.source import Tiling
 from ascend_compile.codegen.triton.tiling import source_of
 from ascend_compile.devices.ascend.launches import hidden_copies
-from ascend_compile.devices.ascend.limits import A2, A3, A950
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Kernel
+from ascend_compile.vendor.limits import A2, A3, A950
 
 # From the target descriptions of the vendor's compiler.
 BUFFER_BYTES = {A2: 192 * 1024, A3: 192 * 1024, A950: 248 * 1024}

@@ -13,10 +13,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ascend_compile.backend.job import Untraceable
 from ascend_compile.frontends.dynamo.admission import MODE_SWITCHES
-from ascend_compile.fx import aliasing, sizes
+from ascend_compile.fx import sizes
 from ascend_compile.fx.facts import facts, note
 from ascend_compile.fx.nodes import first_input, is_aten, layer_of, source_line
 from ascend_compile.fx.trace import fake_scope, trace_function
+from ascend_compile.passes import aliasing
 
 _DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 

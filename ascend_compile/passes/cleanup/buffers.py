@@ -4,11 +4,11 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from ascend_compile.fx import aliasing
 from ascend_compile.fx.facts import facts, note_origin
 from ascend_compile.fx.nodes import erase_unused, is_item, val
 from ascend_compile.fx.sizes import same_layout, same_shape
 from ascend_compile.ops.effects import only_allocates, only_fills
+from ascend_compile.passes import aliasing
 from ascend_compile.passes.matching import is_reshape, is_tensor, skip_views
 
 aten = torch.ops.aten

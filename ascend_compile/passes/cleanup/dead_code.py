@@ -7,9 +7,9 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx import aliasing
 from ascend_compile.fx.nodes import erase_unused, op_name, val
 from ascend_compile.ops.effects import draws_random_numbers
+from ascend_compile.passes import aliasing
 
 
 def remove_dead_code(graph: Graph, known: Collection[object]) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ascend_compile.fx import aliasing
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts, note
 from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
+from ascend_compile.passes import aliasing
+from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.matching import (
     is_cast,
     is_identity,

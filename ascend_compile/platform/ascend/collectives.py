@@ -3,11 +3,11 @@
 from vllm import envs
 
 from ascend_compile import ops
-from ascend_compile.devices.ascend.kernels import matmuls
-from ascend_compile.devices.ascend.limits import A2, A950, HALF, P310
 from ascend_compile.platform.config.effective import choose_rules
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.vendor import matmuls
+from ascend_compile.vendor.limits import A2, A950, HALF, P310
 
 _NOT_IN_VLLM_ASCEND = ops.matmul_all_reduce, ops.all_gather_matmul
 

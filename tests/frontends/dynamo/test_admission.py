@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ascend_compile.fx import aliasing
+from ascend_compile.passes import aliasing
 from tests.support.compiling import Block, assert_same, assert_same_memory, rms
 
 WEIGHT = torch.randn(8, generator=torch.Generator().manual_seed(0))

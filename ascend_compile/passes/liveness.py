@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx.aliasing import Memory
 from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import is_item, val
 from ascend_compile.fx.sizes import evaluate
+from ascend_compile.passes.aliasing import Memory
 
 
 def allocates(node: Node) -> bool:
