@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from ascend_compile.files import InputError, as_type, read_versioned, write_atomically
 from ascend_compile.timing.step import DecodeStep, StepComparison, compare
@@ -24,6 +24,9 @@ _STOCK_HAS_A_PASS = (
     "matmul_reduce_scatter",
 )
 """Stock's passes for these fire on some models only, and a server cannot tell on which."""
+_NO_FLAG = (
+    "No flag changes this: it follows from the model's code. The unfused ops run, with the same results."
+)
 T = TypeVar("T")
 
 
@@ -35,6 +38,15 @@ class Setting:
     requested: Any
     effective: Any
     reason: str | None = None
+
+
+class Refusal(NamedTuple):
+    """Why a fusion or a capture was not made, and what a user can do about it."""
+
+    reason: str
+    advice: str | None = None
+    kind: Literal["declined", "failed", "slower"] = "declined"
+    """The last two are verdicts of the self-check."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,10 @@ class Remark:
     """What a user can do about a miss."""
     is_kept: bool = False
     """The model ran this one kernel already, so it is no gain against stock."""
+
+    @classmethod
+    def miss(cls, rule: str, refusal: Refusal, source: str | None = None, **more: Any) -> "Remark":
+        return cls(rule, "missed", refusal.reason, source, advice=refusal.advice or _NO_FLAG, **more)
 
 
 @dataclass(frozen=True)

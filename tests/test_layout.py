@@ -1,6 +1,7 @@
 """The package's shape: which parts import which, and what every class, rule and patch must say."""
 
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -22,9 +23,12 @@ LAYERS = [
     {"devices", "cache", "viewer"},
     {"codegen"},
     {"passes"},
-    {"fx", "graph_capture"},
-    {"options", "report", "ops", "upstream"},
-    {"files", "timing", "__init__"},
+    {"graph_capture"},
+    {"vendor"},
+    {"fx"},
+    {"ops"},
+    {"options", "report", "standin", "upstream"},
+    {"files", "timing", "tolerances", "__init__"},
 ]
 PLATFORM_LAYERS = [
     {"commands"},
@@ -92,6 +96,16 @@ def test_only_the_dynamo_adapter_needs_vllms_torch_compile_code():
     assert [pair for pair in own_imports() if pair[1] in compiling] == []
 
 
+def test_only_a_command_imports_the_stand_in():
+    users = {module.partition(".")[0] for module, name in own_imports() if name.startswith("standin")}
+    assert users == {"cli", "standin"}
+
+
+def test_any_is_rare():
+    paths = set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("standin/**/*.py"))
+    assert sum(len(re.findall(r"\bAny\b", path.read_text())) for path in paths) <= 400
+
+
 def test_the_two_front_ends_do_not_know_each_other():
     ends = [[each.split(".")[1] for each in pair if each.startswith("frontends.")] for pair in own_imports()]
     assert {tuple(pair) for pair in ends if len(pair) == 2} == {("capture", "capture"), ("dynamo", "dynamo")}
@@ -128,7 +142,7 @@ def test_only_a_patch_replaces_an_attribute_by_name():
             if isinstance(node, ast.Call) and ast.unparse(node.func) == name
         ]
 
-    assert {module for module, _ in calls("setattr")} == {
+    assert {module for module, _ in calls("setattr") if not module.startswith("standin")} == {
         "platform.patching",
         "platform.config.user_settings",
     }

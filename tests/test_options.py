@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.options import OptionError, Options
@@ -39,3 +40,8 @@ def test_text_from_a_command_line_means_the_same_as_python_values():
 def test_a_bad_option_is_named(given, message):
     with pytest.raises(OptionError, match=message):
         Options.parse(given, catalogue().levels)
+
+
+def test_kernels_are_not_trusted_on_a_device_that_computes():
+    with pytest.raises(Exception, match="self_check=trust is for the null NPU only"):
+        torch.compile(torch.relu, backend="ascend", options={"self_check": "trust"})(torch.ones(2))

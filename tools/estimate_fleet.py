@@ -15,6 +15,7 @@ from pathlib import Path
 from ascend_compile.cli.counting import CONTEXT
 from ascend_compile.cli.step_tables import milliseconds, step_time
 from ascend_compile.files import as_type, write_atomically
+from ascend_compile.platform.commands.weightless.question import Question
 from ascend_compile.timing.step import DecodeStep, compare
 from tools.forked import private_vllm_cache, run_forked
 from tools.null_npu.models import fleet_folder
@@ -102,8 +103,8 @@ def estimate(name: str, choice: str, results: Path) -> DecodeStep:
 def _count(model: Path, flags: str, scratch: Path) -> DecodeStep:
     from ascend_compile.platform.commands.weightless.estimate import CountedEngine
 
-    question = {"chip": "A2", "requests": [_BATCH], "context": CONTEXT, "scratch": scratch}
-    return CountedEngine(str(model), shlex.split(flags), question).steps()[_BATCH]
+    question = Question("A2", [_BATCH], CONTEXT)
+    return CountedEngine(str(model), shlex.split(flags), question, scratch).steps()[_BATCH]
 
 
 def row(name: str, theirs: DecodeStep, ours: DecodeStep) -> str:

@@ -1,6 +1,6 @@
 """The compiler, which does not know its front end.
 
-`compiler.Compiler` takes a `job.Job`, and gives a `program.Program`. For one piece of a model:
+`compiler.Compiler.compile` takes each `job.Job`, and gives a `program.Program`. For a piece or a segment:
 
 1. It looks in the cache for a `compilation.Compilation`, which is plain data.
 2. Failing that, `pipeline` runs the passes, in the order that `catalogue` gives the rules.

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.fx import codec
 from ascend_compile.passes.folds import Hoisted, Stage
-from ascend_compile.report import Remark
+from ascend_compile.report import Leftover, Refusal, Remark
 from ascend_compile.viewer.history import History
 
 
@@ -24,7 +24,7 @@ class Compilation:
     checks: list[KernelCheck] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
     """The inputs that it may write to."""
-    uncapturable: str | None = None
+    uncapturable: Refusal | None = None
     """Why a replay would not be the same as a call."""
     peak_bytes: tuple[int, int] = (0, 0)
     """Before and after memory planning."""
@@ -33,16 +33,19 @@ class Compilation:
     history: History | None = None
     collectives: list[str] = field(default_factory=list)
     """Its kernels that hold a collective, in order. Every rank must launch the same."""
+    leftovers: list[Leftover] = field(default_factory=list)
+    """For a segment, each launch that stays inside an opaque op."""
 
     @classmethod
-    def leaving_unchanged(cls, dynamo: GraphModule, reason: str) -> "Compilation":
-        return cls(dynamo, remarks=[Remark("compile", "missed", reason, None)], unchanged=True)
+    def leaving_unchanged(cls, dynamo: GraphModule, refusal: Refusal) -> "Compilation":
+        return cls(dynamo, remarks=[Remark.miss("compile", refusal)], unchanged=True)
 
     def to_json(self) -> dict[str, Any]:
         return {
             **vars(self),
             "module": codec.encode(self.module),
             "remarks": [asdict(remark) for remark in self.remarks],
+            "leftovers": [asdict(each) for each in self.leftovers],
             "checks": [check.to_json() for check in self.checks],
             "history": self.history and self.history.to_json(),
         }
@@ -56,6 +59,8 @@ class Compilation:
                 for source, stages, shape in data["hoisted"]
             ],
             "remarks": [Remark(**remark) for remark in data["remarks"]],
+            "leftovers": [Leftover(**each) for each in data["leftovers"]],
+            "uncapturable": data["uncapturable"] and Refusal(*data["uncapturable"]),
             "checks": [KernelCheck.from_json(check) for check in data["checks"]],
             "history": data["history"] and History.from_json(data["history"]),
         }

@@ -1,21 +1,18 @@
 """Compiles a model's graphs: each distinct one once, through the cache, with every kernel checked."""
 
-import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compilation import Compilation
-from ascend_compile.backend.crash import CompilerError, save_crash
+from ascend_compile.backend.crash import SEND_THE_FOLDER, CompilerError, save_crash
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
-from ascend_compile.backend.job import Job, StandaloneJob, Unidentifiable, Untraceable
+from ascend_compile.backend.job import Job, Unidentifiable, Untraceable
 from ascend_compile.backend.pipeline import CUSTOM_PASS, PassCrash, Pipeline
 from ascend_compile.backend.program import Program
 from ascend_compile.backend.setbacks import Setbacks, differs
@@ -27,7 +24,7 @@ from ascend_compile.devices.base import Device
 from ascend_compile.fx import codec
 from ascend_compile.options import Options, SelfCheck
 from ascend_compile.passes.rule import Gate
-from ascend_compile.report import CacheStatus, Remark, Report
+from ascend_compile.report import CacheStatus, Refusal, Remark, Report
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +58,6 @@ class Compiler:
         self._factors, self._agree, self._setbacks = factors or {}, agree, Setbacks()
         self._checker = Checker(device, report, cache, agree, self._setbacks.kernels)
         self._programs: dict[str, Program] = {}
-        self._in_use: dict[Program, Callable[[], Compilation]] = {}
-        """The programs of Dynamo's graphs, and how to compile each again."""
         self._uncached: str | None = None
         self._checks: list[KernelCheck] = []
         self._reported_crashes: set[str] = set()
@@ -71,51 +66,42 @@ class Compiler:
     def rules(self) -> set[str]:
         return self._chosen - self._setbacks.passes.keys()
 
-    def verdicts(self) -> list[tuple[KernelCheck, str | None]]:
+    def verdicts(self) -> list[tuple[KernelCheck, Refusal | None]]:
         """Each self-check so far, and why its kernel was turned off, if it was."""
         return [(check, self._setbacks.kernels.get(check.kernel)) for check in self._checks]
 
-    def compile(self, job: StandaloneJob, extra_pass: Callable[[Graph], None] | None = None) -> Program:
-        """Compiles one of Dynamo's graphs. All ranks must call this together."""
-        start, piece = time.process_time(), self.report.pieces
-        try:
-            key = job.key()
-        except Unidentifiable as obstacle:
-            key, self._uncached = None, str(obstacle)
+    def compile(self, jobs: Callable[[], Sequence[Job]]) -> list[Program]:
+        """Compiles Dynamo's pieces, or the segments of a forward. All ranks must call this together.
 
-        build = functools.partial(self._load_or_build, job, key, extra_pass)
-
-        def attempt() -> list[Program]:
-            name = key or f"piece {piece}"
-            if name not in self._programs or self._programs[name].is_withdrawn:
-                self._programs[name] = self._program(job, build)
-            return [self._programs[name]]
-
-        try:
-            (program,) = self.together(attempt)
-        except CompilerError as error:
-            program = Program(job, self._unchanged(job, str(error)))
-        self._in_use[program] = build
-        self._record(program.compilation, piece, job)
-        if self.dump and program.compilation.history:
-            with self.report.timed("this dump"):
-                self.dump.add(piece, program.compilation.history, job.tokens)
-        self.report.compile_cpu_seconds += time.process_time() - start
-        return program
-
-    def compile_segment(self, job: Job) -> Program:
-        """Compiles a segment of a rehearsed forward, inside `together`. Nothing is stored."""
-
-        def build() -> Compilation:
-            with job.traced(self.report) as traced:
-                return self._pipeline(keeps_history=bool(self.dump)).optimise(traced)
-
+        It asks for the `jobs` again whenever a rule has been given up. Raises CompilerError.
+        """
         start = time.process_time()
-        program = self._program(job, build)
-        self.report.compile_cpu_seconds += time.process_time() - start
-        return program
+        try:
+            return self._together(lambda: [self._shared(job) for job in jobs()])
+        finally:
+            self.report.compile_cpu_seconds += time.process_time() - start
 
-    def together(self, attempt: Callable[[], list[Program]]) -> list[Program]:
+    def unchanged(self, job: Job, refusal: Refusal) -> Compilation:
+        logger.warning("A graph runs unchanged, because %s", refusal.reason)
+        self._note_cache("a graph runs unchanged")
+        original = job.original()
+        assert original
+        return Compilation.leaving_unchanged(original, refusal)
+
+    def programs(self, captured: bool) -> list[Program]:
+        """Those of one front end."""
+        return [program for program in self._programs.values() if program.job.captured == captured]
+
+    def _shared(self, job: Job) -> Program:
+        """Equal jobs have one program."""
+        name = _key(job)[0] or str(id(job))
+        if name not in self._programs or self._programs[name].is_withdrawn:
+            if name in self._programs and not job.captured:  # an earlier piece may still run it
+                self._programs[str(id(self._programs[name]))] = self._programs[name]
+            self._programs[name] = self._program(job)
+        return self._programs[name]
+
+    def _together(self, attempt: Callable[[], list[Program]]) -> list[Program]:
         """Has each rank compile its own graphs, again and again until none uses what another has given up.
 
         The ranks' graphs may differ in any way, so they talk only here, between attempts. If one cannot
@@ -136,19 +122,19 @@ class Compiler:
                 self._report_crashes()
                 return programs
 
-    def go_without(self, name: str, why: str) -> None:
-        """Leaves a pass out of every program so far, and of those to come. All ranks call this together."""
-        logger.warning("Going on without %s, because %s", name, why)
+    def go_without(self, name: str, why: Refusal) -> None:
+        """Leaves a pass out of every piece so far, and of all to come. All ranks call this together."""
+        logger.warning("Going on without %s, because %s", name, why.reason)
         self._setbacks.passes[name] = why
-        old = {program: build for program, build in self._in_use.items() if not program.compilation.unchanged}
-        fresh = self.together(lambda: [self._program(program.job, build) for program, build in old.items()])
+        old = [program for program in self.programs(captured=False) if not program.compilation.unchanged]
+        fresh = self._together(lambda: [self._program(program.job) for program in old])
         for program, again in zip(old, fresh, strict=True):
             program.use(again.compilation)
 
-    def recompile(self, gate: Gate) -> list[Any]:
-        """Give every program just the rewrites that `gate` allows. Captured graphs keep the old ones."""
+    def recompile(self, gate: Gate, captured: bool) -> list[Job]:
+        """Gives one front end's programs just the rewrites that `gate` allows. Graphs keep the old ones."""
         pipeline = self._pipeline(gate=gate)
-        programs = [program for program in self._in_use if not program.compilation.unchanged]
+        programs = [program for program in self.programs(captured) if not program.compilation.unchanged]
         for program in programs:
             with program.job.traced(self.report) as traced:
                 program.use(pipeline.optimise(traced))
@@ -180,8 +166,9 @@ class Compiler:
             checks = self._checker.untried(checks, self._software())
         if differs(self._agree, (kernels, [(each.kernel, each.batches) for each in checks])):
             for kernel in sorted({*kernels} - self._setbacks.kernels.keys()):
-                self._setbacks.kernels[kernel] = f"{kernel} must run on all ranks, and their graphs differ"
-                logger.warning("A fusion is off, because %s", self._setbacks.kernels[kernel])
+                reason = f"{kernel} must run on all ranks, and their graphs differ"
+                logger.warning("A fusion is off, because %s", reason)
+                self._setbacks.kernels[kernel] = Refusal(reason)
         else:
             self._self_check(checks)
 
@@ -197,12 +184,12 @@ class Compiler:
             **how,
         )
 
-    def _program(self, job: Job, build: Callable[[], Compilation]) -> Program:
+    def _program(self, job: Job) -> Program:
         """The checks are stored with a compilation, so a warm start runs them too, and in the same order."""
         while True:
             rejected = len(self._setbacks.kernels)
             try:
-                compilation = build()
+                compilation = self._load_or_build(job)
                 self._self_check([check for check in compilation.checks if not check.is_collective])
             except DeviceFault:
                 raise
@@ -221,7 +208,7 @@ class Compiler:
         if name not in self.rules:
             raise CompilerError(what) from error
         logger.warning("Going on without %s, because %s", name, what)
-        self._setbacks.passes[name] = what
+        self._setbacks.passes[name] = Refusal(what, SEND_THE_FOLDER)
 
     def save_crash(self, error: Exception, sources: Mapping[str, str]) -> str:
         context = {"device": self.device.name, "rules": sorted(self.rules), **self._factors}
@@ -229,7 +216,7 @@ class Compiler:
 
     def _report_crashes(self) -> None:
         for name in sorted(self._setbacks.passes.keys() - self._reported_crashes):
-            self.report.remarks.append(Remark(name, "missed", self._setbacks.passes[name], None))
+            self.report.remarks.append(Remark.miss(name, self._setbacks.passes[name]))
             self._reported_crashes.add(name)
 
     def _self_check(self, checks: Sequence[KernelCheck]) -> None:
@@ -238,34 +225,35 @@ class Compiler:
             with self.report.timed("the self-check"):
                 self._checker.check(check, self._software())
 
-    def _unchanged(self, job: StandaloneJob, reason: str) -> Compilation:
-        logger.warning("A graph runs unchanged, because %s", reason)
-        self._uncached = "a graph runs unchanged"
-        return Compilation.leaving_unchanged(job.original(), reason)
-
-    def _load_or_build(
-        self, job: StandaloneJob, key: str | None, extra_pass: Callable[[Graph], None] | None
-    ) -> Compilation:
-        if extra_pass:
-            key, self._uncached = None, "a custom pass is set, and its code may change"
+    def _load_or_build(self, job: Job) -> Compilation:
+        key, uncached = _key(job)
+        if job.extra_pass:
+            key, uncached = None, "a custom pass is set, and its code may change"
         factors = self._cache_factors() if self.cache else {}
-        pipeline = self._pipeline(extra_pass=extra_pass, keeps_history=bool(self.dump))
         try:
             job.admit()
             with self.report.timed("the cache"):
                 stored = self.cache.load(key, factors, Compilation.from_json) if self.cache and key else None
+            self._note_cache(uncached)
             if stored and (stored.history or not self.dump):
                 return stored
             with job.traced(self.report) as traced:
-                compilation = pipeline.optimise(traced)
+                compilation = self._pipeline(keeps_history=bool(self.dump)).optimise(traced)
         except Untraceable as obstacle:
-            return self._unchanged(job, str(obstacle))
+            return self.unchanged(job, obstacle.refusal)
         if self.cache and key:
             try:
                 self.cache.store(key, factors, compilation.to_json())
             except codec.Unencodable as obstacle:
-                self._uncached = str(obstacle)
+                self._note_cache(str(obstacle))
         return compilation
+
+    def _note_cache(self, obstacle: str | None) -> None:
+        self._uncached = obstacle or self._uncached
+        if self._uncached or not self.cache:
+            self.report.cache = CacheStatus("off", self._uncached or "it is disabled")
+        else:
+            self.report.cache = self.cache.status
 
     def _cache_factors(self) -> dict[str, Any]:
         options = self.options.as_json()
@@ -281,18 +269,13 @@ class Compiler:
         versions = {"ascend_compile's code": source_digest(), "torch": str(torch.__version__)}
         return {**self.device.factors(), **self._factors, **versions, **catalogue().sources}
 
-    def _record(self, compilation: Compilation, piece: int, job: StandaloneJob) -> None:
-        report = self.report
-        report.pieces, report.distinct_pieces = piece + 1, len(self._in_use)
-        report.remarks += [
-            dataclasses.replace(remark, piece=piece, tokens=job.tokens) for remark in compilation.remarks
-        ]
-        report.memory.before = max(report.memory.before, compilation.peak_bytes[0])
-        report.memory.after = max(report.memory.after, compilation.peak_bytes[1])
-        if self._uncached or not self.cache:
-            report.cache = CacheStatus("off", self._uncached or "it is disabled")
-        else:
-            report.cache = self.cache.status
+
+def _key(job: Job) -> tuple[str | None, str | None]:
+    """The job's key, or else why it has none."""
+    try:
+        return job.key, None
+    except Unidentifiable as obstacle:
+        return None, str(obstacle)
 
 
 def enabled_rules(options: Options) -> set[str]:

@@ -9,6 +9,8 @@ from ascend_compile.backend.pipeline import PassCrash
 from ascend_compile.files import user_cache_dir, write_atomically
 from ascend_compile.options import Options
 
+SEND_THE_FOLDER = "Send us that crash folder. The model runs without that pass, or else unfused."
+
 
 class CompilerError(RuntimeError):
     """A graph could not be compiled, on this rank or another. The message says where the evidence is."""

@@ -12,7 +12,6 @@ from typing import Any
 from ascend_compile.codegen.program import parse
 from ascend_compile.codegen.triton.tiling import module_of, source_of
 from ascend_compile.report import Report
-from ascend_compile.viewer.advice import advised
 from ascend_compile.viewer.folder import Folder
 from ascend_compile.viewer.history import STAGES, History, Piece
 from ascend_compile.viewer.listing import as_python
@@ -55,7 +54,6 @@ class Dump:
         return call if self._has_tools else compiled
 
     def write(self) -> None:
-        self.report.remarks[:] = map(advised, self.report.remarks)
         self.report.write(self._folder.path)
         if self._has_tools:
             from ascend_compile.viewer.page import draw_layers, render

@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
+from ascend_compile.backend.compilation import Compilation
+from ascend_compile.ops.kernel import Declined
 from ascend_compile.report import Report
 
 
-class Untraceable(Exception):
-    """The graph has to run as Dynamo gave it to us. The message says why."""
+class Untraceable(Declined):
+    """The graph has to run as its front end got it."""
 
 
 class Unidentifiable(Exception):
@@ -35,8 +36,10 @@ class Job(ABC):
     """Whether it only ever runs in a captured graph, where a launch costs the CPU nothing."""
     indices_are_valid: bool = False
     """Whether the caller keeps token ids, positions and slots within their tables, as an engine does."""
-    body_of: Callable[[Any], Callable[..., Any] | None] = lambda target: None
+    body_of: Callable[[object], Callable[..., object] | None] = lambda target: None
     """For an op that is several launches, gives the torch code that makes them."""
+    extra_pass: Callable[[Graph], None] | None = None
+    """The user's own, which runs last."""
 
     @abstractmethod
     def traced(self, report: Report) -> AbstractContextManager["TracedGraph"]:
@@ -46,20 +49,21 @@ class Job(ABC):
     def sources(self) -> dict[str, str]:
         """Files that show the job, for a crash folder."""
 
-
-class StandaloneJob(Job):
-    """A job whose graph can be told from others, and can also run as it is."""
-
+    @property
     @abstractmethod
     def key(self) -> str:
         """Equal keys mean equal compilations. Raises Unidentifiable."""
 
-    @abstractmethod
-    def admit(self) -> None:
+    def admit(self) -> None:  # noqa: B027
         """Raises Untraceable if the graph must run as it is, which may depend on more than its key."""
 
-    @abstractmethod
-    def original(self) -> GraphModule: ...
+    def original(self) -> GraphModule | None:
+        """The graph that can run in place of a compilation, if there is one."""
+        return None
+
+    def described(self, compilation: Compilation, chip: str) -> Compilation:
+        """Adds what only the front end can say of it, while its nodes still have their facts."""
+        return compilation
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -36,9 +36,10 @@ from ascend_compile.passes.liveness import peak_bytes
 from ascend_compile.passes.lower import lower
 from ascend_compile.passes.plan_memory import plan_memory
 from ascend_compile.passes.rule import Context, Gate, Rule, open_gate
-from ascend_compile.report import Report
+from ascend_compile.report import Refusal, Report
 
 CUSTOM_PASS = "custom pass"
+_SET_SELF_CHECK = "Set self_check=true: this kernel is used once it has passed on your device."
 _ACTIVITIES = {"lifted": "lifting", "fused": "fusing", "lowered": "lowering"}
 _CLEAN_UPS = {"noops": remove_noops, "forward_copies": forward_copies, "dead_fills": drop_dead_fills}
 
@@ -60,9 +61,8 @@ class Pipeline:
     self_check: bool
     report: Report
     """Receives each stage's timing."""
-    rejected: Mapping[str, str] = field(default_factory=dict)
+    rejected: Mapping[str, Refusal] = field(default_factory=dict)
     """The kernels that failed their self-check, and how."""
-    extra_pass: Callable[[Graph], None] | None = None
     keeps_history: bool = False
     gate: Gate = open_gate
     hoists: bool = False
@@ -137,14 +137,14 @@ class Pipeline:
         peaks = before, peak_bytes(graph, most)
         uncapturable = self._why_uncapturable(graph)
         sizes.bind(graph)
-        if self.extra_pass:
+        if info.extra_pass:
             with step(CUSTOM_PASS, "lowered"):
-                self.extra_pass(graph)
+                info.extra_pass(graph)
         graph.lint()
         module.recompile()
         checks = kernel_checks(uses, info.tokens, self.device.has_stopwatch) if self.self_check else []
         checks += generated_checks(generated, info.tokens)
-        return Compilation(
+        compilation = Compilation(
             module,
             packed,
             hoisted,
@@ -156,6 +156,7 @@ class Pipeline:
             history=history.finish() if history else None,
             collectives=[use.kernel.name for use in uses if "group" in use.args],
         )
+        return info.described(compilation, self.device.chip)
 
     def _runs(self, whole_graph_pass: str) -> bool:
         return whole_graph_pass in self.rules and self.gate(whole_graph_pass, None, None)
@@ -186,34 +187,45 @@ class Pipeline:
     def select(self, op: Op, args: Args, site: Site) -> Kernel:
         kernel = self.device.select(op, args, site)
         if kernel.name in self.rejected:
-            raise Declined(self.rejected[kernel.name])
+            raise Declined(*self.rejected[kernel.name])
         require(
-            kernel.confirmed or self.self_check, f"{kernel.name} is unconfirmed, and needs self_check=true"
+            kernel.confirmed or self.self_check,
+            f"{kernel.name} is unconfirmed, and needs self_check=true",
+            _SET_SELF_CHECK,
         )
         return kernel
 
-    def _refusal(self, generated: str) -> str | None:
+    def _refusal(self, generated: str) -> Refusal | None:
         if not self.self_check:
-            return "a generated kernel needs self_check=true"
+            return Refusal("a generated kernel needs self_check=true", _SET_SELF_CHECK)
         return self.rejected.get(generated)
 
-    def _why_uncapturable(self, graph: Graph) -> str | None:
+    def _why_uncapturable(self, graph: Graph) -> Refusal | None:
         for node in graph.nodes:
             value, target = val(node), node.target
             if isinstance(value, torch.Tensor) and value.device != self.device.torch_device:
-                return f"{describe(node)} is on {value.device}, so a graph would freeze its value"
+                return Refusal(
+                    f"{describe(node)} is on {value.device}, so a graph would freeze its value",
+                    "Move that tensor to the model's device before the call.",
+                )
             if node.op != "call_function" or (
                 isinstance(value, py_sym_types) and not isinstance(target, OpOverload)
             ):
                 continue
             if not aliasing.has_trusted_schema(node):
-                return f"{describe(node)} may do work in Python that a replay would skip"
+                return Refusal(f"{describe(node)} may do work in Python that a replay would skip")
             if isinstance(target, OpOverload) and draws_random_numbers(target, node.args, node.kwargs):
-                return f"{describe(node)} draws random numbers"
+                return Refusal(
+                    f"{describe(node)} draws random numbers",
+                    "Draw them outside the compiled function, and pass them in.",
+                )
             if aliasing.reads_raw_memory(node):
-                return f"{describe(node)} depends on where its input lies in memory"
+                return Refusal(f"{describe(node)} depends on where its input lies in memory")
             if is_aten(node, "item", "_local_scalar_dense"):
-                return f"{describe(node)} reads a value back to the CPU"
+                return Refusal(
+                    f"{describe(node)} reads a value back to the CPU",
+                    "Keep the value in a tensor, as torch.where does for a branch.",
+                )
         return None
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.hoisted import HoistedValues
+from ascend_compile.backend.job import Job
 from ascend_compile.devices.packing import PackedWeights
 
 
@@ -15,7 +16,7 @@ class Program:
 
     def __init__(
         self,
-        job: Any,
+        job: Job,
         compilation: Compilation,
         rules: Collection[str] = (),
         packed: PackedWeights | None = None,

@@ -4,6 +4,7 @@ import json
 import logging
 
 from ascend_compile.checks.trial import Agree
+from ascend_compile.report import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -15,8 +16,8 @@ class Setbacks:
     """
 
     def __init__(self) -> None:
-        self.kernels: dict[str, str] = {}
-        self.passes: dict[str, str] = {}
+        self.kernels: dict[str, Refusal] = {}
+        self.passes: dict[str, Refusal] = {}
         self._shared: set[tuple[str, str]] = set()
 
     def share(self, agree: Agree) -> set[str]:
@@ -33,8 +34,8 @@ class Setbacks:
             kind, name, why = json.loads(told)
             self._shared.add((kind, name))
             if name not in tables[kind]:
-                logger.warning("The %s %s is off, as it is on another rank: %s", kind, name, why)
-                tables[kind][name] = why
+                logger.warning("The %s %s is off, as it is on another rank: %s", kind, name, why[0])
+                tables[kind][name] = Refusal(*why)
                 news |= {name} if kind == "kernel" else set()
 
 

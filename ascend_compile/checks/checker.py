@@ -16,10 +16,13 @@ from ascend_compile.devices.base import Device
 from ascend_compile.fx import codec
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.ops import Args, Results
-from ascend_compile.report import Report, Timing
+from ascend_compile.report import Refusal, Report, Timing
 
 logger = logging.getLogger(__name__)
 
+RUN_DOCTOR = "Run `ascend-compile doctor`, and check that torch_npu matches your CANN."
+_NOT_TIMED = "If the device ran out of memory, lower --max-num-batched-tokens. Otherwise send us this report."
+_FASTER_WITHOUT = "Nothing: the kernels that stay are faster on your device."
 _CLEARLY_SLOWER = 1.2
 _SMALL_BATCH = 64
 _CALLS_IN_A_SMALL_GRAPH = 8
@@ -30,7 +33,7 @@ class Checker:
     """Tries each kernel once. The costly part of a passed check is stored, so that restarts choose alike."""
 
     def __init__(
-        self, device: Device, report: Report, cache: Cache | None, agree: Agree, rejected: dict[str, str]
+        self, device: Device, report: Report, cache: Cache | None, agree: Agree, rejected: dict[str, Refusal]
     ) -> None:
         """It adds to `rejected` the kernels that may not be used, and why.
 
@@ -59,7 +62,7 @@ class Checker:
             Trial(self._device, check.rule, kernel, check.repeats, agree),
             digest([kernel.name, factors]),
         )
-        failure = agree(self._cache.load_fault(fault_key) if self._cache else None)
+        failure = _failed(agree(self._cache.load_fault(fault_key) if self._cache else None))
         try:
             # Dynamo may have left its tracing context active, in which ops would not really run.
             with torch._guards.tracing(None), torch._subclasses.fake_tensor.unset_fake_temporarily():
@@ -69,7 +72,7 @@ class Checker:
                 self._cache.store_fault(fault_key, str(fault).partition(RESTART)[0])
             raise
         if failure:
-            logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure)
+            logger.warning("Rule %s is off wherever it needs this kernel: %s", check.rule, failure.reason)
             self.rejected[check.kernel] = failure
         else:
             self._passed.add(key)
@@ -85,31 +88,40 @@ class Checker:
             return False
         return self._device.batch_invariant or all(min(passed) <= n <= max(passed) for n in check.batches)
 
-    def _failure(self, trial: Trial, check: KernelCheck, key: str) -> str | None:
+    def _failure(self, trial: Trial, check: KernelCheck, key: str) -> Refusal | None:
         first, *others = check.cases
         try:
             for loud in False, True:
                 if failure := _compare(trial, first, loud):
-                    return failure
+                    return _failed(failure)
         except StepFailed as cause:
-            return f"{check.kernel} has no self-check, because the nodes that it replaces failed: {cause}"
+            return _failed(
+                f"{check.kernel} has no self-check, because the nodes that it replaces failed: {cause}"
+            )
         timings = self._cache.load_timings(key) if self._cache else None
         if trial.agree("some rank has no verdict stored" if timings is None else None) or timings is None:
             for case in others:
                 try:
                     if failure := _compare(trial, case):
-                        return failure
+                        return _failed(failure)
                 except StepFailed as cause:  # the model cannot run such a batch either
                     logger.info("%s is not checked at %s tokens: %s", check.kernel, case.tokens, cause)
             try:
                 timings = [timing for case in check.cases if (timing := _time(trial, check, case))]
             except StepFailed as cause:
-                return f"{check.kernel} could not be timed in its self-check: {cause}"
+                return Refusal(
+                    f"{check.kernel} could not be timed in its self-check: {cause}", _NOT_TIMED, "failed"
+                )
             if self._cache:
                 self._cache.store_timings(key, timings)
         self._report.timings += timings
         allowed = 1 if check.generated else _CLEARLY_SLOWER
-        return trial.agree(next(filter(None, (_slowness(timing, allowed) for timing in timings)), None))
+        slowness = trial.agree(next(filter(None, (_slowness(timing, allowed) for timing in timings)), None))
+        return Refusal(slowness, _FASTER_WITHOUT, "slower") if slowness else None
+
+
+def _failed(reason: str | None) -> Refusal | None:
+    return Refusal(reason, RUN_DOCTOR, "failed") if reason else None
 
 
 def _compare(trial: Trial, case: Case, loud: bool = False) -> str | None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ascend_compile.codegen.program import READ, RowProgram, parse
-from ascend_compile.ops.base import Args
 from ascend_compile.ops.kernel import Kernel
 
 LIBRARY = torch.library.Library("ascend_compile", "DEF")
@@ -37,9 +36,6 @@ class Generator(Protocol):
 
     def samples(self) -> Sequence[Kernel]:
         """Generated kernels for a few of our ops, for `doctor` to try."""
-
-    def copies(self, kernel: str, arguments: Args) -> int:
-        """The launches that one of the vendor's kernels adds, to make its arguments contiguous."""
 
 
 def token_counts(program: RowProgram, inputs: Sequence[Tensor]) -> list[Any]:

@@ -108,7 +108,7 @@ class Group:
         meaning = meaning_of(node)
         require(meaning, f"{describe(node)} is not row-wise")
         assert meaning
-        made = meaning(self.reader, node)
+        made = meaning.compute(self.reader, node)
         if isinstance(made, RowValue):
             return self._as_result(made, val(node))
         return [

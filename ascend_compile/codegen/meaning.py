@@ -1,41 +1,55 @@
-"""What a torch op does to a row, as a function from its arguments to values of a row program."""
+"""What an op does to a row, as a function from its arguments to values of a row program."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
+from ascend_compile.codegen.builder import RowValue
 from ascend_compile.codegen.reader import Reader
-from ascend_compile.fx.nodes import arguments, describe
-from ascend_compile.ops.kernel import require
+from ascend_compile.fx.nodes import call_with_arguments_of, describe, op_name, val
+from ascend_compile.ops import Op
+from ascend_compile.ops.kernel import Declined
+from ascend_compile.vendor import table
+
+Values = Sequence[RowValue | None]
+Computed = RowValue | Values | None
+"""A value for each of a node's results, or None for one that a row program cannot give."""
 
 
 @dataclass(frozen=True)
 class Meaning:
-    """`compute` takes a reader, the node, and then as many of the op's arguments as it has parameters.
-
-    It gives a value for each result, or None for one that it cannot give. Every argument that it neither
-    takes in order nor names as a keyword must have its default, so a new option is never ignored.
-    """
+    """How to compute the nodes of some torch ops."""
 
     ops: Collection[str]
-    compute: Callable[..., Any]
+    compute: Callable[[Reader, Node], Computed]
     topic: str | None
     """For the kernel's name. An op that only moves or casts its values has none."""
-    launches: int = 1
-    is_triton: bool = False
-
-    def __call__(self, reader: Reader, node: Node) -> Any:
-        code, target = self.compute.__code__, node.target
-        count, named = code.co_argcount - 2, arguments(node)
-        keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-        for argument in target._schema.arguments[count:]:  # type: ignore[union-attr]
-            is_covered = argument.name in keywords or named[argument.name] == argument.default_value
-            require(is_covered, f"{describe(node)} is given {argument.name}")
-        values = [*named.values()][:count]
-        return self.compute(reader, node, *values, **{key: named[key] for key in keywords if key in named})
 
 
-def means(*ops: str, topic: str | None = None, **facts: Any) -> Callable[[Callable[..., Any]], Meaning]:
-    return lambda compute: Meaning(ops, compute, topic, **facts)
+def means(*ops: str, topic: str | None = None) -> Callable[[Callable[..., Computed]], Meaning]:
+    """The function takes a reader, the node, and then the call's arguments."""
+    return lambda formula: Meaning(
+        ops, lambda reader, node: call_with_arguments_of(node, formula, reader), topic
+    )
+
+
+def computes(op: Op, topic: str) -> Callable[[Callable[..., Values]], Meaning]:
+    """The function takes a reader and the arguments of our op. It serves each vendor op that is one."""
+
+    def compute(formula: Callable[..., Values], reader: Reader, node: Node) -> Computed:
+        known, fakes = table.OPS[op_name(node)], val(node)
+        if not (args := known.arguments(node)):
+            raise Declined(f"{describe(node)} is not row-wise")
+        values = formula(reader, **args)
+        if isinstance(fakes, Tensor):
+            return values[0]
+        placed: list[RowValue | None] = [None] * len(fakes)
+        for value, at in zip(values, known.results, strict=True):
+            if value and at is not None:  # a vendor's scales for each row may have no last dimension
+                placed[at] = value.reshape(value.shape[:-1]) if len(value.shape) > fakes[at].ndim else value
+        return placed
+
+    names = [name for name, known in table.OPS.items() if known.op is op]
+    return lambda formula: Meaning(names, lambda reader, node: compute(formula, reader, node), topic)

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ascend_compile.codegen.call import ROWS, Generator
-from ascend_compile.codegen.group import MEANINGS, Group, is_view, meaning_of, tokens_at
+from ascend_compile.codegen.group import Group, is_view, meaning_of, tokens_at
 from ascend_compile.codegen.program import READ, RowProgram, Store, coalesce, dtype_name, parse
 from ascend_compile.codegen.reader import Given, is_leading
 from ascend_compile.fx.facts import facts, note, note_origin
@@ -28,11 +28,12 @@ from ascend_compile.fx.nodes import (
 )
 from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args
-from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.ops.kernel import UNSET_BATCH_INVARIANCE, Declined, require
 from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.folds import find_folds, weight_of
 from ascend_compile.passes.rule import Context
-from ascend_compile.report import Remark
+from ascend_compile.report import Refusal, Remark
+from ascend_compile.vendor import table
 
 RULE = "generate"
 _ONLY_WHEN_CAPTURED = "Nothing: with capture_fusion=true, vLLM's captured sizes still get this kernel."
@@ -44,7 +45,7 @@ class Terms:
     """On what terms this graph may have generated kernels."""
 
     generator: Generator
-    refusal: Callable[[str], str | None]
+    refusal: Callable[[str], Refusal | None]
     """Why the kernel of this name may not be used."""
     captured: bool
     batch_invariant: bool
@@ -101,11 +102,11 @@ def generate(
         name, source = plan.program.name, _source(plan.members)
         # A fold is worth the launcher, since in a kernel it needs no value to be kept.
         if not (plan.folds or terms.captured) and (reason := _launcher_costs_more(plan, terms.generator)):
-            remarks.append(Remark(RULE, "missed", reason, source, advice=_ONLY_WHEN_CAPTURED))
+            remarks.append(Remark.miss(RULE, Refusal(reason, _ONLY_WHEN_CAPTURED), source))
             continue
-        if reason := _refusal(plan, terms):
+        if refusal := _refusal(plan, terms):
             remarks.append(
-                context.miss(RULE, reason, source, [*filter(is_launch, plan.folds), *plan.members])
+                context.miss(RULE, refusal, source, [*filter(is_launch, plan.folds), *plan.members])
             )
             continue
         use = _use_of(plan, terms.generator)
@@ -141,13 +142,13 @@ def _plans(
         group = Group(nodes[i:], tokens, fixed, folds, memory)
         for count in range(len(group.members), 0, -1):
             members = group.members[:count]
-            if _launches([*members, *_only_for(members, costly)], generator) < 2:
+            if _launches([*members, *_only_for(members, costly)]) < 2:
                 break
             try:
                 plan = _plan(group, count, generator)
             except Declined as obstacle:
                 if count == len(group.members):
-                    misses.append(Remark(RULE, "missed", str(obstacle), _source(members)))
+                    misses.append(Remark.miss(RULE, obstacle.refusal, _source(members)))
             else:
                 done = members[-1]
                 yield plan
@@ -191,21 +192,28 @@ def _only_for(members: Sequence[Node], folds: Collection[Node]) -> list[Node]:
 
 
 def _launcher_costs_more(plan: _Plan, generator: Generator) -> str | None:
-    meanings = filter(None, map(meaning_of, plan.members))
-    cost = sum(generator.launcher_cost if each.is_triton else each.launches for each in meanings)
+    cost = sum(generator.launcher_cost if _is_triton(x) else _own_launches(x) for x in plan.members)
     if cost >= generator.launcher_cost:
         return None
     return f"outside a captured graph, Triton's launcher would take longer than {cost} plain launches"
 
 
-def _refusal(plan: _Plan, terms: Terms) -> str | None:
+def _refusal(plan: _Plan, terms: Terms) -> Refusal | None:
     if not terms.generator.version:
-        return "a generated kernel needs triton-ascend, and it is not installed"
+        return Refusal(
+            "a generated kernel needs triton-ascend, and it is not installed",
+            "Install triton-ascend, in the version that vllm-ascend asks for.",
+        )
     if plan.program.of_kind("table", "cache") and not terms.indices_are_valid:
-        return "nothing bounds its index, and a generated kernel cannot raise an error as torch would"
+        return Refusal(
+            "nothing bounds its index, and a generated kernel cannot raise an error as torch would"
+        )
     keeps_bits = (_keeps_its_bits(node, plan, terms.generator) for node in plan.members)
     if terms.captured and terms.batch_invariant and not all(keeps_bits):
-        return "VLLM_BATCH_INVARIANT rules it out: a batch that is not captured would round differently"
+        return Refusal(
+            "VLLM_BATCH_INVARIANT rules it out: a batch that is not captured would round differently",
+            UNSET_BATCH_INVARIANCE,
+        )
     return terms.refusal(plan.program.name)
 
 
@@ -216,13 +224,20 @@ def _keeps_its_bits(node: Node, plan: _Plan, generator: Generator) -> bool:
     return bool(meaning and meaning.topic in (None, "cache"))
 
 
-def _launches(members: Sequence[Node], generator: Generator) -> int:
-    count = 0
+def _is_triton(node: Node) -> bool:
+    return node.target is ROWS or (op_name(node) in table.OPS and table.OPS[op_name(node)].is_triton)
+
+
+def _own_launches(node: Node) -> int:
+    return known.launches if (known := table.OPS.get(op_name(node))) else 1
+
+
+def _launches(members: Sequence[Node]) -> int:
+    count = sum(map(_own_launches, members))
     for node in members:
-        count += MEANINGS[op_name(node)].launches if op_name(node) in MEANINGS else 1
-        namespace, _, name = op_name(node).partition("::")
-        if namespace in ("npu", "_C_ascend"):
-            count += generator.copies(name, dict(map_arg(arguments(node), val)))
+        library, _, name = op_name(node).partition("::")
+        if library in table.CANN_LIBRARIES:
+            count += table.hidden_copies(name, dict(map_arg(arguments(node), val)))
     return count
 
 

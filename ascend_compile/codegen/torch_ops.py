@@ -14,6 +14,7 @@ from ascend_compile.codegen.reader import Reader
 from ascend_compile.fx.nodes import describe, op_name, val
 from ascend_compile.fx.sizes import same_shape, static
 from ascend_compile.ops.kernel import require
+from ascend_compile.vendor import activations, opaque
 
 _UNARY: dict[str, Callable[[RowValue], RowValue]] = {
     **{name: (lambda x, op=name: x.map(op)) for name in ("exp", "log", "sqrt", "rsqrt", "sigmoid", "erf")},
@@ -55,7 +56,7 @@ def copy(reader: Reader, node: Node, x: Node, *, memory_format: Any = None) -> R
     return reader.rows(x)
 
 
-@means(*aten("to", "_to_copy", "type_as"), "npu::_npu_dtype_cast")
+@means(*aten("to", "_to_copy", "type_as"), *opaque.CAST.names)
 def cast(
     reader: Reader, node: Node, x: Node, _: Any = None, *, dtype: Any = None, layout: Any = None,
     device: Any = None, copy: bool = False, memory_format: Any = None,
@@ -141,7 +142,7 @@ def signed(reader: Reader, node: Node, x: Node) -> RowValue:
     return reader.builder.map(plain_name(node), *_operands(reader, node, x))
 
 
-@means(*aten("gelu"), "npu::npu_gelu", topic="gelu")
+@means(*aten("gelu"), *activations.GELU.names, topic="gelu")
 def gelu(reader: Reader, node: Node, x: Node, approximate: str) -> RowValue:
     return formulas.gelu(reader.rows(x), approximate)
 

@@ -11,7 +11,11 @@ from ascend_compile.codegen.call import Generator
 from ascend_compile.devices.packing import PackedWeights
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op
-from ascend_compile.ops.kernel import Declined, Kernel, Site, require
+from ascend_compile.ops.kernel import UNSET_BATCH_INVARIANCE, Declined, Kernel, Site, require
+
+NO_SUCH_KERNEL = (
+    "Nothing on this chip, which has no such kernel. An extension can add one: see docs/extending.md."
+)
 
 
 class Device(ABC):
@@ -66,20 +70,26 @@ class Device(ABC):
         """Raises Declined if the kernel cannot take this use on this device."""
         for limit in kernel.limits:
             limit(args, site)
-        require(kernel.batch_invariant or not self.batch_invariant, "VLLM_BATCH_INVARIANT rules it out")
+        require(
+            kernel.batch_invariant or not self.batch_invariant,
+            "VLLM_BATCH_INVARIANT rules it out",
+            UNSET_BATCH_INVARIANCE,
+        )
 
     def select(self, op: Op, args: Args, site: Site) -> Kernel:
         for value in args.values():
             if isinstance(value, torch.Tensor) and value.device.type != self.torch_device.type:
                 raise Declined(f"an input is on {value.device}, not on {self.torch_device}")
-        refusals = []
+        reasons, advice = [], None
         for kernel in self.candidates(op, args):
             try:
                 self.require_usable(kernel, args, site)
-            except Declined as refusal:
-                refusals.append(f"{kernel.name}: {refusal}")
+            except Declined as declined:
+                reasons.append(f"{kernel.name}: {declined}")
+                advice = advice or declined.refusal.advice
             else:
                 return kernel
+        require(not reasons, "; ".join(reasons), advice)
         variant = f" with {args['scheme']} scales" if "scheme" in args else ""
         variant += " and no residual" if args.get("residual", True) is None else ""
-        raise Declined("; ".join(refusals) or f"{self.name} has no kernel for {op}{variant}")
+        raise Declined(f"{self.name} has no kernel for {op}{variant}", NO_SUCH_KERNEL)

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
@@ -12,7 +12,9 @@ from torch.fx import Graph, Node
 from ascend_compile.fx.facts import facts
 from ascend_compile.ops import Op
 from ascend_compile.ops.effects import arguments_by_name, only_allocates
+from ascend_compile.ops.kernel import require
 
+T = TypeVar("T")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIST_ITEM = re.compile(r"(\w*?)(?:'\])?(?:\._modules)?(?:\.|\['?)(\d+)\b")
 # Code that every model shares. The line that calls into it says more.
@@ -41,6 +43,27 @@ def arguments(node: Node) -> dict[str, Any]:
     if isinstance(node.target, OpOverload):
         return arguments_by_name(node.target, node.args, node.kwargs)
     return dict(node.kwargs)
+
+
+def call_with_arguments_of(node: Node, function: Callable[..., T], *leading: object) -> T:
+    """Calls `function(*leading, node, ...)` with as many of the node's arguments as it has parameters.
+
+    Each that it neither takes in order nor names as a keyword must have its default, so that an option which
+    is new to us is never ignored.
+    """
+    code, named = function.__code__, arguments(node)
+    count = code.co_argcount - len(leading) - 1
+    keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    for argument in node.target._schema.arguments[count:]:  # type: ignore[union-attr]
+        is_covered = argument.name in keywords or named[argument.name] == argument.default_value
+        require(is_covered, f"{describe(node)} is given {argument.name}")
+    return function(
+        *leading, node, *[*named.values()][:count], **{k: named[k] for k in keywords if k in named}
+    )
+
+
+def is_last(dim: object, node: Node) -> bool:
+    return dim in (-1, val(node).ndim - 1)
 
 
 def first_input(node: Node) -> Node:

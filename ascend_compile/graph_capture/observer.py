@@ -24,11 +24,10 @@ from ascend_compile.ops.effects import (
     CallKwargs,
     arguments_by_name,
     only_allocates,
-    written_arguments,
 )
+from ascend_compile.vendor.table import PYTHON_LIBRARIES, written_arguments
 
-# Ops with Python bodies, which launch the real kernels.
-_EXPANDED = ("vllm", "vllm_ir", "ascend_compile_host")
+_EXPANDED = (*PYTHON_LIBRARIES, "ascend_compile_host")
 _VIEWS = (
     "view",
     "slice",

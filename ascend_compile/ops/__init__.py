@@ -3,7 +3,7 @@
 An op is a plain torch function under `base.op`, with example inputs and a tolerance. `swiglu(x)` is
 `silu(gate) * up`: the rules make it, a `kernel.Kernel` runs it, and `doctor` compares the two.
 
-`effects` says what torch's and the vendors' ops do to memory, where their schemas are silent or wrong.
+`effects` sorts torch's own ops into kinds. What we know of the vendors' is in `vendor/`.
 """
 
 from ascend_compile.ops.activations import *

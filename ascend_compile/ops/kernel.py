@@ -7,15 +7,25 @@ from typing import Any, Protocol
 from torch._ops import OpOverload
 
 from ascend_compile.ops.base import Args, Op, Results
+from ascend_compile.report import Refusal
+
+UNSET_BATCH_INVARIANCE = "Unset VLLM_BATCH_INVARIANT, if results may depend on the batch."
 
 
 class Declined(Exception):
-    """A rewrite that nearly matched does not apply. The message becomes the remark's reason."""
+    """A rewrite that nearly matched does not apply. It takes the fields of a `Refusal`."""
+
+    @property
+    def refusal(self) -> Refusal:
+        return Refusal(*self.args)
+
+    def __str__(self) -> str:
+        return self.refusal.reason
 
 
-def require(condition: object, reason: str) -> None:
+def require(condition: object, reason: str, advice: str | None = None) -> None:
     if not condition:
-        raise Declined(reason)
+        raise Declined(reason, advice)
 
 
 @dataclass(frozen=True)

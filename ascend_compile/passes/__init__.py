@@ -7,6 +7,6 @@
     folds, cat_in_place, plan_memory      save launches and memory in what is left
 
 A `rule` only proposes, with the help of `matching`. For `rms_norm(x + r, w)` it proposes `add_rms_norm`, and
-`driver.apply` checks that nothing else reads the parts or writes in between before it edits the graph.
+`driver.apply` asks `aliasing` whether anything else reads the parts or writes in between, and then edits.
 A refusal becomes a remark, which `pricing` gives a cost.
 """

@@ -10,21 +10,10 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from ascend_compile.fx.facts import facts
-from ascend_compile.fx.nodes import is_aten, is_item, op_name, reachable, val
+from ascend_compile.fx.nodes import is_aten, is_item, reachable, val
 from ascend_compile.ops import Op
-from ascend_compile.ops.effects import written_arguments
+from ascend_compile.vendor.table import has_honest_schema, written_arguments
 
-# The libraries and single ops whose schemas we trust. Others are known to return an input without saying so.
-_HONEST_LIBRARIES = ("aten", "npu", "_C_ascend", "vllm_ir", "ascend_compile", "ascend_compile_host")
-_HONEST_OPS = (
-    "vllm::unquantized_gemm",
-    "vllm::quantize",
-    "vllm::muls_add",
-    "vllm::npu_rotary_embedding",
-    "vllm::qkv_rmsnorm_rope",
-    "vllm::qkv_rmsnorm_rope_simt",
-    "vllm::qkv_rmsnorm_rope_vnorm",
-)
 _RAW_VIEWS = ("as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias", "sym_storage_offset")
 _REINTERPRETATIONS = (torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.default)
 
@@ -48,7 +37,7 @@ def has_trusted_schema(node: Node) -> bool:
     target = node.target
     if isinstance(target, OpOverload):
         is_in_a_kernel = facts(node).fusion is not None  # whose author vouches for it
-        return is_in_a_kernel or target.namespace in _HONEST_LIBRARIES or op_name(node) in _HONEST_OPS
+        return is_in_a_kernel or has_honest_schema(target)
     return isinstance(target, Op) or is_item(node)
 
 

@@ -13,7 +13,7 @@ from ascend_compile.ops import Op
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.passes.aliasing import Memory
 from ascend_compile.passes.matching import is_reshape, is_upcast, widens_past_fp32
-from ascend_compile.passes.rule import Context, Rewrite, Rule, fake_arguments
+from ascend_compile.passes.rule import OUT_OF_PLACE, Context, Rewrite, Rule, fake_arguments
 from ascend_compile.report import Remark
 
 
@@ -37,9 +37,9 @@ def apply(rule: Rule, graph: Graph, context: Context) -> list[Remark]:
                 if context.gate(rule.name, source, original):
                     _commit(proposal, _record(rule.name, original, region), memory(), root, anchor)
                     erase_unused(region)
-        except Declined as refusal:
+        except Declined as declined:
             found = proposal and between(tensor_arguments(proposal.args), filter(None, proposal.results))
-            misses.append(context.miss(rule.name, str(refusal), source, found or None))
+            misses.append(context.miss(rule.name, declined.refusal, source, found or None))
     return misses
 
 
@@ -66,7 +66,11 @@ def _check(proposal: Rewrite, memory: Memory) -> tuple[list[Node], Node]:
         require(node.op == "call_function", f"the pattern also depends on {node.name}")
     read = {source for node in region for source in node.all_input_nodes}
     require(read >= set(inputs), "an operand is itself a step of the pattern")
-    require(not widens_past_fp32(inputs, region), "the model computes it in torch.float64, and we in fp32")
+    require(
+        not widens_past_fp32(inputs, region),
+        "the model computes it in torch.float64, and we in fp32",
+        "Compute it in float32, if that is precise enough.",
+    )
     doomed = set(region) - _survivors(region, inputs, results)
 
     last = max(results)
@@ -78,7 +82,7 @@ def _check(proposal: Rewrite, memory: Memory) -> tuple[list[Node], Node]:
     views = [node for node in results if memory.buffers([node]) & memory.buffers(inputs)]
     within = (node for node in memory.writers(memory.buffers([*inputs, *region]), region[0]) if node <= last)
     if writer := min([*within, *memory.writers(memory.buffers(views), region[0])], default=None):
-        raise Declined(f"{describe(writer)} writes in place to a value of the pattern")
+        raise Declined(f"{describe(writer)} writes in place to a value of the pattern", OUT_OF_PLACE)
     for node in region:
         if call := memory.hidden_writer(node.all_input_nodes, *sorted([node, anchor])):
             raise Declined(f"{describe(call)} may write in place to an input of the pattern")
@@ -97,16 +101,24 @@ def _survivors(region: list[Node], inputs: list[Node], results: list[Node]) -> s
             continue
         needed = between([*inputs, *results], [node])
         if work := [n for n in needed if is_launch(n) and not is_upcast(n)]:
-            raise Declined(f"the result of {describe(work[-1])} is also read by {_consumer(readers[0])}")
+            raise _also_read(work[-1], readers[0])
         kept.update(needed)
     return kept
 
 
-def _consumer(node: Node) -> str:
-    while (is_item(node) or is_reshape(node)) and node.users:
-        node = next(iter(node.users))
-    made = facts(node).rewritten
-    return describe(node) + (f", which rule {made.rule} made" if made else "")
+def _also_read(node: Node, reader: Node) -> Declined:
+    while (is_item(reader) or is_reshape(reader)) and reader.users:
+        reader = next(iter(reader.users))
+    reason = f"the result of {describe(node)} is also read by {describe(reader)}"
+    if not (made := facts(reader).rewritten):
+        return Declined(
+            reason, "In the model's code, have that reader use the pattern's input or its final result."
+        )
+    return Declined(
+        f"{reason}, which rule {made.rule} made",
+        f"Nothing: rule {made.rule} fused the same values first. "
+        f"To try this rule instead, set disable={made.rule}.",
+    )
 
 
 def _record(rule: str, original: Fragment, region: list[Node]) -> Rewritten:

@@ -52,8 +52,8 @@ def lower(graph: Graph, context: Context) -> tuple[list[Lowered], list[Remark]]:
                 args, site = fake_arguments(dict(call.kwargs)), context.site(dict(call.kwargs))
                 kernel = context.target.select(op, args, site)
                 replacement = _trace(kernel, args, val(call)) if kernel.installed else None
-            except Declined as refusal:
-                remarks.append(context.miss(rule, str(refusal), source, steps))
+            except Declined as declined:
+                remarks.append(context.miss(rule, declined.refusal, source, steps))
             else:
                 is_kept = (
                     not site.weights

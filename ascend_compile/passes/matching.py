@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.fx.nodes import arguments, first_input, is_aten, is_item, reachable, val
+from ascend_compile.fx.nodes import arguments, first_input, is_aten, is_item, is_last, reachable, val
 from ascend_compile.fx.sizes import same_shape, same_size, static
 from ascend_compile.passes import aliasing
 
@@ -30,10 +30,6 @@ def is_number(value: Any) -> bool:
 
 def width(node: Node) -> int | None:
     return static(val(node).shape[-1]) if val(node).ndim else None
-
-
-def is_last(dim: Any, node: Node) -> bool:
-    return dim in (-1, val(node).ndim - 1)
 
 
 def is_reshape(node: Node) -> bool:

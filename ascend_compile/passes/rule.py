@@ -11,15 +11,17 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ascend_compile.fx.fragment import Fragment
-from ascend_compile.fx.nodes import first_input, is_item, is_launch, val
+from ascend_compile.fx.nodes import first_input, is_item, is_launch, op_name, results, val
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import Site, Target
 from ascend_compile.passes.matching import Through, is_row_view, skip_views
 from ascend_compile.passes.pricing import missed_us
-from ascend_compile.report import Remark
+from ascend_compile.report import Refusal, Remark
+from ascend_compile.vendor import table
 
 OPT_IN = 4
 """The level of a rule that only the option `enable` turns on."""
+OUT_OF_PLACE = "Make that write out of place, or move it out from between the pattern's ops."
 Gate = Callable[[str, str | None, Fragment | None], bool]
 """Asked before each rewrite, with its rule, source line and nodes. `verify` bisects by refusing some."""
 
@@ -42,13 +44,13 @@ class Context:
     """Whether the graph's results must keep the strides that they have in eager."""
     chip: str = ""
 
-    def miss(self, rule: str, reason: str, source: str | None, nodes: Sequence[Node] | None) -> Remark:
+    def miss(self, rule: str, refusal: Refusal, source: str | None, nodes: Sequence[Node] | None) -> Remark:
         """It costs what one kernel in place of `nodes` would save, if the whole pattern was found."""
         if nodes is None:
-            return Remark(rule, "missed", reason, source)
+            return Remark.miss(rule, refusal, source)
         launches = max(sum(map(self.launches, nodes)) - 1, 0)
         us = missed_us(nodes, self.launches, self.chip, self.tokens)
-        return Remark(rule, "missed", reason, source, cost=launches, cost_us=us)
+        return Remark.miss(rule, refusal, source, cost=launches, cost_us=us)
 
     def is_weight(self, node: Any) -> bool:
         return isinstance(node, Node) and skip_views(node) in self.weights
@@ -83,6 +85,14 @@ class Rule:
 
 def rewrite(op: Op, results: Sequence[Node | None], /, **args: Any) -> Rewrite:
     return Rewrite(op, op.bind(**args), results)
+
+
+def as_our_op(call: Node) -> Rewrite | None:
+    """The rewrite of a vendor's op, as its record gives it."""
+    known, outputs = table.OPS[op_name(call)], results(call)
+    if not (known.op and (args := known.arguments(call))):
+        return None
+    return Rewrite(known.op, args, [None if at is None else outputs[at] for at in known.results])
 
 
 def lift(name: str, *roots: str) -> Callable[[Any], Rule]:

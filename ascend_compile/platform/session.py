@@ -135,6 +135,7 @@ class Session:
         """The FULL graphs of a runner that has no managers."""
         self.capturing_for: Model = "target"
         self.step = CurrentStep()
+        self.is_weightless = False
         self.has_skipped_a_graph = False
         self._capture_seconds = 0.0
         self.target: Callable[[], Any] = lambda: None

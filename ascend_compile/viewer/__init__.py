@@ -2,5 +2,5 @@
 
 A compilation leaves a `history` of its graph after each pass. `listing` prints one as Python. For the page,
 `layers` finds that 64 layers are alike, `drawing` draws one before and after fusion, and `page.render` joins
-that with the report, in which `advice` says what to do about each miss. `folder` writes the files.
+that with the report. `folder` writes the files.
 """

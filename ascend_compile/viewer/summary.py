@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ascend_compile.report import Remark, Report
-from ascend_compile.viewer.advice import advice
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def misses(report: Report) -> list[Miss]:
     """
 
     def key(remark: Remark) -> tuple[str, str, str | None, int | None, str]:
-        return remark.rule, remark.reason or "", remark.source, remark.cost, advice(remark)
+        return remark.rule, remark.reason or "", remark.source, remark.cost, remark.advice or ""
 
     prices = defaultdict(list)
     for remark in report.remarks:

@@ -11,10 +11,9 @@ import pytest
 from ascend_compile.files import InputError
 from ascend_compile.platform.commands.flags import parse_engine_flags
 from tests.support.commands import ascend_compile
-from tests.support.compiling import Outcome
 from tests.support.workloads import slow
 from tools.forked import private_vllm_cache
-from tools.null_npu.models import FLEET, fleet_folder, write_model
+from tools.null_npu.models import write_model
 
 SEVENTY_BILLION = {
     "num_hidden_layers": 80,
@@ -31,41 +30,16 @@ def dump(folder, model, *flags):
     )
 
 
-def test_a_target_shows_what_would_fuse_and_which_limit_stops_a_rule(tmp_path):
+def test_a_dump_for_the_host_has_each_stage_and_leaves_other_files_alone(tmp_path):
     (tmp_path / "dump").mkdir()
     (tmp_path / "dump/notes.py").write_text("mine")
-    done = dump(tmp_path, write_model("qwen3-head-64", tmp_path / "model"), "--target=a2")
-    assert done.status == 0, done.err
-    assert (
-        "6 x add_rms_norm (npu::npu_add_rms_norm)" in done.out and "3 x qk_norm_rope at qwen3.py:" in done.out
-    )
-    assert "the head size is 64, and must be 128" in done.out
-    assert "This is a preview" in done.out and "tools/run npu ascend-compile dump" in done.out
-    assert done.out.index("Kept") < done.out.index("x add_rms_norm") and "Launches" not in done.out
+    done = dump(tmp_path, write_model("qwen3-head-64", tmp_path / "model"))
+    assert done.status == 0 and "6 x add_rms_norm" in done.out and " on host" in done.out, done.err
     report = json.loads((tmp_path / "dump/report.json").read_text())
     assert report["launches"]["before"] > 2 * report["launches"]["after"] > 0
     assert {graph["mode"] for graph in report["graphs"] if graph["estimated"]} == {"FULL", "PIECEWISE"}
     names = {path.name for path in (tmp_path / "dump").iterdir()}
     assert {"index.html", "dynamo_code_0.py", "piece_1_2_fused.py", "notes.py"} <= names
-
-
-@slow
-@pytest.mark.parametrize("name", sorted(FLEET.keys() - {"qwen3-32b"}))
-def test_where_the_host_cannot_know_it_gives_the_command_that_can(tmp_path, name):
-    message = dump(tmp_path, fleet_folder(name), "--target=A2", "--language-model-only").refusal()
-    assert (
-        "the host cannot know" in message
-        and f"tools/run npu ascend-compile dump {fleet_folder(name)}" in message
-    )
-    assert not (tmp_path / "dump/report.json").exists()
-
-
-@slow
-@pytest.mark.parametrize(("chip", "fused", "pieces"), [("A2", 6, 8), ("A3", 0, 4)])
-def test_an_opt_in_rule_gets_a_compile_range_only_where_it_can_fire(tmp_path, chip, fused, pieces):
-    flags = f"--target={chip}", "-tp=2", "-cc.inductor_compile_config.ascend_compile.enable=matmul_all_reduce"
-    report = dump(tmp_path, write_model("qwen3-32b", tmp_path / "model"), *flags, "--json").json
-    assert (Outcome(report).fused["matmul_all_reduce"], report["pieces"]) == (fused, pieces)
 
 
 @slow

@@ -6,12 +6,12 @@ import pytest
 
 from ascend_compile.cli import main
 from ascend_compile.platform.commands.weightless.layer_kinds import layer_counts
-from tests.support.commands import ascend_compile
+from tests.support.commands import ROOT, ascend_compile
 
 
-def test_without_the_null_npu_it_gives_the_command_that_has_one():
-    message = ascend_compile("estimate", "Qwen/Qwen3-32B", "-tp", "4").refusal()
-    assert message.endswith("tools/run npu ascend-compile estimate Qwen/Qwen3-32B -tp 4")
+def test_a_missing_model_is_refused_before_anything_is_downloaded(tmp_path):
+    done = ascend_compile("estimate", tmp_path / "absent", XDG_CACHE_HOME=str(tmp_path))
+    assert "there is no model at" in done.refusal() and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,7 @@ def test_the_first_layers_stand_for_all(kinds, counts):
     assert layer_counts(kinds) == counts
 
 
+STORED = ROOT / "tests/stored/estimate_1.json"
 STEP = {"launches": 9, "replayed": 8, "step_us": 2e4, "range_us": [1e4, 4e4]}
 BATCH = {"tokens": 8, "requests": 8, "baseline": STEP, "ours": STEP, "saved_us": 0, "saved_range_us": [0, 0]}
 
@@ -62,7 +63,7 @@ BATCH = {"tokens": 8, "requests": 8, "baseline": STEP, "ours": STEP, "saved_us":
     ],
 )
 def test_bench_refuses_a_bad_estimate_before_it_runs(tmp_path, capsys, changes, cause):
-    estimate = {"format": 1, "context": 16, "level": 3, "batches": [BATCH], **changes}
+    estimate = {**json.loads(STORED.read_text()), "context": 16, "batches": [BATCH], **changes}
     (tmp_path / "estimate.json").write_text(json.dumps(estimate))
     assert main(["bench", "any", f"--estimate={tmp_path / 'estimate.json'}", f"--out={tmp_path}"]) == 2
     assert cause in capsys.readouterr().err

@@ -27,8 +27,9 @@ def verify(folder, plant, *sizes, **env):
     )
 
 
-def test_a_wrong_rule_is_named_and_its_script_needs_no_model(tmp_path):
-    done = verify(tmp_path, "wrong_rule")
+@pytest.mark.parametrize("mode", ["VLLM_COMPILE", "NONE"])
+def test_a_wrong_rule_is_named_and_its_script_needs_no_model(tmp_path, mode):
+    done = verify(tmp_path, "wrong_rule", "-cc.cudagraph_capture_sizes=[2,4,8]", f"-cc.mode={mode}")
     fault = done.json["fault"]
     assert (done.status, fault["kind"], fault["rule"]) == (1, "rewrite", "swiglu")
     assert fault["source"].startswith("qwen") and fault["flag"].endswith("ascend_compile.disable=swiglu")

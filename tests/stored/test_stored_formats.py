@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ascend_compile import report
+from ascend_compile.cli import estimate
 from ascend_compile.cli.bench import result as bench_result
 
 HERE = Path(__file__).parent
@@ -27,6 +28,14 @@ def test_a_stored_report_opens_whole(version):
     opened = report.Report.read(path)
     assert holds({"format": version, **asdict(opened)}, json.loads(path.read_text()))
     assert "add_rms_norm 2" in opened.summary()
+
+
+@pytest.mark.parametrize("version", range(1, estimate.FORMAT + 1))
+def test_a_stored_estimate_opens_whole(version):
+    path = HERE / f"estimate_{version}.json"
+    opened = estimate.Estimate.read(path)
+    assert holds({"format": version, **asdict(opened)}, json.loads(path.read_text()))
+    assert bench_result.read_estimates(path, opened.context)["decode_8"].keys() == {"vllm-ascend", "O3"}
 
 
 @pytest.mark.parametrize("version", range(1, bench_result.FORMAT + 1))

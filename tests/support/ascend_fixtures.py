@@ -11,7 +11,7 @@ from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.devices.ascend.device import AscendDevice
-from ascend_compile.frontends.dynamo.piece import PieceJob
+from ascend_compile.frontends.dynamo.piece import PieceJob, compile_piece
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.options import Options
 from ascend_compile.platform.ascend.integration import load_kernels
@@ -81,7 +81,7 @@ class AscendTrial(Trial):
                 dump=dump,
                 hoisted=HoistedValues(),
             )
-            program = compiler.compile(PieceJob(graph, fakes, weights=weights, tokens=tokens))
+            program = compile_piece(compiler, PieceJob(graph, fakes, weights=weights, tokens=tokens))
             report.write(self.dump)
             return program
 

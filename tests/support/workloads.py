@@ -43,6 +43,10 @@ class Served:
     def replayed(self, level, *modes):
         """Whether padded batches ran in graphs of just these modes, or in none at -O0."""
         ran = {mode for mode in ("FULL", "PIECEWISE") if self.steps[mode]}
+        unfused = [
+            each for each in self.report["settings"] if each["name"] == "capture_fusion" and each["reason"]
+        ]
+        assert not level or ("captured without" not in self.output and not unfused), self.output[-3000:]
         return ran == set(modes or ("FULL", "PIECEWISE")) and self.padded > 0 if level else not ran
 
 

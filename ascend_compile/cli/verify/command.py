@@ -158,7 +158,11 @@ class _Trial:
             if distances[-1].error > comparison.tolerance:
                 with progress("They differ. Running them with no graphs"):
                     is_a_rewrite = self._fails(comparison, graphs=[])
-                return self._blame_a_rewrite(comparison) if is_a_rewrite else self._blame_a_graph(comparison)
+                if not is_a_rewrite:
+                    return self._blame_a_graph(comparison)
+                what = "no rewrite or graph of ours: tracing the model is enough to change its logits"
+                tracing = {"kind": "tracing", "what": what, "flag": "-cc.mode=NONE", "script": None}
+                return self._blame_a_rewrite(comparison, graphs=[]) or tracing
         return None
 
     def _against_no_graph(
@@ -217,6 +221,9 @@ class _Trial:
             flag = f"-cc.cudagraph_mode={'PIECEWISE' if mode == 'FULL' else 'FULL_DECODE_ONLY'}"
         else:
             flag = "-cc.cudagraph_mode=NONE"
+        is_fused = self._switch("fused_at_capture")
+        if is_fused and (rewrite := self._blame_a_rewrite(comparison, used)):
+            return rewrite
         script = reproducers.graph_script(
             self._args.engine_flags, self._facts["config"], comparison.batches, STEPS
         )
@@ -227,24 +234,25 @@ class _Trial:
             "tokens": tokens,
             "what": what,
             "flag": flag,
-            # Those fusions are part of the graphs, so only a new start can tell one from the other.
-            "try_first": _NO_CAPTURE_FUSION if self._switch("fused_at_capture") else None,
+            # No rewrite is at fault, but holding ops back may be, which only a new start can show.
+            "try_first": _NO_CAPTURE_FUSION if is_fused else None,
             "script": self._save(script),
         }
 
-    def _blame_a_rewrite(self, comparison: LogitComparison) -> Fault:
-        sites = self._switch("allow_rewrites", None)
+    def _blame_a_rewrite(self, comparison: LogitComparison, graphs: Sequence[Any]) -> Fault | None:
+        """With no `graphs` it bisects Dynamo's rewrites, and with some, those that were made at capture."""
+        sites = self._switch("allow_rewrites", None, at_capture := bool(graphs))
 
         def fails(allowed: Sequence[Any]) -> bool:
             with progress(f"Bisecting: {len(allowed)} of {len(sites)} rewrites"):
-                self._switch("allow_rewrites", allowed)
-                return self._fails(comparison, graphs=[])
+                self._switch("allow_rewrites", allowed, at_capture)
+                return self._fails(comparison, graphs)
 
-        if not sites or fails([]):
-            what = "no rewrite or graph of ours: tracing the model is enough to change its logits"
-            return {"kind": "tracing", "what": what, "flag": "-cc.mode=NONE", "script": None}
+        # A fault that a new capture clears is the old graph's, and no rewrite's.
+        if not sites or (at_capture and not self._fails(comparison, graphs)) or fails([]):
+            return None
         rule, source = _first_at_fault(sites, fails)
-        cases = self._switch("cases", (rule, source))
+        cases = self._switch("cases", (rule, source), at_capture)
         # One op has far less rounding than a whole model.
         script = reproducers.rewrite_script(
             cases, self._facts["plugins"], self._facts["level"], comparison.tolerance / 10

@@ -10,11 +10,12 @@ import torch
 from torch._ops import OpOverload
 
 from ascend_compile.devices.ascend.generator import BUFFER_BYTES, TritonGenerator
-from ascend_compile.devices.base import Device
+from ascend_compile.devices.base import NO_SUCH_KERNEL, Device
 from ascend_compile.graph_capture.graph import GraphPool
-from ascend_compile.ops import Args, Op, Results, declared_in
-from ascend_compile.ops.kernel import Kernel, Site, require
-from ascend_compile.vendor import activations, matmuls, norms, rotary
+from ascend_compile.ops import Args, Op, Results
+from ascend_compile.ops.kernel import Declined, Kernel, Site, require
+from ascend_compile.report import Refusal
+from ascend_compile.vendor import matmuls, table
 from ascend_compile.vendor.limits import A2, A3, A950, P310
 
 _CHIPS_BY_SOC = {
@@ -26,10 +27,10 @@ _CHIPS_BY_SOC = {
 }
 # From vllm-ascend's release notes, for HDK 25.5.1 and CANN 8.5 or later. They give no figure for A2.
 _GRAPH_LIMITS = {A3: 32 * 1024, A950: 64 * 1024}
-KERNELS = declared_in((norms, activations, rotary, matmuls), Kernel)
 _NZ = 29
+_INSTALL = "Install vllm-ascend with its custom ops and triton-ascend."
 # A batch matmul that a rule takes costs a copy too, in the kernel that reads its transposed result.
-_SEVERAL_LAUNCHES = ("vllm::npu_rotary_embedding", "aten::rms_norm", "aten::bmm", "aten::matmul")
+_SEVERAL_LAUNCHES = ("aten::rms_norm", "aten::bmm", "aten::matmul")
 
 
 class AscendDevice(Device):
@@ -44,7 +45,7 @@ class AscendDevice(Device):
         groups: Mapping[str, tuple[str, int]] | None = None,
         batch_invariant: bool = False,
         is_preview: bool = False,
-        ruled_out: Mapping[Op, str] | None = None,
+        ruled_out: Mapping[Op, Refusal] | None = None,
         weights: Callable[[], Iterable[torch.Tensor]] = tuple,
         extra_kernels: Collection[Kernel] = (),
     ) -> None:
@@ -66,7 +67,7 @@ class AscendDevice(Device):
             for name, group in (groups or {}).items()
         }
         self.kernels = [
-            self._bound(kernel) for kernel in (*extra_kernels, *KERNELS) if kernel.device == "ascend"
+            self._bound(kernel) for kernel in (*extra_kernels, *table.KERNELS) if kernel.device == "ascend"
         ]
 
     @classmethod
@@ -123,7 +124,10 @@ class AscendDevice(Device):
         return torch_npu.npu_format_cast(weight, _NZ) if is_tiled else weight
 
     def is_best_kernel(self, op: Op, target: OpOverload) -> bool:
-        is_several = target.namespace == "vllm_ir" or target._schema.name in _SEVERAL_LAUNCHES
+        known = table.OPS.get(name := target._schema.name)
+        is_several = (
+            target.namespace == "vllm_ir" or name in _SEVERAL_LAUNCHES or (known and known.launches > 1)
+        )
         return not is_several and op not in self._extended
 
     def candidates(self, op: Op, args: Args) -> list[Kernel]:
@@ -135,15 +139,21 @@ class AscendDevice(Device):
         require(
             self.chip in (kernel.chips or [self.chip]),
             f"it is for {', '.join(kernel.chips)}, and this chip is {self.chip}",
+            NO_SUCH_KERNEL,
         )
         super().require_usable(kernel, args, dataclasses.replace(site, chip=self.chip))
-        require(self._is_preview or _is_registered(kernel.name), "it is not installed")
-        require(kernel.op not in self._ruled_out, self._ruled_out.get(kernel.op, ""))
+        require(self._is_preview or _is_registered(kernel.name), "it is not installed", _INSTALL)
+        if kernel.op in self._ruled_out:
+            raise Declined(*self._ruled_out[kernel.op])
         if "group" in args:
             # On A2, all of a model's fused collectives must share one communicator.
             require(args["group"] in self._groups, f"group {args['group']} is not the tensor-parallel one")
             ranks = self._groups[args["group"]].ranks
-            require(ranks in (2, 4, 8) or "ranks" in args, f"there are {ranks} ranks, and must be 2, 4 or 8")
+            require(
+                ranks in (2, 4, 8) or "ranks" in args,
+                f"there are {ranks} ranks, and must be 2, 4 or 8",
+                matmuls.FEWER_RANKS,
+            )
 
     def _collective_mode(self) -> str:
         """The mode of fused collectives, as vllm_ascend/device/device_op.py chooses it."""

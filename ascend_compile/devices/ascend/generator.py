@@ -10,8 +10,6 @@ from ascend_compile.codegen.triton import launch  # noqa: F401  (it registers th
 from ascend_compile.codegen.triton.samples import samples
 from ascend_compile.codegen.triton.source import Tiling
 from ascend_compile.codegen.triton.tiling import source_of
-from ascend_compile.devices.ascend.launches import hidden_copies
-from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import Kernel
 from ascend_compile.vendor.limits import A2, A3, A950
 
@@ -49,6 +47,3 @@ class TritonGenerator:
 
     def samples(self) -> list[Kernel]:
         return samples(self)
-
-    def copies(self, kernel: str, arguments: Args) -> int:
-        return hidden_copies(kernel, arguments)

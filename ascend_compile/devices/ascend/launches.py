@@ -3,14 +3,13 @@
 The rules are those of contiguous.cpp and aclnn_copy.cpp in CANN's ops-math, for the A2 and A3.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ascend_compile.graph_capture.observer import CaptureObserver, tensors_in
+from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops.effects import CallArgs, CallKwargs, arguments_by_name
+from ascend_compile.vendor.opaque import CAST
+from ascend_compile.vendor.table import hidden_copies, is_copied
 
 _COPIES = (
     "copy_",
@@ -21,32 +20,12 @@ _COPIES = (
     "clone",
     "reshape",
     "flatten",
-    "_npu_dtype_cast",
+    *(name.partition("::")[2] for name in CAST.names),
 )
 # These read no values of the tensors that they are given.
 _FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 # torch_npu runs these in place, on a copy.
 _COPY_THEN_UPDATE = ("masked_fill", "index_put")
-# Kernels that take a transposed matrix as it is.
-_MATMULS = (
-    "linear",
-    "mm",
-    "bmm",
-    "addmm",
-    "matmul",
-    "npu_quant_matmul",
-    "npu_grouped_matmul",
-    "npu_mm_",
-    "npu_all_gather",
-)
-# The arguments whose strides a kernel follows. Every kernel follows those of a KV cache or a recurrent state.
-_STRIDED = {
-    "npu_mrope": ("positions", "query", "key"),
-    "npu_scatter_pa_kv_cache": ("key", "value"),
-    "npu_fused_infer_attention_score": ("key", "value", "key_rope"),
-    "npu_fused_infer_attention_score_v2": ("key", "value", "key_rope"),
-}
-_CACHES = ("cache", "state", "states")
 
 
 class AclObserver(CaptureObserver):
@@ -75,21 +54,7 @@ class AclObserver(CaptureObserver):
         named = arguments_by_name(op, args, kwargs)
         # A strided tensor that an op updates is copied in, and out again.
         updated = [] if name in ("fill_", "zero_") or "out" in named else written
-        copies = hidden_copies(name, named) + sum(_is_copied(name, named, tensor) for tensor in updated)
+        copies = hidden_copies(name, named) + sum(is_copied(name, named, tensor) for tensor in updated)
         if name == "where":  # torch_npu first fills a tensor with each number
             return 1 + copies + sum(not isinstance(arg, Tensor) for arg in args)
         return (2 if name in _COPY_THEN_UPDATE else 1) + copies
-
-
-def hidden_copies(kernel: str, arguments: Mapping[str, Any]) -> int:
-    """How many of a kernel's tensors CANN must first make contiguous."""
-    return sum(_is_copied(kernel, arguments, tensor) for tensor in tensors_in(dict(arguments)))
-
-
-def _is_copied(kernel: str, arguments: Mapping[str, Any], tensor: Tensor) -> bool:
-    if tensor.is_cpu or tensor.is_contiguous():
-        return False
-    if kernel.startswith(_MATMULS) and tensor.ndim > 1 and tensor.mT.is_contiguous():
-        return False
-    names = [name for name, value in arguments.items() if any(x is tensor for x in tensors_in(value))]
-    return not any(name.endswith(_CACHES) or name in _STRIDED.get(kernel, ()) for name in names)

@@ -20,7 +20,7 @@ def _c_kernel(op: Op, alike: list[str], *limits: Limit) -> Callable[[Callable[..
     """Declares a C kernel, whose arguments `alike` must have one dtype."""
 
     def takes_the_dtypes(args: Args, site: Site) -> None:
-        require(library(), "no C compiler could build it")
+        require(library(), "no C compiler could build it", "Install a C compiler, or point CC at one.")
         for name, value in args.items():
             if isinstance(value, Tensor) and name != "positions":
                 require(value.dtype in FLOATS, f"{name} is {value.dtype}, and must be fp32, bf16 or fp16")

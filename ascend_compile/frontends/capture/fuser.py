@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -20,18 +20,19 @@ from ascend_compile.frontends.capture.following.follower import Follower
 from ascend_compile.frontends.capture.following.guided import Guided, Lockstep, Witness
 from ascend_compile.frontends.capture.following.rehearsal import Rehearsal
 from ascend_compile.frontends.capture.following.stand_ins import StandIns
-from ascend_compile.frontends.capture.record import Record, specialised
+from ascend_compile.frontends.capture.record import Record, source_of, specialised
 from ascend_compile.frontends.capture.sampling import Family, families
 from ascend_compile.frontends.capture.script import Part, Script, Segment, write_script
-from ascend_compile.frontends.capture.segment_job import SegmentJob, source_of
+from ascend_compile.frontends.capture.segment_job import SegmentJob
 from ascend_compile.frontends.capture.trust import treatment_on
 from ascend_compile.fx.nodes import is_model_code
 from ascend_compile.graph_capture.errors import first_line, is_plumbing
 from ascend_compile.options import SelfCheck
-from ascend_compile.report import Leftover, Remark
+from ascend_compile.report import Leftover, Refusal, Remark
 
 logger = logging.getLogger(__name__)
 
+_STILL_CAPTURED = "The graphs are still captured. Send us this report, and any crash folder that it names."
 _BATCHES = 8
 """A near tie between experts can fall the other way after a rounding. A fault shows in every batch."""
 
@@ -94,7 +95,9 @@ class CaptureFuser:
         self._compiler, self._agree = compiler, agree
         self._device, self._report = compiler.device.torch_device, compiler.report
         self._treatment = treatment_on(compiler.device)
-        self._programs: dict[tuple[Segment, tuple[int, int]], Program] = {}
+        self._jobs: dict[tuple[Segment, tuple[int, int]], SegmentJob] = {}
+        self.refusals: list[str] = []
+        """Which graphs were captured unfused, and why."""
         self._counted: set[Program] = set()
         self._described: set[Program] = set()
         self._leftovers: dict[int, list[Leftover]] = {}
@@ -150,7 +153,10 @@ class CaptureFuser:
         sizes = f" for {' to '.join(map(str, dict.fromkeys(tokens)))} tokens" if tokens else ""
         reason = f"{what}{sizes} are captured without capture-time fusion, because {why}"
         logger.warning("%s", reason[0].upper() + reason[1:])
-        self._report.remarks.append(Remark("capture_fusion", "missed", reason, None, tokens=tokens))
+        self._report.remarks.append(
+            Remark.miss("capture_fusion", Refusal(reason, _STILL_CAPTURED), tokens=tokens)
+        )
+        self.refusals.append(reason)
 
     def _rehearse(self, what: str, forward: Forward, attributes: Collection[int]) -> Record | None:
         forward.warm_up()
@@ -160,7 +166,7 @@ class CaptureFuser:
             return None
         return rehearsal.record
 
-    def _ranks_agree(self, what: str, choice: Any) -> bool:
+    def _ranks_agree(self, what: str, choice: object) -> bool:
         """Every run of a forward may hold collectives, so the ranks must choose the same runs."""
         differ = differs(self._agree, choice)
         if differ:
@@ -170,13 +176,12 @@ class CaptureFuser:
     def _compile(self, record: Record, sizes: tuple[int, int]) -> tuple[_Plans | None, str | None]:
         compiler, scripts = self._compiler, list[Script]()
 
-        def attempt() -> list[Program]:
-            self._programs = {key: each for key, each in self._programs.items() if not each.is_withdrawn}
+        def jobs() -> list[SegmentJob]:
             scripts.append(self._script(record))
-            return [self._program(part, record.tokens, sizes) for part in scripts[-1].parts]
+            return [self._job(part, record.tokens, sizes) for part in scripts[-1].parts]
 
         try:
-            programs = compiler.together(attempt)
+            programs = compiler.compile(jobs)
         except CompilerError as error:
             return None, str(error)
         self._report.segments += len({*programs} - self._counted)
@@ -190,8 +195,8 @@ class CaptureFuser:
                 self._prepare_weights(plans, record)
             self._describe(plans)
             if model is not None:
-                graphs = [program.compilation.module.graph for program in plans.programs]
-                self._leftovers[id(model)] = leftovers.leftovers(graphs, family.record.fences)
+                segments = [program.compilation.leftovers for program in plans.programs]
+                self._leftovers[id(model)] = leftovers.in_forward(segments, family.record.fences)
                 self._report.opaque = [each for some in self._leftovers.values() for each in some]
         except Exception as error:
             return self._compiler.save_crash(error, {})
@@ -203,21 +208,23 @@ class CaptureFuser:
         with self._report.timed("reading the rehearsal"):
             return write_script(record, moves_buffers, shares_work="repeated_work" in rules)
 
-    def _program(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> Program:
+    def _job(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> SegmentJob:
         """A segment whose sizes follow the batch is compiled for all `sizes`, and any other for its one."""
         least, most = tokens
         if least > 1 and self._compiler.device.generator:
             # One row needs no copy to be contiguous, so a kernel that wins at other sizes may lose there.
             sizes = max(sizes[0], 2), sizes[1]
         key = part.segment, tokens if least == most or not part.segment.fits_any_batch() else sizes
-        if key not in self._programs:
-            for (segment, (first, last)), program in self._programs.items():
-                if first <= least == most <= last and specialised(segment, most) == part.segment:
-                    self._programs[key] = program
-                    return program
-            job = SegmentJob.of(part.segment, part.origins, self._device, key[1])
-            self._programs[key] = self._compiler.compile_segment(job)
-        return self._programs[key]
+        if key not in self._jobs:
+            wider = (
+                job
+                for (segment, (first, last)), job in self._jobs.items()
+                if first <= least == most <= last and specialised(segment, most) == part.segment
+            )
+            self._jobs[key] = next(wider, None) or SegmentJob.of(
+                part.segment, part.origins, self._device, key[1]
+            )
+        return self._jobs[key]
 
     def _prepare_weights(self, plans: _Plans, record: Record) -> None:
         """Packs and hoists this size's weights now. Inside the capture that work would only be recorded."""
@@ -268,10 +275,8 @@ class CaptureFuser:
             if program not in new or not part.segment.steps:
                 continue
             compilation, piece = program.compilation, len(dump.pieces) if dump else None
-            # What the Dynamo front end compiled has no source here, and that front end has spoken of it.
-            remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and not r.is_kept)]
-            remarks += leftovers.misses(compilation.module.graph, self._compiler.device.chip, tokens)
-            remarks += [Remark("repeated_work", "fused", None, source_of(origin)) for origin in part.repeats]
+            repeats = [Remark("repeated_work", "fused", None, source_of(origin)) for origin in part.repeats]
+            remarks = [*compilation.remarks, *repeats]
             report.remarks += [dataclasses.replace(r, piece=piece, tokens=tokens) for r in remarks]
             if dump and compilation.history:
                 with report.timed("this dump"):

@@ -1,27 +1,32 @@
 """Says what a fused forward still launches inside each opaque op, and why."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch.fx import Graph, Node
 
-from ascend_compile.frontends.capture.record import Fence
-from ascend_compile.frontends.capture.segment_job import source_of
+from ascend_compile.frontends.capture.record import Fence, source_of
 from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import is_aten, is_launch, op_name
 from ascend_compile.ops.effects import only_fills
 from ascend_compile.passes.pricing import own_us
-from ascend_compile.report import Leftover, Remark
+from ascend_compile.report import Leftover, Refusal, Remark
 
 _MATMULS = ("linear", "mm", "addmm", "bmm", "matmul")
 _KERNEL = "it is one of the device's own kernels"
+_NO_RULE = "no rule joins it to a neighbouring kernel"
+_OWN_RULE = "No flag changes this. A rule of your own could fuse it: see docs/extending.md."
 
 
-def leftovers(graphs: Sequence[Graph], fences: Sequence[Fence]) -> list[Leftover]:
-    """`graphs` has the compiled graph of each segment of one forward."""
-    found = Counter(
-        (facts(node).inside, _name(node), facts(node).source, _why(node)) for node in _inside(graphs)
+def in_segment(graph: Graph) -> list[Leftover]:
+    nodes = ((node, facts(node)) for node in _inside(graph))
+    return [Leftover(known.inside or "", _name(node), known.source, _why(node), 1) for node, known in nodes]
+
+
+def in_forward(segments: Iterable[Sequence[Leftover]], fences: Sequence[Fence]) -> list[Leftover]:
+    found = Counter[tuple[str | None, str, str | None, str]](
+        (each.inside, each.op, each.source, each.reason) for some in segments for each in some
     )
     found.update(
         (fence.origin.inside, fence.name, source_of(fence.origin), fence.why)
@@ -33,18 +38,23 @@ def leftovers(graphs: Sequence[Graph], fences: Sequence[Fence]) -> list[Leftover
 
 def misses(graph: Graph, chip: str, tokens: tuple[int, int]) -> list[Remark]:
     """A remark for each small launch inside an opaque op, which a fusion might have saved."""
-    return [
-        Remark(
-            "capture_fusion", "missed", reason, facts(node).source, cost=1, cost_us=own_us(node, chip, tokens)
-        )
-        for node in _inside([graph])
-        if is_aten(node, op_name(node).partition("::")[2]) and (why := _why(node)) != _KERNEL
-        for reason in [f"{_name(node)} stays inside {facts(node).inside}: {why}"]
-    ]
+    remarks = []
+    for node in _inside(graph):
+        if (why := _why(node)) != _KERNEL:
+            inside = facts(node).inside
+            advice = (
+                _OWN_RULE
+                if why == _NO_RULE
+                else f"No flag changes this: it needs a change to the code of {inside}."
+            )
+            refusal = Refusal(f"{_name(node)} stays inside {inside}: {why}", advice)
+            price = own_us(node, chip, tokens)
+            remarks.append(Remark.miss("capture_fusion", refusal, facts(node).source, cost=1, cost_us=price))
+    return remarks
 
 
-def _inside(graphs: Sequence[Graph]) -> Iterator[Node]:
-    return (node for graph in graphs for node in graph.nodes if facts(node).inside and is_launch(node))
+def _inside(graph: Graph) -> Iterator[Node]:
+    return (node for node in graph.nodes if facts(node).inside and is_launch(node))
 
 
 def _name(node: Node) -> str:
@@ -67,4 +77,4 @@ def _why(node: Node) -> str:
         return "it writes to a buffer that other code holds, or to a part of one"
     if only_fills(target) or is_aten(node, "fill_", "zero_"):
         return "we cannot see that all of its result is written over"
-    return "no rule joins it to a neighbouring kernel"
+    return _NO_RULE

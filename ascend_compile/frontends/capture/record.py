@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
-from ascend_compile.ops.effects import only_allocates, written_arguments
+from ascend_compile.ops.effects import only_allocates
+from ascend_compile.vendor.table import written_arguments
 
 
 class Ref(NamedTuple):
@@ -142,6 +144,10 @@ class Record:
         sets = self.idle, self.escaped, self.lent, self.exposed, self.kept, self.cuts, self.weights
         steps = tuple((step.op, step.segment, step.result) for step in self.steps)
         return steps, tuple(self.buffers), tuple(self.settings), self.needs_watching, *map(frozenset, sets)
+
+
+def source_of(origin: Origin) -> str | None:
+    return origin.frame and f"{PurePath(origin.frame[0]).name}:{origin.frame[1]}"
 
 
 def span(shape: Sequence[int], stride: Sequence[int]) -> int:

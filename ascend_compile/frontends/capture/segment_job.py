@@ -4,23 +4,30 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ascend_compile.backend.job import Job, TracedGraph
+from ascend_compile.backend.compilation import Compilation
+from ascend_compile.backend.job import Job, TracedGraph, Unidentifiable
+from ascend_compile.cache import digest
+from ascend_compile.frontends.capture import leftovers
 from ascend_compile.frontends.capture.record import (
+    Exact,
     Free,
     Origin,
     Ref,
+    Scaled,
     Value,
     decoded,
     free_places,
+    leaves,
+    source_of,
     specialised,
 )
 from ascend_compile.frontends.capture.script import Segment
@@ -28,6 +35,12 @@ from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import first_input, is_aten, val
 from ascend_compile.fx.trace import fake_scope
 from ascend_compile.report import Report
+
+_PLAIN = (
+    *(Ref, Exact, Free, Scaled, int, str, type(None), OpOverload),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+"""What its spelling identifies."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,22 @@ class SegmentJob(Job):
             tokens=tokens,
             exact_results=segment.exact,
         )
+
+    @functools.cached_property
+    def key(self) -> str:
+        parts = [*leaves((self.segment.steps, self.segment.values))]
+        if strange := [part for part in parts if not isinstance(part, _PLAIN)]:
+            raise Unidentifiable(f"a segment holds a {type(strange[0]).__name__}")
+        schemas = sorted({str(step.op._schema) for step in self.segment.steps})
+        return digest([repr((self.segment, self.origins, self.tokens, self.device)), schemas])
+
+    def described(self, compilation: Compilation, chip: str) -> Compilation:
+        assert self.tokens
+        graph = compilation.module.graph
+        # What the Dynamo front end compiled has no source here, and that front end has spoken of it.
+        remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and not r.is_kept)]
+        remarks += leftovers.misses(graph, chip, self.tokens)
+        return replace(compilation, remarks=remarks, leftovers=leftovers.in_segment(graph))
 
     def sources(self) -> dict[str, str]:
         return {"segment.txt": "\n".join(map(str, (*self.segment.steps, *self.segment.values)))}
@@ -112,10 +141,6 @@ class SegmentJob(Job):
             )
         graph.output([nodes[i] for i in segment.outputs])
         return graph
-
-
-def source_of(origin: Origin) -> str | None:
-    return origin.frame and f"{PurePath(origin.frame[0]).name}:{origin.frame[1]}"
 
 
 def _make_results_as_they_are_copied(graph: Graph) -> None:

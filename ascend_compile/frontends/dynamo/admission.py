@@ -38,6 +38,9 @@ _WITHOUT_EFFECT = (
     torch._assert,
     torch._C._log_api_usage_once,
 )
+_CAST = "Cast the model to that dtype, and call it without autocast."
+_OUTSIDE = "Switch it outside the compiled function."
+_NO_GRAD = "Call the model under torch.no_grad() or torch.inference_mode()."
 _ARITHMETIC = ("_operator", "math", "builtins")
 _LIBRARIES_OF_MODES = ("streams", "profiler")
 
@@ -49,18 +52,20 @@ def admit(dynamo: GraphModule) -> None:
         if node.target is _SET_GRAD:
             grad_mode = node.args[0]
         elif node.target is _ENTER_AUTOCAST and False not in node.args[2:3]:
-            raise Untraceable("the graph turns autocast on")
+            raise Untraceable("the graph turns autocast on", _CAST)
         elif node.target is _ENTER_INFERENCE and not is_wrapped:
-            raise Untraceable("the graph switches inference mode for a part of its work")
+            raise Untraceable("the graph switches inference mode for a part of its work", _OUTSIDE)
         elif node.op.startswith("call_") and not _is_seen_by_tracing(node):
             name = getattr(node.target, "__name__", node.target)
-            raise Untraceable(f"{name} uses a mode or a stream, which a compiled graph would lose")
+            raise Untraceable(f"{name} uses a mode or a stream, which a compiled graph would lose", _OUTSIDE)
         for tensor in _tensors(node):
             _require_plain(node, tensor)
         if node.op.startswith("call_") and _involves_autograd(node, grad_mode and not is_wrapped):
-            raise Untraceable("gradients are needed; call under torch.no_grad() to compile for inference")
+            raise Untraceable(
+                "gradients are needed; call under torch.no_grad() to compile for inference", _NO_GRAD
+            )
     if grad_mode != torch.is_grad_enabled():
-        raise Untraceable("the graph leaves the gradient mode changed")
+        raise Untraceable("the graph leaves the gradient mode changed", _OUTSIDE)
 
 
 def runs_in_inference_mode(dynamo: GraphModule) -> bool:
@@ -96,7 +101,7 @@ def _require_plain(node: Node, tensor: Tensor) -> None:
     if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
         raise Untraceable(f"{node.name} is quantised, or lazily conjugated or negated")
     if torch.amp.is_autocast_available(tensor.device.type) and torch.is_autocast_enabled(tensor.device.type):
-        raise Untraceable("autocast is on")
+        raise Untraceable("autocast is on", _CAST)
 
 
 def _involves_autograd(node: Node, grad_mode: bool) -> bool:

@@ -1,15 +1,19 @@
 """The Dynamo front end: one of Dynamo's graphs, and how it becomes an ATen graph."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile.backend.job import StandaloneJob, TracedGraph
+from ascend_compile.backend.compiler import Compiler
+from ascend_compile.backend.crash import SEND_THE_FOLDER, CompilerError
+from ascend_compile.backend.job import Job, TracedGraph
+from ascend_compile.backend.program import Program
 from ascend_compile.cache import digest
 from ascend_compile.frontends.dynamo.admission import admit
 from ascend_compile.frontends.dynamo.fingerprint import fingerprint
@@ -17,11 +21,11 @@ from ascend_compile.frontends.dynamo.tracing import fake_inputs, trace
 from ascend_compile.fx.facts import note
 from ascend_compile.fx.nodes import input_name, placeholders, source_frame
 from ascend_compile.graph_capture.observer import storage_id
-from ascend_compile.report import Report
+from ascend_compile.report import Refusal, Report
 
 
 @dataclass(frozen=True)
-class PieceJob(StandaloneJob):
+class PieceJob(Job):
     """One Dynamo graph to compile."""
 
     dynamo: GraphModule
@@ -30,6 +34,7 @@ class PieceJob(StandaloneJob):
     absent_weights: Sequence[int] = ()
     """The inputs that stand in for the weight of a norm that has none."""
 
+    @functools.cached_property
     def key(self) -> str:
         inputs = sorted(self.weights), sorted(self.attributes), self.absent_weights, self._storages()
         terms = self.tokens, self.exact_results, self.indices_are_valid
@@ -65,3 +70,23 @@ class PieceJob(StandaloneJob):
             traces = {node.meta.get("stack_trace") for node in self.dynamo.graph.nodes}
             names = [input_name(node) for node in placeholders(self.dynamo.graph)]
             yield TracedGraph(module, self, names, set(filter(None, map(source_frame, traces))))
+
+
+def compile_piece(compiler: Compiler, job: PieceJob) -> Program:
+    """Compiles and reports one piece. If that fails, the piece runs as it is."""
+    try:
+        (program,) = compiler.compile(lambda: [job])
+    except CompilerError as error:
+        program = Program(job, compiler.unchanged(job, Refusal(str(error), SEND_THE_FOLDER)))
+    report, compilation, piece = compiler.report, program.compilation, compiler.report.pieces
+    report.pieces = piece + 1
+    report.distinct_pieces = sum(
+        not each.is_withdrawn for each in {*compiler.programs(captured=False), program}
+    )
+    report.remarks += [replace(remark, piece=piece, tokens=job.tokens) for remark in compilation.remarks]
+    report.memory.before = max(report.memory.before, compilation.peak_bytes[0])
+    report.memory.after = max(report.memory.after, compilation.peak_bytes[1])
+    if compiler.dump and compilation.history:
+        with report.timed("this dump"):
+            compiler.dump.add(piece, compilation.history, job.tokens)
+    return program

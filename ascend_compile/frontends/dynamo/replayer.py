@@ -14,6 +14,7 @@ from ascend_compile.graph_capture.errors import first_line
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.inputs import overlap, reach, signature, unexpanded
 from ascend_compile.graph_capture.observer import storage_id, tensors_in
+from ascend_compile.report import Refusal
 
 DEFAULT_MAX_GRAPHS = 32
 _FEW_SHAPES, _OFTEN = 8, 16
@@ -46,7 +47,7 @@ class Replayer:
         weights: Collection[int],
         written: Collection[int],
         on_capture: Callable[[DeviceGraph], None],
-        on_refusal: Callable[[str], None],
+        on_refusal: Callable[[Refusal], None],
         check: bool = False,
         max_graphs: int | None = None,
         max_bytes: int | None = None,
@@ -75,7 +76,8 @@ class Replayer:
             self._remark(
                 "overlap",
                 "calls run uncaptured where an input that is written shares memory with another input, "
-                "since a graph would read a copy of that one. To have them captured, pass a clone",
+                "since a graph would read a copy of that one",
+                "pass a clone",
             )
             return self._function(*args)
         key = tuple(
@@ -111,7 +113,8 @@ class Replayer:
         if len(set(results)) < len(results) or not set(results).isdisjoint(map(storage_id, tensors_in(args))):
             self._refuse(
                 "a result shares memory with an input or another result, and a replay's copies would not. It "
-                "still runs fused, which is enough for a prefill. To have it captured, return a clone"
+                "still runs fused, which is enough for a prefill",
+                "Return a .clone() of that result, or do not return it.",
             )
         return outputs
 
@@ -132,25 +135,27 @@ class Replayer:
                 "address",
                 f"input {i}, of shape {list(args[i].shape)}, keeps coming at a new address. It is "
                 f"{'written' if i in self._written else 'a weight'}, so a graph uses it in place, and calls "
-                "run uncaptured until one address comes back often. To have them captured, reuse one tensor",
+                "run uncaptured until one address comes back often",
+                "reuse one tensor",
             )
         elif len(self._uncaptured) >= _FEW_SHAPES and len(self._addresses) >= _FEW_SHAPES:
             self._remark(
                 "shapes",
                 "the inputs' shapes or numbers keep changing, and each set runs uncaptured until it comes "
-                f"twice in a row, or {_OFTEN} times. To have them captured, pad to a few sizes",
+                f"twice in a row, or {_OFTEN} times",
+                "pad to a few sizes",
             )
 
-    def _remark(self, cause: str, reason: str) -> None:
+    def _remark(self, cause: str, reason: str, remedy: str) -> None:
         if cause not in self._remarked:
             self._remarked.add(cause)
-            self._on_refusal(reason)
+            self._on_refusal(Refusal(f"{reason}. To have them captured, {remedy}", f"{remedy.capitalize()}."))
 
-    def _refuse(self, reason: str) -> None:
+    def _refuse(self, reason: str, advice: str | None = None) -> None:
         self._refused = True
         self.graphs.clear()
         self._input_memory.clear()
-        self._on_refusal(reason)
+        self._on_refusal(Refusal(reason, advice))
 
     def _capture(self, args: Sequence[Any]) -> _Captured | None:
         with torch.inference_mode():
@@ -170,7 +175,10 @@ class Replayer:
             graph, [x if self._is_copied(i, x) else None for i, x in enumerate(inputs)], results, storages
         )
         if self._max_bytes and (size := self._size(captured)) > self._max_bytes:
-            self._refuse(f"the graphs need {size} bytes, and max_graph_bytes is {self._max_bytes}")
+            self._refuse(
+                f"the graphs need {size} bytes, and max_graph_bytes is {self._max_bytes}",
+                f"Raise the option max_graph_bytes to at least {size}.",
+            )
             return None
         self._on_capture(graph)
         return captured

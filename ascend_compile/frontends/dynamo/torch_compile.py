@@ -24,14 +24,14 @@ from ascend_compile.devices.arithmetic import require_checked_results
 from ascend_compile.devices.base import Device
 from ascend_compile.files import user_cache_dir
 from ascend_compile.frontends.dynamo.admission import runs_in_inference_mode
-from ascend_compile.frontends.dynamo.piece import PieceJob
+from ascend_compile.frontends.dynamo.piece import PieceJob, compile_piece
 from ascend_compile.frontends.dynamo.replayer import Replayer
 from ascend_compile.frontends.dynamo.torchair import TorchairError, run_with_torchair
 from ascend_compile.fx.nodes import placeholders, source_line
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import overlap
 from ascend_compile.options import OptionError, Options, SelfCheck
-from ascend_compile.report import CapturedGraph, Remark, Report, Setting
+from ascend_compile.report import CapturedGraph, Refusal, Remark, Report, Setting
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,11 @@ class _CompiledFunction:
                 raise  # the device is lost, or the user asked for an executor that cannot run
             except Exception as error:
                 logger.warning("A graph runs unchanged, because compiling it failed: %s", error)
-                self._miss("compile", f"compiling failed with {error!r}")
+                self._miss(
+                    "compile",
+                    f"compiling failed with {error!r}",
+                    "Send us this report. The model runs uncompiled.",
+                )
         self._write_report()
 
     def __call__(self, *args: Any) -> Any:
@@ -116,13 +120,17 @@ class _CompiledFunction:
         options, nodes = self._options, placeholders(graph.graph)
         self._pool = device.new_pool()
         if options.self_check is SelfCheck.RUN and self._pool.is_capturing():
-            self._miss("compile", "its first call came inside a capture, where no self-check can run")
+            self._miss(
+                "compile",
+                "its first call came inside a capture, where no self-check can run",
+                "Call the compiled function once before you capture it.",
+            )
             return
         fakes = [node.meta.get("example_value", real) for node, real in zip(nodes, inputs, strict=True)]
         state = [i for i, node in enumerate(nodes) if _is_model_state(node, inputs[i])]
         weights = [i for i in state if _has_version(inputs[i])]
         compiler = Compiler(options, device, self._report, _cache(graph, fakes, options), dump=self._dump)
-        self._program = compiler.compile(PieceJob(graph, fakes, weights=weights, exact_results=True))
+        self._program = compile_piece(compiler, PieceJob(graph, fakes, weights=weights, exact_results=True))
         self._packed = device.packed
         if not self._program.compilation.unchanged:
             self._run = self._executor(self._program, device, state, fakes)
@@ -141,7 +149,7 @@ class _CompiledFunction:
                 return run_with_torchair(program, fakes)
             self._report.set(Setting("executor", "torchair", "aclgraph", "torchair runs only on Ascend"))
         if compilation.uncapturable:
-            self._miss("capture", compilation.uncapturable)
+            self._miss("capture", compilation.uncapturable.reason, compilation.uncapturable.advice)
             return program.run
         return Replayer(
             program.run,
@@ -149,7 +157,7 @@ class _CompiledFunction:
             weights=[*state, *range(len(fakes), len(fakes) + len(compilation.packed))],
             written=compilation.written,
             on_capture=self._captured,
-            on_refusal=lambda reason: self._miss("capture", reason),
+            on_refusal=lambda refusal: self._miss("capture", refusal.reason, refusal.advice),
             check=options.check,
             max_graphs=options.max_graphs,
             max_bytes=options.max_graph_bytes,
@@ -162,8 +170,10 @@ class _CompiledFunction:
         self._report.memory.pool = max(self._report.memory.pool, self._pool.size())
         self._write_report()
 
-    def _miss(self, rule: str, reason: str) -> None:
-        if (remark := Remark(rule, "missed", reason, None, piece=self._piece)) not in self._report.remarks:
+    def _miss(self, rule: str, reason: str, advice: str | None = None) -> None:
+        if (
+            remark := Remark.miss(rule, Refusal(reason, advice), piece=self._piece)
+        ) not in self._report.remarks:
             logger.info("ascend_compile: missed %s: %s", rule, reason)
             self._report.remarks.append(remark)
             self._write_report()

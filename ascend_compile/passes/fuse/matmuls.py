@@ -19,9 +19,10 @@ from ascend_compile.fx.sizes import evaluate, same_size, static
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.passes.matching import is_reshape, is_row_view, only_user, skip_views, stride_reader
 from ascend_compile.passes.rule import OPT_IN, Context, Rewrite, fuse, producer, rewrite
+from ascend_compile.vendor.opaque import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 
 
-@fuse("matmul_all_reduce", "vllm::all_reduce", level=OPT_IN)
+@fuse("matmul_all_reduce", *ALL_REDUCE.names, level=OPT_IN)
 def matmul_all_reduce(reduce: Node, context: Context) -> Rewrite | None:
     """`all_reduce(linear(x, w))` -> `matmul_all_reduce(x, w)`"""
     if not (linear := producer(first_input(reduce), ops.linear)):
@@ -31,7 +32,7 @@ def matmul_all_reduce(reduce: Node, context: Context) -> Rewrite | None:
     )
 
 
-@fuse("matmul_reduce_scatter", "vllm::reduce_scatter", level=1)
+@fuse("matmul_reduce_scatter", *REDUCE_SCATTER.names, level=1)
 def matmul_reduce_scatter(scatter: Node, context: Context) -> Rewrite | None:
     """`reduce_scatter(pad(linear(x, w)))` -> `matmul_reduce_scatter(x, w)`"""
     named, rows = arguments(scatter), skip_views(first_input(scatter))
@@ -65,7 +66,7 @@ def all_gather_matmul(linear: Node, context: Context) -> Rewrite | None:
     """`linear(all_gather(x), w)` -> `all_gather_matmul(x, w)`"""
     named = arguments(linear)
     gather = skip_views(named.pop("x"), is_row_view)
-    if op_name(gather) != "vllm::all_gather":
+    if op_name(gather) not in ALL_GATHER.names:
         return None
     how = arguments(gather)
     require(how["dim"] == 0 and val(gather).ndim == 2, "the gather is not over the rows of a matrix")
@@ -96,7 +97,10 @@ def batch_matmul(turn: Node, context: Context) -> Rewrite | None:
         return Rewrite(ops.batch_matmul, args, [copy])
     # The model makes no copy, but CANN makes one for each kernel that reads the transposed product.
     if reader := stride_reader(turn, context.exact_results):
-        raise Declined(f"the product must stay transposed in memory, for {describe(reader)}")
+        raise Declined(
+            f"the product must stay transposed in memory, for {describe(reader)}",
+            "Call .contiguous() on the transposed product.",
+        )
     return Rewrite(ops.batch_matmul, args, [turn], is_contiguous=True)
 
 

@@ -24,9 +24,8 @@ from ascend_compile.passes.matching import (
     skip_views,
     width,
 )
-from ascend_compile.passes.rule import Context, Rewrite, fuse, producer, rewrite
-
-_NPU_CASTS = ("npu::npu_dtype_cast", "npu::_npu_dtype_cast")
+from ascend_compile.passes.rule import OUT_OF_PLACE, Context, Rewrite, fuse, producer, rewrite
+from ascend_compile.vendor.opaque import CAST
 
 
 @fuse("add_rms_norm", ops.rms_norm, level=1)
@@ -115,10 +114,10 @@ def norm_quant(quant: Node, context: Context) -> Rewrite | None:
     return rewrite(ops.norm_quant, [*results(quant), total], **named, **scheme)
 
 
-@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", *_NPU_CASTS, level=1)
+@fuse("norm_cast", "aten::to", "aten::_to_copy", "aten::type_as", *CAST.names, level=1)
 def norm_cast(cast: Node, context: Context) -> Rewrite | None:
     """`add_rms_norm(x, r, w).float()`, as MoE routers need it -> `add_rms_norm_cast(x, r, w)`"""
-    if not (is_cast(cast) or op_name(cast) in _NPU_CASTS) or not context.target.offers(ops.add_rms_norm_cast):
+    if not (is_cast(cast) or op_name(cast) in CAST.names) or not context.target.offers(ops.add_rms_norm_cast):
         return None
     norm = producer(first_input(cast), ops.add_rms_norm)
     if not norm or val(cast).dtype != torch.float32 or val(first_input(cast)).dtype == torch.float32:
@@ -140,7 +139,9 @@ def scale_add(add: Node, context: Context) -> Rewrite | None:
     """`x * scale + y` -> `scale_add(x, y, scale)`"""
     for product, y in _addends(add):
         if is_aten(product, "mul_") and is_number(product.args[1]) and _alike(product, y):
-            raise Declined(f"{describe(product)} writes in place to memory that others may read")
+            raise Declined(
+                f"{describe(product)} writes in place to memory that others may read", OUT_OF_PLACE
+            )
         for x, scale in operands(product, "mul"):
             if is_number(scale) and _alike(x, y) and val(x).is_floating_point():
                 # A kernel may hold the scale in x's dtype, where a plain multiplication holds it in fp32.
@@ -173,7 +174,11 @@ def _alike(a: Any, b: Any) -> bool:
 def _residual_terms(total: Node) -> list[Node] | None:
     for a, b in operands(total, "add"):
         if is_tensor(a) and is_tensor(b):
-            require(_alike(a, b), "the add before the norm broadcasts or mixes dtypes")
+            require(
+                _alike(a, b),
+                "the add before the norm broadcasts or mixes dtypes",
+                "Give both terms of the add one shape and one dtype.",
+            )
             return [a, b]
     return None
 

@@ -10,15 +10,15 @@ from ascend_compile.fx.fragment import between
 from ascend_compile.fx.nodes import arguments, first_input, is_aten, val
 from ascend_compile.fx.sizes import same_shape
 from ascend_compile.ops.kernel import require
-from ascend_compile.passes.matching import halves_of, is_last, is_number, is_tensor, operands, skip_views
-from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
+from ascend_compile.passes.matching import halves_of, is_number, is_tensor, operands, skip_views
+from ascend_compile.passes.rule import Context, Rewrite, as_our_op, lift, rewrite
+from ascend_compile.vendor.table import lifted_to
 
 
-@lift("swiglu", "npu::npu_swiglu")
+@lift("swiglu", *lifted_to(ops.swiglu))
 def swiglu_op(node: Node, context: Context) -> Rewrite | None:
     """`npu_swiglu(x)` -> `swiglu(x)`"""
-    x = first_input(node)
-    return rewrite(ops.swiglu, [node], x=x) if is_last(arguments(node)["dim"], x) else None
+    return as_our_op(node)
 
 
 @lift("swiglu", "aten::mul")
@@ -44,13 +44,10 @@ def geglu_arithmetic(node: Node, context: Context) -> Rewrite | None:
     return None
 
 
-@lift("scale_add", "vllm::muls_add")
+@lift("scale_add", *lifted_to(ops.scale_add))
 def scale_add_op(node: Node, context: Context) -> Rewrite | None:
     """`muls_add(x, y, scale)` -> `scale_add(x, y, scale)`"""
-    named = arguments(node)
-    x, y = val(named["x"]), val(named["y"])
-    require(x.dtype == y.dtype and same_shape(x.shape, y.shape), "the two terms differ in dtype or shape")
-    return rewrite(ops.scale_add, [node], x=named["x"], y=named["y"], scale=float(named["scale"]))
+    return as_our_op(node)
 
 
 def _gate_and_up(gate: Node, activated: Node, up: Node) -> dict[str, Node]:

@@ -5,9 +5,9 @@ from typing import Any
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
+from ascend_compile.fx.nodes import arguments, first_input, is_aten, val
 from ascend_compile.fx.sizes import same_size
-from ascend_compile.ops.kernel import Declined, require
+from ascend_compile.ops.kernel import require
 from ascend_compile.passes.matching import (
     is_cast,
     is_last,
@@ -18,22 +18,20 @@ from ascend_compile.passes.matching import (
     operands,
     skip_views,
 )
-from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
+from ascend_compile.passes.rule import Context, Rewrite, as_our_op, lift, rewrite
+from ascend_compile.vendor.norms import PASS_A_FLOAT, norm_of
+from ascend_compile.vendor.table import lifted_to
 
-_GEMMA_KERNELS = ("npu::npu_gemma_rms_norm", "_C_ascend::npu_gemma_rms_norm")
 
-
-@lift("rms_norm", "vllm_ir::rms_norm", "npu::npu_rms_norm", "aten::rms_norm", *_GEMMA_KERNELS)
+@lift("rms_norm", "aten::rms_norm", *lifted_to(ops.rms_norm))
 def rms_norm_op(node: Node, context: Context) -> Rewrite | None:
     """`npu_rms_norm(x, w)`, `F.rms_norm` and the like -> `rms_norm(x, w)`"""
-    named, x = arguments(node), first_input(node)
-    weight = named.get("weight") or named.get("gamma")
-    _require_whole_rows(named, weight)
-    eps = named.get("epsilon", named.get("eps"))
-    require(eps is not None, "epsilon is left to torch's default; pass one")
-    offset = float(op_name(node) in _GEMMA_KERNELS)
-    weight, offset = (weight, offset) if offset else _weight_and_offset(weight)
-    return rewrite(ops.rms_norm, results(node)[:1], x=x, weight=weight, eps=_constant(eps), offset=offset)
+    if not is_aten(node, "rms_norm"):
+        return _with_offset(as_our_op(node))
+    x, shape, weight, eps = arguments(node).values()
+    require(len(shape) == 1, "the norm covers more than the last dimension")
+    require(eps is not None, "epsilon is left to torch's default; pass one", PASS_A_FLOAT)
+    return _with_offset(rewrite(ops.rms_norm, [node], **norm_of(x, weight, eps)))
 
 
 @lift("rms_norm", "aten::rsqrt", "aten::sqrt", "aten::pow")
@@ -57,30 +55,14 @@ def rms_norm_arithmetic(root: Node, context: Context) -> Rewrite | None:
     ]
     require(scaled, "the root mean square does not scale the tensor that it was taken from")
     result, weight = _tail(scaled[0], x)
-    weight, offset = _weight_and_offset(weight)
     dtype = None if val(result).dtype == val(x).dtype else val(result).dtype
-    return rewrite(ops.rms_norm, [result], x=x, weight=weight, eps=_constant(eps), offset=offset, dtype=dtype)
+    return _with_offset(rewrite(ops.rms_norm, [result], **norm_of(x, weight, eps), dtype=dtype))
 
 
-@lift(
-    "add_rms_norm", "vllm_ir::fused_add_rms_norm", "npu::npu_add_rms_norm", "_C_ascend::npu_add_rms_norm_bias"
-)
+@lift("add_rms_norm", *lifted_to(ops.add_rms_norm))
 def add_rms_norm_op(node: Node, context: Context) -> Rewrite | None:
     """`npu_add_rms_norm(x, r, w)` and the like -> `add_rms_norm(x, r, w)`"""
-    named, outputs = arguments(node), results(node)
-    x, residual, weight = list(named.values())[:3]
-    _require_whole_rows(named, weight)
-    weight, offset = _weight_and_offset(weight)
-    return rewrite(
-        ops.add_rms_norm,
-        [outputs[0], outputs[-1]],
-        x=x,
-        residual=residual,
-        weight=weight,
-        eps=_constant(named["epsilon"]),
-        offset=offset,
-        bias=named.get("beta"),
-    )
+    return _with_offset(as_our_op(node))
 
 
 @lift("layer_norm", "aten::layer_norm")
@@ -92,18 +74,6 @@ def layer_norm_op(node: Node, context: Context) -> Rewrite | None:
     return rewrite(
         ops.layer_norm, [node], x=named["input"], weight=named["weight"], bias=named["bias"], eps=named["eps"]
     )
-
-
-def _constant(eps: Any) -> float:
-    if not is_number(eps):
-        raise Declined("epsilon is not a constant")
-    return float(eps)
-
-
-def _require_whole_rows(named: dict[str, Any], weight: Node | None) -> None:
-    require(named.get("variance_size") is None, "the variance covers only part of each row")
-    one_dimension = len(named.get("normalized_shape", [0])) == 1 and (not weight or val(weight).ndim == 1)
-    require(one_dimension, "the norm covers more than the last dimension")
 
 
 def _squared(node: Node) -> Node | None:
@@ -142,10 +112,12 @@ def _is_row_of(node: Any, x: Node) -> bool:
     return same_size(val(node).shape[0], val(x).shape[-1])
 
 
-def _weight_and_offset(weight: Node | None) -> tuple[Node | None, float]:
-    """Gemma's `1 + weight` as the weight and the 1."""
-    weight = skip_views(weight, is_upcast)
+def _with_offset(norm: Rewrite | None) -> Rewrite | None:
+    """Takes Gemma's `1 + weight` as the weight and the 1."""
+    if not norm or norm.args["offset"]:
+        return norm
+    norm.args["weight"] = weight = skip_views(norm.args["weight"], is_upcast)
     for base, offset in operands(weight, "add"):
-        if weight and is_tensor(base) and is_number(offset) and only_user(weight):
-            return skip_views(base, is_upcast), float(offset)
-    return weight, 0.0
+        if is_tensor(base) and is_number(offset) and only_user(weight):
+            norm.args.update(weight=skip_views(base, is_upcast), offset=float(offset))
+    return norm

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.fx.nodes import arguments, first_input, is_aten, op_name, results, val
+from ascend_compile.fx.nodes import arguments, first_input, is_aten, val
 from ascend_compile.fx.sizes import same_shape
 from ascend_compile.ops.kernel import require
 from ascend_compile.passes.matching import (
@@ -17,34 +17,16 @@ from ascend_compile.passes.matching import (
     skip_views,
     width,
 )
-from ascend_compile.passes.rule import Context, Rewrite, lift, rewrite
+from ascend_compile.passes.rule import Context, Rewrite, as_our_op, lift, rewrite
+from ascend_compile.vendor.table import lifted_to
 
 
-@lift("rope", "vllm_ir::rotary_embedding", "vllm::npu_rotary_embedding", "npu::npu_mrope")
+@lift("rope", *lifted_to(ops.rope_lookup))
 def rope_op(node: Node, context: Context) -> Rewrite | None:
     """`rotary_embedding(positions, q, k, table)` and the like -> `rope_lookup(positions, q, k, table)`"""
-    named = arguments(node)
-    table, sections = named["cos_sin_cache"], named.get("mrope_section")
-    require(
-        named.get("offsets") is None and named.get("out_dtype") is None, "RoPE has offsets or its own dtype"
-    )
-    require(named.get("cache_mode") in (None, "default"), "the multimodal sections are interleaved")
-    require(named.get("rotary_dim", width(table)) == width(table), "RoPE uses only part of its table")
-    if op_name(node) == "npu::npu_mrope":
-        interleaved = named["rotary_mode"] not in (None, "half")
-    else:
-        interleaved = not named.get("is_neox", named.get("is_neox_style"))
-    return rewrite(
-        ops.rope_lookup,
-        results(node),
-        positions=skip_views(named["positions"]),
-        q=skip_views(named["query"]),
-        k=skip_views(named["key"]),
-        table=skip_views(table),
-        head_size=named["head_size"],
-        interleaved=interleaved,
-        sections=list(sections) if sections and any(sections) else None,
-    )
+    if lookup := as_our_op(node):
+        lookup.args.update({name: skip_views(lookup.args[name]) for name in ("positions", "q", "k", "table")})
+    return lookup
 
 
 @lift("rope", "aten::add")

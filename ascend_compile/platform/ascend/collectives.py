@@ -6,26 +6,35 @@ from ascend_compile import ops
 from ascend_compile.platform.config.effective import choose_rules
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.report import Refusal
 from ascend_compile.vendor import matmuls
 from ascend_compile.vendor.limits import A2, A950, HALF, P310
 
 _NOT_IN_VLLM_ASCEND = ops.matmul_all_reduce, ops.all_gather_matmul
 
 
-def ruled_out(vllm_config: VllmConfig, chip: str) -> dict[ops.Op, str]:
+def ruled_out(vllm_config: VllmConfig, chip: str) -> dict[ops.Op, Refusal]:
     """The fused collectives that must not be used, and why."""
     parallel = vllm_config.parallel_config
     if _uses_mega_moe():
-        reason = "MegaMoe holds the AI CPU's communication resources, so a second fused collective would fail"
+        reason = Refusal(
+            "MegaMoe holds the AI CPU's communication resources, so a second fused collective would fail",
+            "Nothing, while enable_fused_mc2 is on: MegaMoe already fuses the MoE layer's collectives.",
+        )
         return dict.fromkeys((*_NOT_IN_VLLM_ASCEND, ops.matmul_reduce_scatter), reason)
     if parallel.tensor_parallel_size > parallel.local_world_size:
-        reason = "the ranks span several nodes, and CANN wants a full mesh of HCCS links"
+        reason = Refusal(
+            "the ranks span several nodes, and CANN wants a full mesh of HCCS links",
+            "Keep each tensor-parallel group on one node.",
+        )
     elif (
         chip == A2
         and parallel.enable_expert_parallel
         and parallel.data_parallel_size * parallel.tensor_parallel_size >= 16
     ):
-        reason = "on the A2 a model's fused collectives share one communicator, and MoE dispatch has its own"
+        reason = Refusal(
+            "on the A2 a model's fused collectives share one communicator, and MoE dispatch has its own"
+        )
     else:
         return {}
     return dict.fromkeys(_NOT_IN_VLLM_ASCEND, reason)

@@ -9,11 +9,11 @@ from typing import Any
 
 from vllm.triton_utils import HAS_TRITON
 
-from ascend_compile.devices.ascend.launches import hidden_copies
 from ascend_compile.frontends.capture.following.follower import Crossing, fence
 from ascend_compile.frontends.capture.following.pointers import makes_pointers
 from ascend_compile.graph_capture.observer import active_observer, unobserved
 from ascend_compile.platform.patching import apply, patch
+from ascend_compile.vendor.table import hidden_copies
 
 _BYPASSES_TORCH = "The library's launches bypass torch, so a capture would not see what they read."
 

@@ -59,14 +59,13 @@ def _findings(worker: Worker) -> dict[str, Any]:
     session = worker.ascend_compile.session
     report, kernels = session.report, {}
     for check, failure in session.compiler.verdicts():
-        status = "passed" if not failure else "slower" if "was slower" in failure else "failed"
         kernels[check.kernel, str(_shapes(check))] = {
             "rule": check.rule,
             "kernel": check.kernel,
             "shapes": _shapes(check),
             "tokens": [case.tokens for case in check.cases],
-            "status": status,
-            "reason": failure,
+            "status": "passed" if not failure else "slower" if failure.kind == "slower" else "failed",
+            "reason": failure and failure.reason,
         }
     return {
         "summary": report.summary(),

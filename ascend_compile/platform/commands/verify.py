@@ -85,5 +85,5 @@ def switch(worker: Worker, action: str, *args: Any) -> Any:
     from ascend_compile.platform.commands.verify_worker import Switches
 
     if not hasattr(worker, "ascend_compile_switches"):
-        worker.ascend_compile_switches = Switches(worker.ascend_compile.session)
+        worker.ascend_compile_switches = Switches(worker.ascend_compile)
     return getattr(worker.ascend_compile_switches, action)(*args)

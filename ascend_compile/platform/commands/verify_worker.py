@@ -7,16 +7,15 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from ascend_compile.backend.catalogue import catalogue
-from ascend_compile.frontends.dynamo.reproducer import whole_graph, write_case
+from ascend_compile.backend.reproducer import whole_graph, write_case
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.vllm_types import VllmConfig
+from ascend_compile.platform.graphs.guard import GraphGuard
 from ascend_compile.platform.patching import apply, patch
-from ascend_compile.platform.session import Session
 
 GraphName = tuple[str, int, int, int]
 """A mode, its tokens, its LoRA adapters, and a decode graph's tokens for each request, or else 0."""
-_UNFUSED = "without capture-time fusion"
 RewriteSite = tuple[str, str | None]
 """A rule and a source line, which together stand for one rewrite in every layer."""
 
@@ -24,8 +23,8 @@ RewriteSite = tuple[str, str | None]
 class Switches:
     """Says which graphs may replay and which rewrites may be made."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, guard: GraphGuard) -> None:
+        self._guard, self._session = guard, (session := guard.session)
         self.allowed: Collection[GraphName] | None = None
         self.used: dict[GraphName, None] = {}
         self.step_sizes: set[int] = set()
@@ -78,8 +77,8 @@ class Switches:
             decode if mode.separate_routine() else [],
         )
 
-    def allow_rewrites(self, allowed: Collection[RewriteSite] | None) -> list[RewriteSite]:
-        """Compiles again, and returns the rewrites that were made, in the pipeline's order."""
+    def allow_rewrites(self, allowed: Collection[RewriteSite] | None, at_capture: bool) -> list[RewriteSite]:
+        """Compiles one front end's graphs again, and returns the rewrites that it made, in their order."""
         made: dict[RewriteSite, None] = {}
 
         def gate(rule: str, source: str | None, original: Fragment | None) -> bool:
@@ -87,10 +86,12 @@ class Switches:
                 made[rule, source] = None
             return (rule, source) in made
 
-        self._session.compiler.recompile(gate)
+        self._session.compiler.recompile(gate, at_capture)
+        if at_capture:
+            self._guard.recapture()
         return sorted(made, key=lambda site: list(catalogue().levels).index(site[0]))
 
-    def cases(self, site: RewriteSite) -> list[dict[str, Any]]:
+    def cases(self, site: RewriteSite, at_capture: bool) -> list[dict[str, Any]]:
         """The code that a rewrite replaces. For a pass over whole graphs, that is every piece."""
         found = []
 
@@ -99,7 +100,7 @@ class Switches:
                 found.append(write_case(original))
             return True
 
-        jobs = self._session.compiler.recompile(gate)
+        jobs = self._session.compiler.recompile(gate, at_capture)
         return list(
             {str(case): case for case in found or [write_case(whole_graph(job)) for job in jobs]}.values()
         )
@@ -110,8 +111,7 @@ class Switches:
     def why_not_fused_at_capture(self) -> list[str]:
         report = self._session.report
         off = [each.reason for each in report.settings if each.name == "capture_fusion"]
-        failed = [each.reason for each in report.remarks if _UNFUSED in (each.reason or "")]
-        return list(dict.fromkeys(filter(None, off + failed)))
+        return list(dict.fromkeys(filter(None, [*off, *self._session.fuser.refusals])))
 
     def disabled(self) -> list[str]:
         return sorted(self._session.options.disable)

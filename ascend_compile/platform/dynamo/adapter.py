@@ -11,7 +11,7 @@ from vllm.ir.op import IrOp
 from vllm.platforms import current_platform
 
 from ascend_compile.cache import source_digest
-from ascend_compile.frontends.dynamo.piece import PieceJob
+from ascend_compile.frontends.dynamo.piece import PieceJob, compile_piece
 from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.platform.dynamo.absent_weights import absent_weights
@@ -71,8 +71,11 @@ class AscendCompiler(CompilerInterface):
             tokens=tokens,
             indices_are_valid=True,
             body_of=_native_body,
+            extra_pass=manager if manager.passes else None,
         )
-        program = session.compiler.compile(job, manager if manager.passes else None)
+        program = compile_piece(session.compiler, job)
+        if session.is_weightless:  # only Dynamo's graph can give the later pieces fake results
+            return session.dump.noting_its_caller(graph.forward) if session.dump else graph.forward, None
         if session.options.executor == "torchair" and session.integration.device.torch_device.type == "npu":
             program = copy.copy(program)
             program.run = run_with_torchair(program, example_inputs)

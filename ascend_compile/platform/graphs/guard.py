@@ -20,6 +20,7 @@ from ascend_compile.platform.graphs.visitors import Visitors
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.session import Session, first_of_any_replica, first_of_the_replica
 from ascend_compile.platform.vllm_types import ModelRunner
+from ascend_compile.report import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,9 @@ class GraphGuard:
         is_written = not written.isdisjoint(map(storage_id, self._hoisted.weights()))
         why = "the forward writes to a weight" if is_written or changed else None
         if why := first_of_any_replica(why):
-            self.session.compiler.go_without("fold_weights", why)
+            self.session.compiler.go_without(
+                "fold_weights", Refusal(why, "Nothing: that arithmetic must run after the write.")
+            )
             self._capture_again_or_give_up(why, all_replicas_know=True)
 
     def before_step(self, has_new_requests: bool) -> None:

@@ -40,8 +40,8 @@ class Mark:
 class Capture:
     """A graph. Streams that join it keep their own lanes, so a replay can still run one of them late."""
 
-    def __init__(self, origin: Stream) -> None:
-        self.origin, self.is_open, self.handle = origin, True, new(self)
+    def __init__(self, origin: Stream, number: int) -> None:
+        self.origin, self.is_open, self.handle, self.number = origin, True, new(self), number
         self.lanes: dict[Stream, list[Task]] = {}
         self._marks: list[tuple[Mark, Stream]] = []
         self._seen: dict[Stream, dict[Stream, int]] = {}
@@ -110,9 +110,9 @@ def _launches(tasks: list[Task]) -> int:
 def aclmdlRICaptureBegin(stream: Stream) -> None:
     if stream.capture:
         raise DeviceError("the stream is being captured already", STREAM_IS_CAPTURED)
-    if next(_captures) >= settings.max_graphs():
+    if (number := next(_captures)) >= settings.max_graphs():
         raise DeviceError("stream resources are insufficient", _OUT_OF_STREAMS)
-    device.capturing_threads[Capture(stream)] = threading.get_ident()
+    device.capturing_threads[Capture(stream, number)] = threading.get_ident()
     settings.log("aclmdlRICaptureBegin")
 
 
@@ -121,6 +121,11 @@ def aclmdlRICaptureGetInfo(stream: Stream | None, status: int, out: int) -> None
     capture = (stream or device.default_stream).capture
     put(status, bool(capture), ctypes.c_int32)
     put(out, capture.handle if isinstance(capture, Capture) else 0)
+
+
+@handles()
+def aclmdlRIGetId(capture: Capture, out: int) -> None:
+    put(out, capture.number, ctypes.c_uint32)
 
 
 @handles()

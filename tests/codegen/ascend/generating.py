@@ -10,7 +10,7 @@ from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.devices.ascend.device import AscendDevice
-from ascend_compile.frontends.dynamo.piece import PieceJob
+from ascend_compile.frontends.dynamo.piece import PieceJob, compile_piece
 from ascend_compile.fx.nodes import is_launch, op_name, placeholders
 from ascend_compile.options import Options
 from ascend_compile.platform.ascend.integration import load_kernels
@@ -85,7 +85,7 @@ def compile_for_npu(function, args, tokens, captured=True, compiler=None, by_tok
         job = PieceJob(
             graph, fakes, weights=weights, tokens=tokens, captured=captured, indices_are_valid=True
         )
-        made.append(Compiled(compiler.compile(job), positions, compiler))
+        made.append(Compiled(compile_piece(compiler, job), positions, compiler))
         raise _Compiled
 
     torch._dynamo.reset()

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_compile.backend.compiler import Compiler
+from ascend_compile.cache import Cache
 from ascend_compile.devices.host import kernels
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.frontends.capture.following.follower import Crossing, fence
@@ -58,9 +59,11 @@ class Fused:
     """Plans `function` for some sizes, and captures it as vLLM would."""
 
     @torch.inference_mode()
-    def __init__(self, function, sizes=(2, 4, 7), make=lambda n: torch.randn(n, WIDTH), **options):
+    def __init__(
+        self, function, sizes=(2, 4, 7), make=lambda n: torch.randn(n, WIDTH), cache=None, **options
+    ):
         self.report, self.device = Report("host"), HostDevice(owns_weights=True)
-        self.compiler = Compiler(Options(**{"level": 2, **options}), self.device, self.report, None)
+        self.compiler = Compiler(Options(**{"level": 2, **options}), self.device, self.report, cache)
         self.forwards = {n: Forward(function, n, make) for n in sizes}
         guides = CaptureFuser(self.compiler).plan("the graphs", [*self.forwards.values()], torch.nn.Module())
         self.guides = {forward.tokens: guide for forward, guide in guides.items()}
@@ -83,6 +86,23 @@ class Fused:
     def refusal(self):
         assert not self.guides
         return " ".join(remark.reason for remark in self.report.remarks if remark.rule == "capture_fusion")
+
+
+def test_a_second_start_loads_its_segments_and_reports_the_same(tmp_path):
+    def start(scale=2.0):
+        def forward(x):
+            kernel(y := norm(x) * scale)
+            return F.silu(y[:, :16]) * y[:, 16:] * (1 / len(x))
+
+        return Fused(forward, cache=Cache(tmp_path, "a model", {}), level=3)
+
+    cold, warm, changed = start(), start(), start(3.0)
+    assert [each.report.cache.status for each in (cold, warm, changed)] == ["miss", "hit", "miss"]
+    assert "fusing" not in warm.report.seconds and warm.report.summary() == cold.report.summary().replace(
+        "miss (no earlier compilation of this model is on record)", "hit"
+    )
+    assert warm.launches() == cold.launches() == changed.launches()
+    assert {remark.source.partition(":")[0] for remark in warm.report.remarks} == {"test_fuser.py"}
 
 
 def test_a_transformer_fuses_with_one_plan_for_all_sizes():

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
+from ascend_compile.report import Refusal
 from tests.support.compiling import assert_same, rms, rotate_half, rotate_pairs
 
 npu, vllm = torch.ops.npu, torch.ops.vllm
@@ -392,7 +393,7 @@ def test_a_matmul_with_its_collective(ascend, function, tokens, kernel):
             "matmul_reduce_scatter",
             reduce_scatter,
             [(4, 256), (16, 256)],
-            {"ruled_out": {ops.matmul_reduce_scatter: "MegaMoe"}},
+            {"ruled_out": {ops.matmul_reduce_scatter: Refusal("MegaMoe")}},
             "MegaMoe",
         ),
         (

@@ -58,10 +58,10 @@ def test_mega_moe_and_several_nodes_rule_fused_collectives_out(process, tmp_path
         patch.setitem(vars(ascend_config.get_ascend_config()), "enable_fused_mc2", 1)
         assert (
             len(ruled_out(config, "A3")) == 3
-            and "MegaMoe" in ruled_out(config, "A3")[ops.matmul_reduce_scatter]
+            and "MegaMoe" in ruled_out(config, "A3")[ops.matmul_reduce_scatter].reason
         )
     config.parallel_config.data_parallel_size = 8
-    assert "one communicator" in ruled_out(config, "A2")[ops.matmul_all_reduce] and not ruled_out(
+    assert "one communicator" in ruled_out(config, "A2")[ops.matmul_all_reduce].reason and not ruled_out(
         config, "A3"
     )
     config.parallel_config.data_parallel_size, config.parallel_config.nnodes = 1, 2

@@ -11,6 +11,7 @@ import pytest
 from ascend_compile.platform.commands.weightless.question import Question
 from ascend_compile.report import Report
 from tests.support.commands import ascend_compile
+from tests.support.compiling import Outcome
 from tests.support.workloads import slow
 from tools.estimate_fleet import DEPLOYMENTS, write_full_size
 from tools.forked import private_vllm_cache, run_forked
@@ -148,6 +149,24 @@ def test_a_pooling_model_has_no_decode_step_but_still_gets_a_dump(tmp_path):
         "dump", model, "--runner=pooling", "--skip-tokenizer-init", "--out", tmp_path / "dump"
     )
     assert done.status == 0 and "no decode step" in done.err and "qk_norm_rope" in done.out, done.err
+
+
+@slow
+def test_a_chip_that_the_stand_in_cannot_play_gets_a_preview(tmp_path):
+    model = write_model("qwen3", tmp_path / "model")
+    done = ascend_compile(
+        "dump", model, "-O3", "--skip-tokenizer-init", "--target=310p", "--out", tmp_path / "dump"
+    )
+    assert done.status == 0 and "This is a preview" in done.out and "this chip is 310P" in done.out, done.err
+
+
+@slow
+@pytest.mark.parametrize(("chip", "fused", "pieces"), [("A2", 6, 8), ("A3", 0, 4)])
+def test_an_opt_in_rule_gets_a_compile_range_only_where_it_can_fire(tmp_path, chip, fused, pieces):
+    flags = f"--target={chip}", "-tp=2", "-cc.inductor_compile_config.ascend_compile.enable=matmul_all_reduce"
+    model = write_model("qwen3-32b", tmp_path / "model")
+    report = ascend_compile("dump", model, *flags, "--json", "--out", tmp_path / "dump").json
+    assert (Outcome(report).fused["matmul_all_reduce"], report["pieces"]) == (fused, pieces)
 
 
 def bench(folder, model, *flags, **env):

@@ -11,11 +11,11 @@ from tools.null_npu.models import write_model
 @pytest.mark.parametrize(
     ("model", "launches"),
     [
-        ("llama", 14),
-        ("qwen3", 10),
-        ("qwen3-w8a8-other-sizes", 11),
-        ("qwen3-w8a8-dynamic", 12),  # 11 with an unconfirmed kernel, which needs the self-check
-        ("gemma3", 12),
+        ("llama", 9),
+        ("qwen3", 9),
+        ("qwen3-w8a8-other-sizes", 10),
+        ("qwen3-w8a8-dynamic", 10),
+        ("gemma3", 9),
     ],
 )
 def test_launches(tmp_path, model, launches):
@@ -29,7 +29,7 @@ def test_moe_layers_that_take_their_name_compile_once(tmp_path):
     shallow, deep = (
         run_engine(tmp_path / str(n), "qwen3-moe", config={"num_hidden_layers": n}) for n in (2, 8)
     )
-    assert len(deep.log.layer()) == 16
+    assert len(deep.log.layer()) == 14
     assert [(run.report["pieces"], run.report["distinct_pieces"]) for run in (shallow, deep)] == [
         (3, 3),
         (9, 3),

@@ -306,9 +306,7 @@ def test_vllm_serve(tmp_path):
         assert "on Ascend A2: fused " in server.output and "of stock's own fused kernels" in server.output
         assert "ascend_compile replaces vllm-ascend's compiler (npugraph_ex)" in server.output
     log = LaunchLog.read(tmp_path)
-    assert {"AddRmsNorm", "SwiGlu", "RotaryPositionEmbeddingV2"} <= set(log.piecewise_graphs()[1]) & set(
-        log.layer()
-    )
+    assert {"AddRmsNorm", "SwiGlu"} <= set(log.piecewise_graphs()[1]) & set(log.layer())
 
 
 def test_doctor_calls_every_kernel_through_torch_npu(tmp_path):

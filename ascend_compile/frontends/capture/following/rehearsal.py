@@ -21,7 +21,8 @@ from ascend_compile.frontends.capture.following.follower import (
 from ascend_compile.frontends.capture.following.ordering import Ordering
 from ascend_compile.frontends.capture.record import Fence, Origin, Record, Ref, Step, Surroundings
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, storage_id, tensors_in
-from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates, written_arguments
+from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
+from ascend_compile.vendor.table import written_arguments
 
 _NEW_ERA = (Crossing.STREAM, Crossing.SWITCH, Crossing.BREAK)
 

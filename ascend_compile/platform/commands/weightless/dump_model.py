@@ -18,7 +18,6 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
-from ascend_compile.backend.program import Program
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.devices.base import Device
 from ascend_compile.options import SelfCheck
@@ -31,15 +30,6 @@ from ascend_compile.platform.session import Session
 from ascend_compile.report import CapturedGraph, Setting
 
 _TOKENS = 16
-
-
-class _DryCompiler(Compiler):
-    """Compiles for the dump, and runs nothing."""
-
-    def compile(self, *args: Any, **kwargs: Any) -> Any:
-        """Compiles a piece, but returns Dynamo's graph, which can give the later pieces fake results."""
-        program: Program = super().compile(*args, **kwargs)
-        return program.job.dynamo.forward
 
 
 class _LayoutsOnly(TorchDispatchMode):
@@ -69,7 +59,8 @@ class WeightlessModel:
         if session.options.self_check is SelfCheck.RUN:  # a check would need memory the size of a weight
             session.options = dataclasses.replace(session.options, self_check=SelfCheck.TRUST)
         session.dump = Dump(folder, session.report)
-        session.compiler = _DryCompiler(
+        session.is_weightless = True
+        session.compiler = Compiler(
             session.options, device, session.report, None, session.rules, dump=session.dump
         )
         self._ignored = [

@@ -122,6 +122,22 @@ def test_a_mixture_of_experts(tmp_path):
     assert_replayed(served, BOTH)
 
 
+def test_w8a8(tmp_path):
+    served, verdict = serve_and_judge(tmp_path, plain("qwen3-w8a8"))
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+    assert_right(verdict)
+    assert_replayed(served, BOTH)
+
+
+def test_latent_attention_on_two_ranks_without_dynamo(tmp_path):
+    case = plain("deepseek-v3", tensor_parallel_size=2, compilation_config={"mode": 0})
+    served, verdict = serve_and_judge(tmp_path, case)
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+    assert_right(verdict)
+    assert_replayed(served, ["FULL"])
+    assert Outcome(report_in(tmp_path / "auto")).fused["generate"]
+
+
 def served_over_http(folder, name, choice, *flags, env=None):
     model = CASES[name][0](folder / "model").model
     words_tokenizer([], 1024).save_pretrained(model)

@@ -37,6 +37,17 @@ def capturing():
             graph.capture_end()
 
 
+def test_a_graph_may_be_freed_while_another_is_captured(simulated):
+    x = torch.zeros(4).npu()
+    with capturing() as old:
+        x.add_(5)
+    with capturing() as graph:
+        old.reset()
+        x.add_(1)
+    graph.replay()
+    assert x.cpu().tolist() == [1] * 4
+
+
 def test_a_capture_computes_nothing_and_freezes_addresses_and_scalars(simulated):
     x, y, scale = torch.ones(4).npu(), torch.zeros(4).npu(), [2.0]
     torch.npu.synchronize()

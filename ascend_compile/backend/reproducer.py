@@ -6,18 +6,18 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.frontends.dynamo.piece import PieceJob
-from ascend_compile.frontends.dynamo.tracing import fake_inputs, trace
+from ascend_compile.backend.job import Job
 from ascend_compile.fx import sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import placeholders, val
+from ascend_compile.report import Report
 
 _TOKENS = 8
 
 
-def whole_graph(job: PieceJob) -> Fragment:
-    with fake_inputs(job.inputs) as inputs:
-        graph = trace(job.dynamo, inputs).graph
+def whole_graph(job: Job) -> Fragment:
+    with job.traced(Report("")) as traced:
+        graph = traced.module.graph
     given = [n for n in graph.nodes if n.op in ("placeholder", "get_attr") and isinstance(val(n), Tensor)]
     return Fragment.cut(
         given, [n for n in tree_leaves(graph.output_node().args) if isinstance(val(n), Tensor)]
