@@ -33,7 +33,7 @@ def prepared(folder: Path) -> Path:
                 "This Python has no vllm-ascend, so ascend-compile installs one for its stand-in NPU, once.\n"
                 f"It downloads Python {_PYTHON}, torch {pins['torch']} for the CPU, torch_npu, vLLM, "
                 f"vllm-ascend {pins['vllm-ascend']} and {len(pins) - 4} packages that they need.\n"
-                f"They take about 5 GB in {venv}, which you may delete at any time.",
+                f"They take about 4 GB in {venv}, which you may delete at any time.",
                 file=sys.stderr,
             )
             install(venv, pins)

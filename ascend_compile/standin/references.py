@@ -28,6 +28,8 @@ COMMUNICATOR = "communicator"
 
 @dataclass(frozen=True)
 class Reference:
+    """What one kernel computes, and the source that says so."""
+
     compute: Function
     basis: str
     inferred: bool

@@ -40,7 +40,7 @@ class AclObserver(CaptureObserver):
         name, (result, *_) = op._opname, (*written, *fresh)
         if not any(tensor.numel() for tensor in (*fresh, *written)):
             return 0
-        if name in _FILLS or op.namespace == "c10d":
+        if name in _FILLS or op.namespace in ("c10d", "ascend_compile"):  # a generated kernel follows strides
             return 1
         if name in _COPIES:
             source = args[1] if name == "copy_" else args[0]

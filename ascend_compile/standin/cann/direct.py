@@ -21,6 +21,8 @@ _NUMBERED = re.compile(r"(\w+)_(\d+)(?:_mix_ai[cv])?")
 
 @dataclass(frozen=True)
 class Binary:
+    """A library's own compiled kernels."""
+
     names: dict[int, str]
     """Each kernel's, by its number."""
 
@@ -43,6 +45,8 @@ def aclrtBinaryGetFunction(binary: Binary, name: str, out: int) -> None:
 
 @dataclass(frozen=True)
 class _Function:
+    """One kernel of such a binary."""
+
     name: str
 
 

@@ -15,6 +15,8 @@ _QUERIES_BEFORE_WORK_ENDS = 50
 
 @dataclass
 class Event:
+    """A point in a stream, which others can wait for."""
+
     is_external: bool
     """An external event is a flag on the device, which a graph and a stream outside it can share."""
     mark: Mark | None = None

@@ -32,10 +32,10 @@ _DTYPES = (
 _REDUCTIONS: tuple[Callable[..., Tensor], ...] = torch.sum, torch.prod, torch.amax, torch.amin
 _SECONDS_TO_CONNECT = 120
 Parts = Callable[[], Mapping[int, Tensor]]
-communicators: dict[str, "HcclGroup"] = {}
+communicators: dict[str, "Peers"] = {}
 
 
-class HcclGroup:
+class Peers:
     """One rank's end of a group."""
 
     def __init__(self, name: str, ranks: int, rank: int) -> None:
@@ -152,9 +152,7 @@ def _whole(address: int, count: int, dtype: int) -> list[tuple[int, LaunchedTens
     return [(address, LaunchedTensor((count,), _DTYPES[dtype].itemsize))]
 
 
-def _slices(
-    address: int, counts: int, offsets: int, dtype: int, group: HcclGroup
-) -> list[Callable[[], Tensor]]:
+def _slices(address: int, counts: int, offsets: int, dtype: int, group: Peers) -> list[Callable[[], Tensor]]:
     sizes = zip(array(counts, len(group.ranks)), array(offsets, len(group.ranks)), strict=True)
     return [_buffer(address, count, dtype, offset) for count, offset in sizes]
 
@@ -183,7 +181,7 @@ def HcclGetRootInfo(out: int) -> None:
 
 @handles()
 def HcclCommInitRootInfo(ranks: int32, name: str, rank: int32, out: int) -> None:
-    put(out, new(HcclGroup(name, ranks, rank)))
+    put(out, new(Peers(name, ranks, rank)))
 
 
 @handles()
@@ -192,13 +190,13 @@ def HcclCommInitRootInfoConfig(ranks: int32, name: str, rank: int32, config: int
 
 
 @handles()
-def HcclGetCommName(group: HcclGroup, out: int) -> None:
+def HcclGetCommName(group: Peers, out: int) -> None:
     ctypes.memmove(out, group.name.encode(), len(group.name) + 1)
 
 
 @handles()
 def HcclAllReduce(
-    source: int, to: int, count: int, dtype: int32, how: int32, group: HcclGroup, stream: Stream
+    source: int, to: int, count: int, dtype: int32, how: int32, group: Peers, stream: Stream
 ) -> None:
     parts, finish = (
         group.to_all(_buffer(source, count, dtype)),
@@ -208,7 +206,7 @@ def HcclAllReduce(
 
 
 @handles()
-def HcclAllGather(source: int, to: int, count: int, dtype: int32, group: HcclGroup, stream: Stream) -> None:
+def HcclAllGather(source: int, to: int, count: int, dtype: int32, group: Peers, stream: Stream) -> None:
     finish = _store([_buffer(to, count, dtype, rank * count) for rank in group.ranks])
     parts, whole = group.to_all(_buffer(source, count, dtype)), _whole(to, count * len(group.ranks), dtype)
     start(stream, group.exchange("HcclAllGather", parts, group.ranks, finish, whole))
@@ -222,7 +220,7 @@ def HcclAllGatherV(
     counts: int,
     offsets: int,
     dtype: int32,
-    group: HcclGroup,
+    group: Peers,
     stream: Stream,
 ) -> None:
     parts, finish = (
@@ -235,7 +233,7 @@ def HcclAllGatherV(
 
 @handles()
 def HcclReduceScatter(
-    source: int, to: int, count: int, dtype: int32, how: int32, group: HcclGroup, stream: Stream
+    source: int, to: int, count: int, dtype: int32, how: int32, group: Peers, stream: Stream
 ) -> None:
     parts = _one_each([_buffer(source, count, dtype, rank * count) for rank in group.ranks])
     finish = _store_reduced(_buffer(to, count, dtype), how)
@@ -246,7 +244,7 @@ def HcclReduceScatter(
 @handles()
 def HcclReduceScatterV(
     source: int, counts: int, offsets: int, to: int, count: int, dtype: int32, how: int32,
-    group: HcclGroup, stream: Stream,
+    group: Peers, stream: Stream,
 ) -> None:  # fmt: skip
     parts = _one_each(_slices(source, counts, offsets, dtype, group))
     finish = _store_reduced(_buffer(to, count, dtype), how)
@@ -257,7 +255,7 @@ def HcclReduceScatterV(
 @handles()
 def HcclAlltoAll(
     source: int, count: int, dtype: int32, to: int, to_count: int, to_dtype: int32,
-    group: HcclGroup, stream: Stream,
+    group: Peers, stream: Stream,
 ) -> None:  # fmt: skip
     parts = _one_each([_buffer(source, count, dtype, rank * count) for rank in group.ranks])
     finish = _store([_buffer(to, to_count, to_dtype, rank * to_count) for rank in group.ranks])
@@ -268,7 +266,7 @@ def HcclAlltoAll(
 @handles()
 def HcclAlltoAllV(
     source: int, counts: int, offsets: int, dtype: int32, to: int, to_counts: int, to_offsets: int,
-    to_dtype: int32, group: HcclGroup, stream: Stream,
+    to_dtype: int32, group: Peers, stream: Stream,
 ) -> None:  # fmt: skip
     parts = _one_each(_slices(source, counts, offsets, dtype, group))
     finish = _store(_slices(to, to_counts, to_offsets, to_dtype, group))
@@ -277,20 +275,18 @@ def HcclAlltoAllV(
 
 
 @handles()
-def HcclBroadcast(
-    address: int, count: int, dtype: int32, root: int32, group: HcclGroup, stream: Stream
-) -> None:
+def HcclBroadcast(address: int, count: int, dtype: int32, root: int32, group: Peers, stream: Stream) -> None:
     buffer = _buffer(address, count, dtype)
     parts = group.to_all(buffer) if group.rank == root else dict
     start(stream, group.exchange("HcclBroadcast", parts, [root], _store([buffer])))
 
 
 @handles()
-def HcclSend(address: int, count: int, dtype: int32, to: int32, group: HcclGroup, stream: Stream) -> None:
+def HcclSend(address: int, count: int, dtype: int32, to: int32, group: Peers, stream: Stream) -> None:
     buffer = _buffer(address, count, dtype)
     start(stream, group.exchange("HcclSend", lambda: {to: buffer()}, [], _store([])))
 
 
 @handles()
-def HcclRecv(address: int, count: int, dtype: int32, source: int32, group: HcclGroup, stream: Stream) -> None:
+def HcclRecv(address: int, count: int, dtype: int32, source: int32, group: Peers, stream: Stream) -> None:
     start(stream, group.exchange("HcclRecv", dict, [source], _store([_buffer(address, count, dtype)])))

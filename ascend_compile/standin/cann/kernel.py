@@ -37,6 +37,8 @@ _C_TYPES = {
 
 @dataclass(frozen=True)
 class Parameter:
+    """One C parameter, and how the kernel treats it."""
+
     name: str
     kind: Any = None
     words: frozenset[str] = frozenset()
@@ -52,6 +54,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class AclnnKernel:
+    """A kernel's parameters, and the reference that computes it."""
+
     parameters: Sequence[Parameter]
     reference: Reference | None
     wanted: frozenset[str]

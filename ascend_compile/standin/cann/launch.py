@@ -29,6 +29,8 @@ Arguments = Sequence[tuple[Parameter, Any]]
 
 @dataclass(frozen=True)
 class _Planned:
+    """The tasks that a call will launch."""
+
     tasks: list[Task]
     waits: bool = False
 

@@ -20,6 +20,8 @@ _SECONDS_TO_WAIT_FOR_A_RANK = 600
 
 @dataclass(eq=False)
 class Task:
+    """One piece of work on a stream."""
+
     name: str
     run: Callable[["Stream"], object] | None = None
     is_ready: Callable[[], bool] | None = None
@@ -32,6 +34,8 @@ class Task:
 
 @dataclass(eq=False)
 class Stream:
+    """A queue of tasks, with its own clock."""
+
     queue: collections.deque[Task] = field(default_factory=collections.deque)
     clock: float = 0.0
     """When its latest task ended, in microseconds."""
@@ -43,6 +47,8 @@ class Stream:
 
 
 class _Device:
+    """The streams of this process."""
+
     def __init__(self) -> None:
         self.default_stream = Stream()
         self.busy: dict[Stream, None] = {}

@@ -1,6 +1,7 @@
 """The kernels that the simulated NPU computes.
 
-An aclnn kernel's parameters are in the order in which op-plugin passes them.
+Each is a plain torch function, under a declaration of its C parameters in the order in which op-plugin passes
+them. For `aclnnSwiGlu`, `cann/launch` decodes the call by that declaration, and copies the result into place.
 """
 
 from ascend_compile.standin.kernels import (

@@ -277,10 +277,10 @@ def test_verify_can_switch_one_kernel_off(simulated):
         return (((x * gate.sigmoid()) @ matrix).tanh() + x,)
 
     compiled, sites = unchecked(function, [rows(32), rows(32), weight(32, 32)]), []
-    compiled.compiler.recompile(lambda rule, source, original: sites.append((rule, source)) or True, False)
+    compiled.compiler.recompile(lambda rule, source, original: sites.append((rule, source)) or True, True)
     first, second = [site for site in sites if site[0] == "generate"]
     assert compiled.kernels[1] in second[1]
-    compiled.compiler.recompile(lambda rule, source, original: (rule, source) != first, False)
+    compiled.compiler.recompile(lambda rule, source, original: (rule, source) != first, True)
     assert compiled.launches == ["aten::sigmoid", "aten::mul", "aten::matmul", GENERATED]
 
 

@@ -272,7 +272,7 @@ def test_a_wrong_plan_fails_the_self_check(monkeypatch):
             outputs[0][-1] *= 1.01
 
     monkeypatch.setattr(kernels, "launch", wrong_for_the_models_weight)
-    assert "the fused forward failed its self-check: from test_capture_fusion.py" in Fused(norm).refusal()
+    assert "the fused forward failed its self-check: from test_fuser.py" in Fused(norm).refusal()
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_a_float_that_changes_and_a_default_epsilon_leave_the_fusion(trial):
 def test_any_failure_of_ours_leaves_the_graph_unchanged(trial, monkeypatch):
     monkeypatch.setattr("ascend_compile.fx.sizes.bind", lambda graph: 1 / 0)
     outcome = trial(Block(), torch.randn(3, 64), torch.randn(3, 64))
-    assert "compiling failed. ZeroDivisionError" in outcome.why("compile") and not outcome.fused
+    assert "the compiler crashed with ZeroDivisionError" in outcome.why("compile") and not outcome.fused
 
 
 CHAINS = {

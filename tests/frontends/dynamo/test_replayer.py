@@ -12,7 +12,15 @@ from tests.support.compiling import assert_same
 def replayer(function, weights=(), written=(), **how):
     captures, refusals = [], []
     return (
-        Replayer(function, HostPool(), weights, written, captures.append, refusals.append, **how),
+        Replayer(
+            function,
+            HostPool(),
+            weights,
+            written,
+            captures.append,
+            lambda no: refusals.append(no.reason),
+            **how,
+        ),
         captures,
         refusals,
     )

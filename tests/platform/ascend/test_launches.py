@@ -38,7 +38,13 @@ def test_moe_layers_that_take_their_name_compile_once(tmp_path):
 
 def test_with_custom_ops_off_the_same_rules_fire(tmp_path):
     run = run_engine(tmp_path, "qwen3", compilation_config={"custom_ops": ["none"]})
-    assert Outcome(run.report).fused == {"rms_norm": 1, "qk_norm_rope": 3, "add_rms_norm": 6, "swiglu": 3}
+    assert Outcome(run.report).fused == {
+        "rms_norm": 1,
+        "qk_norm_rope": 3,
+        "add_rms_norm": 6,
+        "swiglu": 3,
+        "generate": 4,
+    }
 
 
 def test_two_ranks_fuse_the_all_reduce_for_prefill_only(tmp_path):

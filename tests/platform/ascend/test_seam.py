@@ -212,7 +212,13 @@ def test_switches_reach_our_rules_and_no_graphs_still_compiles(tmp_path):
         additional_config={"ascend_compilation_config": {"fuse_qknorm_rope": False}},
     )
     assert not run.log.graphs()
-    assert Outcome(run.report).fused.keys() == {"rms_norm", "add_rms_norm", "norm_quant", "rope", "swiglu"}
+    assert Outcome(run.report).fused.keys() - {"generate"} == {
+        "rms_norm",
+        "add_rms_norm",
+        "norm_quant",
+        "rope",
+        "swiglu",
+    }
     requested, effective, reason = settings_in(run.report)["pass_config.fuse_attn_quant"]
     assert (requested, effective) == (True, False) and "splitting ops" in reason
 

@@ -41,8 +41,10 @@ def test_it_never_opens_the_real_device_and_keeps_the_screen_clean(tmp_path):
     assert done.returncode == 0 and "Times are estimates" in done.stdout, done.stderr
     assert done.stderr == "Counting the launches of vllm-ascend alone, and ours ...\n" and not opened.exists()
 
-    subprocess.run([sys.executable, "-c", "import torch"], env=env, capture_output=True)
-    assert opened.exists()  # so torch_npu does find the decoy
+    subprocess.run(
+        [sys.executable, "-c", "import ctypes; ctypes.CDLL('libascendcl.so')"], env=env, capture_output=True
+    )
+    assert opened.exists()  # so the decoy was within reach
 
 
 def test_tools_run_keeps_the_vendors_warnings_off_the_screen_too():
