@@ -22,7 +22,7 @@ FORMAT = 1
 T = TypeVar("T")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -42,7 +42,7 @@ def source_digest(code: Path = Path(__file__).parent) -> str:
 class Cache:
     """One folder of stored compilations and self-check verdicts."""
 
-    def __init__(self, folder: Path, subject: str, context: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, subject: str, context: Mapping[str, object]) -> None:
         """A miss is explained by comparing with the last compilation of the same `subject`, such as a model.
 
         `context` is whatever shapes the graph, such as the model's config. It only serves that explanation.
@@ -51,11 +51,11 @@ class Cache:
         self._history = folder / f"last-{digest(subject)[:32]}.json"
         self._context = json.loads(json.dumps(context, default=str))
         self._last = self._read_history()
-        self._recorded: Any = None
+        self._recorded: object = None
         self._writable = True
         self.status = CacheStatus("off", "nothing was compiled")
 
-    def load(self, graph: str, factors: Mapping[str, Any], decode: Callable[[Any], T]) -> T | None:
+    def load(self, graph: str, factors: Mapping[str, object], decode: Callable[[Any], T]) -> T | None:
         key = digest([FORMAT, graph, factors])
         path, result, reason = self._folder / f"{key}.json", None, None
         try:
@@ -73,7 +73,7 @@ class Cache:
         self._remember(factors)
         return result
 
-    def store(self, graph: str, factors: Mapping[str, Any], compilation: Any) -> None:
+    def store(self, graph: str, factors: Mapping[str, object], compilation: object) -> None:
         key = digest([FORMAT, graph, factors])
         entry = {"format": FORMAT, "digest": digest([key, compilation]), "compilation": compilation}
         self._write(self._folder / f"{key}.json", entry)
@@ -106,13 +106,13 @@ class Cache:
             logger.warning("Checking a kernel again, because %s", error)
             return None
 
-    def _remember(self, factors: Mapping[str, Any]) -> None:
+    def _remember(self, factors: Mapping[str, object]) -> None:
         record = {"format": FORMAT, "factors": factors, "context": self._context}
         if record not in (self._last, self._recorded):
             self._recorded = record
             self._write(self._history, record)
 
-    def _write(self, path: Path, content: Any) -> None:
+    def _write(self, path: Path, content: object) -> None:
         try:
             if self._writable:
                 write_atomically(path, json.dumps(content))
@@ -131,7 +131,7 @@ class Cache:
         except (OSError, ValueError, LookupError, TypeError):
             return None  # a miss then says that there is nothing to compare with
 
-    def _explain(self, factors: Mapping[str, Any]) -> str:
+    def _explain(self, factors: Mapping[str, object]) -> str:
         if self._last is None:
             return "no earlier compilation of this model is on record"
         for then, now in (self._last["factors"], factors), (self._last["context"], self._context):

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+Json = dict[str, Any]
+"""A JSON object that we store or print."""
 _MAX_BYTES = 64 << 20
 
 
@@ -33,7 +35,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
+def read_versioned(path: Path, kind: str, newest: int) -> Json:
     """One of our JSON files, in format `newest` or an earlier one."""
     try:
         with path.open("rb") as file:
@@ -53,7 +55,7 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
     return data
 
 
-def as_type(kind: Any, value: Any, name: str) -> Any:
+def as_type(kind: object, value: Any, name: str) -> Any:
     """Parsed JSON as the annotated type `kind`, or an InputError that names the field that does not fit.
 
     A dataclass ignores fields that it does not know, since a later release may add some within one format.
@@ -73,7 +75,7 @@ def as_type(kind: Any, value: Any, name: str) -> Any:
             raise InputError(f"{name} lacks a field: {error}") from error
     is_number = kind is float and type(value) in (int, float) and abs(value) < math.inf
     if (
-        kind is Any
+        kind is object
         or is_number
         or (origin is Literal and value in members)
         or (type(value) is kind and kind is not float)

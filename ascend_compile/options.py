@@ -47,7 +47,7 @@ class Options:
         vars(self)["self_check"] = SelfCheck(self.self_check)  # a bare False must not pass for TRUST
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], rules: Collection[str]) -> "Options":
+    def parse(cls, given: Mapping[str, object], rules: Collection[str]) -> "Options":
         """Validate `given`, whose values are Python objects or text from a command line."""
         if not isinstance(given, Mapping):
             raise OptionError(f"ascend_compile's options must be NAME=VALUE pairs, not {given!r}")
@@ -58,8 +58,8 @@ class Options:
                 values[name] = _parse_value(name, value, rules)
         return cls(**values)
 
-    def as_json(self) -> dict[str, Any]:
-        def plain(value: Any) -> Any:
+    def as_json(self) -> dict[str, object]:
+        def plain(value: object) -> Any:
             if isinstance(value, frozenset):
                 return sorted(value)
             if isinstance(value, SelfCheck):
@@ -69,7 +69,7 @@ class Options:
         return {name: plain(value) for name, value in vars(self).items()}
 
 
-def _parse_value(name: str, value: Any, rules: Collection[str]) -> Any:
+def _parse_value(name: str, value: object, rules: Collection[str]) -> Any:
     match name:
         case "level":
             return _integer(name, value, range(4), "0, 1, 2 or 3")
@@ -96,14 +96,14 @@ def _integer(name: str, value: Any, allowed: range, description: str) -> int:
     return int(value)
 
 
-def _boolean(name: str, value: Any) -> bool:
+def _boolean(name: str, value: object) -> bool:
     text = str(value).lower()
     if text not in ("true", "false", "1", "0"):
         raise OptionError(f"option {name} must be true or false, not {value!r}")
     return text in ("true", "1")
 
 
-def _rule_names(option: str, value: Any, rules: Collection[str]) -> frozenset[str]:
+def _rule_names(option: str, value: object, rules: Collection[str]) -> frozenset[str]:
     names = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(names, list | tuple | set | frozenset):
         raise OptionError(f"option {option} must be a list of rule names, not {value!r}")
@@ -112,7 +112,7 @@ def _rule_names(option: str, value: Any, rules: Collection[str]) -> frozenset[st
     return frozenset(names)
 
 
-def _require_known(kind: str, name: Any, valid: Collection[str]) -> None:
+def _require_known(kind: str, name: object, valid: Collection[str]) -> None:
     if not isinstance(name, str) or name not in valid:
         (nearest,) = difflib.get_close_matches(str(name), valid, n=1, cutoff=0)
         raise OptionError(

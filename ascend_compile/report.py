@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from ascend_compile.files import InputError, as_type, read_versioned, write_atomically
 from ascend_compile.timing.step import DecodeStep, StepComparison, compare
@@ -35,9 +35,19 @@ class Setting:
     """One setting: what was asked, what took effect, and why they differ."""
 
     name: str
-    requested: Any
-    effective: Any
+    requested: object
+    effective: object
     reason: str | None = None
+
+
+class FusionMark(TypedDict, total=False):
+    """Marks the nodes of one kernel, for the dump. Only a generated kernel has the last two."""
+
+    rule: str
+    id: str
+    covers: Sequence[str]
+    program: str
+    buffer_bytes: int
 
 
 class Refusal(NamedTuple):

@@ -1,11 +1,11 @@
 """The result of compiling one graph. It is data: the cache stores it, and another process can run it."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from torch.fx import GraphModule
 
 from ascend_compile.checks.cases import KernelCheck
+from ascend_compile.files import Json
 from ascend_compile.fx import codec
 from ascend_compile.passes.folds import Hoisted, Stage
 from ascend_compile.report import Leftover, Refusal, Remark
@@ -40,7 +40,7 @@ class Compilation:
     def leaving_unchanged(cls, dynamo: GraphModule, refusal: Refusal) -> "Compilation":
         return cls(dynamo, remarks=[Remark.miss("compile", refusal)], unchanged=True)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         return {
             **vars(self),
             "module": codec.encode(self.module),
@@ -51,7 +51,7 @@ class Compilation:
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Compilation":
+    def from_json(cls, data: Json) -> "Compilation":
         decoded = {
             "module": codec.decode(data["module"]),
             "hoisted": [

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ from ascend_compile.checks.trial import Agree, DeviceFault, alone
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import codec
 from ascend_compile.options import Options, SelfCheck
-from ascend_compile.passes.rule import Gate
+from ascend_compile.passes.rule import Gate, open_gate
 from ascend_compile.report import CacheStatus, Refusal, Remark, Report
 
 logger = logging.getLogger(__name__)
@@ -43,7 +42,7 @@ class Compiler:
         report: Report,
         cache: Cache | None,
         rules: Collection[str] | None = None,
-        factors: Mapping[str, Any] | None = None,
+        factors: Mapping[str, object] | None = None,
         agree: Agree = alone,
         dump: Dump | None = None,
         hoisted: HoistedValues | None = None,
@@ -172,7 +171,7 @@ class Compiler:
         else:
             self._self_check(checks)
 
-    def _pipeline(self, **how: Any) -> Pipeline:
+    def _pipeline(self, keeps_history: bool = False, gate: Gate = open_gate) -> Pipeline:
         rejected = self._setbacks.kernels
         return Pipeline(
             self.device,
@@ -181,7 +180,8 @@ class Compiler:
             self.report,
             rejected,
             hoists=bool(self.hoisted),
-            **how,
+            keeps_history=keeps_history,
+            gate=gate,
         )
 
     def _program(self, job: Job) -> Program:
@@ -255,7 +255,7 @@ class Compiler:
         else:
             self.report.cache = self.cache.status
 
-    def _cache_factors(self) -> dict[str, Any]:
+    def _cache_factors(self) -> dict[str, object]:
         options = self.options.as_json()
         return {
             **{name: value for name, value in options.items() if not name.endswith("_dir")},
@@ -265,7 +265,7 @@ class Compiler:
             "the set of rules": sorted(self.rules),
         }
 
-    def _software(self) -> dict[str, Any]:
+    def _software(self) -> dict[str, object]:
         versions = {"ascend_compile's code": source_digest(), "torch": str(torch.__version__)}
         return {**self.device.factors(), **self._factors, **versions, **catalogue().sources}
 

@@ -43,11 +43,11 @@ class Dump:
             self.report.launches.before += history.snapshots[0].launches
             self.report.launches.after += history.snapshots[-1].launches
 
-    def noting_its_caller(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def noting_its_caller(self, compiled: Callable[..., object]) -> Callable[..., object]:
         """Wraps a compiled graph, to dump Dynamo's bytecode at the first call. None exists any earlier."""
         note = functools.cache(self._write_dynamo_code)
 
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> Any:
             note()
             return compiled(*args)
 

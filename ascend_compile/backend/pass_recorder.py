@@ -115,7 +115,7 @@ def _op(node: Node) -> str:
     return "getitem" if target is operator.getitem else getattr(target, "__name__", "call")
 
 
-def _type(value: Any) -> str:
+def _type(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"{dtype_abbrs.get(value.dtype, value.dtype)}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, list | tuple):

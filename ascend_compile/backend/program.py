@@ -40,5 +40,5 @@ class Program:
             *([hoisted.get(args[how.source], how) for how in compilation.hoisted] if hoisted else ()),
         ]
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         return self.run(*args, *self.from_weights(args))

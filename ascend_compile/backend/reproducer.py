@@ -1,12 +1,12 @@
 """A few nodes as source code with their inputs' layouts, which a script can run without the model."""
 
 import re
-from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ascend_compile.backend.job import Job
+from ascend_compile.files import Json
 from ascend_compile.fx import sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import placeholders, val
@@ -24,7 +24,7 @@ def whole_graph(job: Job) -> Fragment:
     )
 
 
-def write_case(fragment: Fragment) -> dict[str, Any]:
+def write_case(fragment: Fragment) -> Json:
     graph = fragment.specialised(_TOKENS)
     code = graph.python_code("self").src.strip().replace("def forward(self, ", "def forward(")
     values = [val(node) for node in placeholders(fragment.graph)]

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from ascend_compile.codegen.rewrite import Generated
+from ascend_compile.files import Json
 from ascend_compile.fx import codec, sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.ops import Args, Layout
@@ -25,7 +26,7 @@ class Case:
     tokens: int | None
     layouts: Args
     original: list[Any]
-    replacement: list[Any] | None
+    replacement: list[object] | None
     """Set where the two are to be timed."""
 
 
@@ -59,12 +60,12 @@ class KernelCheck:
     def is_collective(self) -> bool:
         return "group" in self.cases[0].layouts
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         cases = [{**vars(case), "layouts": _each(codec.encode_value, case.layouts)} for case in self.cases]
         return {**vars(self), "cases": cases}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "KernelCheck":
+    def from_json(cls, data: Json) -> "KernelCheck":
         cases = [
             Case(**{**case, "layouts": _each(codec.decode_value, case["layouts"])}) for case in data["cases"]
         ]
@@ -104,7 +105,7 @@ def _token_counts(tokens: tuple[int, int], ranks: int) -> dict[Any, bool]:
 
 
 def case_of(use: Lowered | Generated, tokens: int | None, is_timed: bool) -> Case:
-    def encode(fragment: Fragment) -> list[Any]:
+    def encode(fragment: Fragment) -> list[object]:
         return codec.encode(GraphModule({}, fragment.specialised(tokens)))
 
     return Case(
@@ -113,7 +114,7 @@ def case_of(use: Lowered | Generated, tokens: int | None, is_timed: bool) -> Cas
 
 
 def _layouts(use: Lowered | Generated, tokens: int | None) -> Args:
-    def layout(value: Any) -> Any:
+    def layout(value: object) -> object:
         if not isinstance(value, torch.Tensor):
             return value
         shape, stride = ([sizes.evaluate(n, tokens) for n in part] for part in (value.shape, value.stride()))

@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.fx import Interpreter, Node
@@ -45,11 +44,11 @@ class Checker:
         self._generated: dict[str, set[int]] = {}
         """The batches at which each generated kernel has passed."""
 
-    def untried(self, checks: Sequence[KernelCheck], factors: Mapping[str, Any]) -> list[KernelCheck]:
+    def untried(self, checks: Sequence[KernelCheck], factors: Mapping[str, object]) -> list[KernelCheck]:
         keyed = {digest([check.to_json(), factors]): check for check in checks}
         return [check for key, check in keyed.items() if key not in self._passed]
 
-    def check(self, check: KernelCheck, factors: Mapping[str, Any]) -> None:
+    def check(self, check: KernelCheck, factors: Mapping[str, object]) -> None:
         """Tries one kernel, unless it has a verdict. `factors` is whatever else can change that verdict."""
         if check.kernel in self.rejected or self._has_covered(check):
             return
@@ -149,12 +148,12 @@ def _time(trial: Trial, check: KernelCheck, case: Case) -> Timing | None:
     return Timing(check.rule, check.kernel, case.tokens, *times)
 
 
-def _step_of(encoded: list[Any], weights: Collection[str], args: Args) -> Callable[[], Any]:
+def _step_of(encoded: list[object], weights: Collection[str], args: Args) -> Callable[[], object]:
     """The graph as a step runs it: without the work on `weights` alone, which is hoisted."""
     module, tensors = codec.decode(encoded), _tensors(args)
     inputs = dict(zip(placeholders(module.graph), tensors.items(), strict=True))
     interpreter = Interpreter(module)
-    folded: dict[Node, Any] = {node: value for node, (name, value) in inputs.items() if name in weights}
+    folded: dict[Node, object] = {node: value for node, (name, value) in inputs.items() if name in weights}
     interpreter.env = folded
     for node in module.graph.nodes:
         if (

@@ -1,7 +1,6 @@
 """The slow checks of `check=true`. Each raises a CheckFailure with the graph, the op and the likely cause."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 from torch._ops import OpOverload
@@ -37,8 +36,8 @@ class Snapshot:
 def compare_with_eager(
     name: str,
     graph: DeviceGraph,
-    replayed: Any,
-    eager: Callable[[], Any],
+    replayed: object,
+    eager: Callable[[], object],
     before: Snapshot,
     rows: int | None = None,
 ) -> None:
@@ -49,7 +48,7 @@ def compare_with_eager(
 
 
 def difference_from(
-    eager: Callable[[], Any], graph: DeviceGraph, replayed: Any, before: Snapshot, rows: int | None
+    eager: Callable[[], object], graph: DeviceGraph, replayed: object, before: Snapshot, rows: int | None
 ) -> tuple[str | None, list[ObservedOp]]:
     """The first tensor in which a replay that has just run differs from an eager run, and that run's ops."""
     after = Snapshot(before.tensors)
@@ -70,7 +69,7 @@ def differs(
     return CheckFailure(f"{name}: {tensor} differs from an eager run. {_first_difference(captured, now)}")
 
 
-def check_padding(name: str, output: Any, eager: Callable[[], Any], real: int, padded: int) -> None:
+def check_padding(name: str, output: object, eager: Callable[[], object], real: int, padded: int) -> None:
     """The padded rows hold NaN, so NaN in a real row has leaked from them or from unwritten memory."""
     outputs = [tensor for tensor in tensors_in(output) if _has_nan(tensor[:real])]
     if outputs:
@@ -159,7 +158,7 @@ class _LeakFinder(CaptureObserver):
         self._culprit: ObservedOp | None = None
 
     def log(
-        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, outside: list[Any], outputs: list[Tensor]
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, outside: list[object], outputs: list[Tensor]
     ) -> None:
         super().log(op, args, kwargs, outside, outputs)
         written = set(map(storage_id, outputs))

@@ -64,7 +64,7 @@ class Trial:
 
     @torch.no_grad()
     def time(
-        self, layouts: Args, contenders: Sequence[Callable[[Args], Callable[[], Any]]], calls: int
+        self, layouts: Args, contenders: Sequence[Callable[[Args], Callable[[], object]]], calls: int
     ) -> list[float]:
         """Each contender's microseconds for one call, in a replayed graph of `calls` of them."""
         args = self._step(lambda: self._arguments(layouts))
@@ -119,7 +119,7 @@ class Trial:
         )
 
 
-def _attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
+def _attempt(action: Callable[[], object]) -> tuple[Any, str | None]:
     try:
         return action(), None
     except Exception as error:

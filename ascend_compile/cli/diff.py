@@ -9,7 +9,7 @@ from typing import Any
 
 from ascend_compile.cli.step_tables import print_steps
 from ascend_compile.cli.terminal import print_table
-from ascend_compile.files import InputError
+from ascend_compile.files import InputError, Json
 from ascend_compile.report import Report
 from ascend_compile.timing.step import StepComparison, compare
 from ascend_compile.viewer.summary import misses
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     if with_stock and not steps:
         raise InputError("only a dump from the null NPU, of the same batch, can be compared with stock")
     launches = [steps[0].baseline.launches, steps[0].ours.launches] if steps else None
-    result: dict[str, Any] = {
+    result: Json = {
         "format": FORMAT,
         "gained": dict(after - before),
         "lost": dict(before - after),

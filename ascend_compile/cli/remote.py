@@ -41,7 +41,7 @@ _SAFE_PATH = "import sys; sys.path[:] = filter(None, sys.path)"
 class Remote:
     """Builds one object in a new process, and calls its methods there."""
 
-    def __init__(self, factory: str, *args: Any, python: Python | None = None, waits: bool = True) -> None:
+    def __init__(self, factory: str, *args: object, python: Python | None = None, waits: bool = True) -> None:
         """`factory` names a class in `ascend_compile.platform.commands`, as `module:Class`.
 
         Unless this `waits` for the object, the first call does, so that several can be built at once.
@@ -78,17 +78,17 @@ class Remote:
     def pid(self) -> int:
         return self._process.pid
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: object) -> Any:
         self._last_answer()
         self._send(operator.methodcaller(method, *args))
         return self._last_answer()
 
-    def _send(self, function: Callable[..., Any], *args: Any) -> None:
+    def _send(self, function: Callable[..., object], *args: object) -> None:
         self._is_busy = True
         with contextlib.suppress(ConnectionError):  # the answer then says how its process ended
             self._pipe.send((function, args))
 
-    def _last_answer(self) -> Any:
+    def _last_answer(self) -> object:
         if not self._is_busy:
             return None
         self._is_busy = False
@@ -135,7 +135,7 @@ def answer_calls(pipe: Connection) -> Any:
 
     The first function builds that object, and each later one gets it as its first argument.
     """
-    kept: list[Any] = []
+    kept: list[object] = []
     while True:
         try:
             function, args = pipe.recv()
@@ -158,7 +158,7 @@ def answer_calls(pipe: Connection) -> Any:
         pipe.send(reply)
 
 
-def _build(factory: str, *args: Any) -> Any:
+def _build(factory: str, *args: object) -> object:
     return pkgutil.resolve_name(f"ascend_compile.platform.commands.{factory}")(*args)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 
 @contextlib.contextmanager
@@ -24,7 +23,7 @@ def progress(doing: str) -> Iterator[None]:
     print(f"{doing}: {time.monotonic() - start:.0f} s", file=sys.stderr)
 
 
-def print_table(rows: Iterable[Sequence[Any]], text: Collection[int] = (0,)) -> None:
+def print_table(rows: Iterable[Sequence[object]], text: Collection[int] = (0,)) -> None:
     """The columns in `text` are aligned to the left, and the rest as numbers. No line is wrapped."""
     from rich.console import Console
     from rich.table import Table

@@ -4,10 +4,9 @@ import argparse
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 from ascend_compile.cli.terminal import progress
-from ascend_compile.files import InputError
+from ascend_compile.files import InputError, Json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     for name, source in plugin.items():  # before any download
         parse(name, source)
     releases, earlier = find_releases(args.start, args.end, args.direct), None
-    steps: list[dict[str, Any]] = []
+    steps: list[Json] = []
     for i, release in enumerate(releases, 1):
         undecided = (
             "" if release.version else ", whose version is unknown, so every branch of a version check counts"

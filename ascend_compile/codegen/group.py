@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from torch import SymFloat, Tensor
 from torch._ops import OpOverload
@@ -104,7 +103,7 @@ class Group:
         self.marks.append((len(reader.cache_writes), len(reader.topics)))
         return True
 
-    def _values(self, node: Node) -> Any:
+    def _values(self, node: Node) -> object:
         meaning = meaning_of(node)
         require(meaning, f"{describe(node)} is not row-wise")
         assert meaning

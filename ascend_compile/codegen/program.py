@@ -113,7 +113,7 @@ def parse(text: str) -> RowProgram:
     return program
 
 
-def _tuples(value: Any) -> Any:
+def _tuples(value: object) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 

@@ -104,7 +104,7 @@ class Reader:
         require(all(store.operand != operand for store in self.cache_writes), "a cache is written twice")
         self.cache_writes.append(Store(operand, value.index, slot.index))
 
-    def broadcast(self, result: Node, operands: Sequence[Any]) -> list[Any]:
+    def broadcast(self, result: Node, operands: Sequence[object]) -> list[Any]:
         """The operands of an elementwise op, of which numbers stay as they are."""
         nodes = [each for each in operands if isinstance(each, Node)]
         require(all(isinstance(val(node), Tensor) for node in nodes), "an operand is a run-time number")
@@ -235,7 +235,7 @@ def is_leading(tensor: Tensor, axis: int) -> bool:
     return all(static(size) == 1 for size in tensor.shape[:axis])
 
 
-def _factors(size: Any) -> tuple[int, Any]:
+def _factors(size: Any) -> tuple[int, object]:
     count, symbol = size.node.expr.as_coeff_Mul()
     return int(count), symbol
 

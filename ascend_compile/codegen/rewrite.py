@@ -295,7 +295,7 @@ def _call(
 ) -> tuple[Node, list[Node]]:
     """Adds the kernel's call between the views that it needs, and gives it and the node for each output."""
 
-    def add(target: Any, *args: Any, value: Any = None) -> Node:
+    def add(target: Any, *args: Any, value: object = None) -> Node:
         node = graph.call_function(target, args)
         node.meta["val"] = target(*map_arg(args, val)) if value is None else value
         note_origin(node, plan.members[0], is_view=target is not ROWS)

@@ -16,6 +16,7 @@ from ascend_compile.fx.sizes import same_shape, static
 from ascend_compile.ops.kernel import require
 from ascend_compile.vendor import activations, opaque
 
+Term = Node | float | None
 _UNARY: dict[str, Callable[[RowValue], RowValue]] = {
     **{name: (lambda x, op=name: x.map(op)) for name in ("exp", "log", "sqrt", "rsqrt", "sigmoid", "erf")},
     "silu": formulas.silu,
@@ -46,20 +47,20 @@ def plain_name(node: Node) -> str:
 
 
 @means(*aten("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"))
-def reshape(reader: Reader, node: Node, x: Node, _: Any = None, __: Any = None) -> RowValue:
+def reshape(reader: Reader, node: Node, x: Node, _: object = None, __: object = None) -> RowValue:
     require(val(x).dtype == val(node).dtype, f"{describe(node)} reinterprets memory")
     return reader.reshaped(x, val(node))
 
 
 @means(*aten("alias", "detach", "contiguous", "clone"))
-def copy(reader: Reader, node: Node, x: Node, *, memory_format: Any = None) -> RowValue:
+def copy(reader: Reader, node: Node, x: Node, *, memory_format: object = None) -> RowValue:
     return reader.rows(x)
 
 
 @means(*aten("to", "_to_copy", "type_as"), *opaque.CAST.names)
 def cast(
-    reader: Reader, node: Node, x: Node, _: Any = None, *, dtype: Any = None, layout: Any = None,
-    device: Any = None, copy: bool = False, memory_format: Any = None,
+    reader: Reader, node: Node, x: Node, _: object = None, *, dtype: object = None, layout: object = None,
+    device: object = None, copy: bool = False, memory_format: object = None,
 ) -> RowValue:  # fmt: skip
     value, wanted = reader.rows(x), dtype_name(val(node).dtype)
     is_defined = wanted in (*FLOATS, value.dtype) or {value.dtype, wanted} == {"int32", "int64"}
@@ -68,20 +69,22 @@ def cast(
 
 
 @means(*aten("slice"))
-def slice_(reader: Reader, node: Node, x: Node, dim: int, start: Any, end: Any, step: Any) -> RowValue:
+def slice_(
+    reader: Reader, node: Node, x: Node, dim: int, start: object, end: object, step: object
+) -> RowValue:
     if same_shape(val(x).shape, val(node).shape):
         return reader.rows(x)
     return reader.rows(x).slice(reader.dim(x, dim), *_numbers(start, end, step))
 
 
 @means(*aten("narrow"))
-def narrow(reader: Reader, node: Node, x: Node, dim: int, start: Any, length: Any) -> RowValue:
+def narrow(reader: Reader, node: Node, x: Node, dim: int, start: object, length: object) -> RowValue:
     start, length = _numbers(start, length)
     return reader.rows(x).slice(reader.dim(x, dim), start, start + length or None)
 
 
 @means(*aten("select"))
-def select(reader: Reader, node: Node, x: Node, dim: int, index: Any) -> RowValue:
+def select(reader: Reader, node: Node, x: Node, dim: int, index: object) -> RowValue:
     if static(val(x).shape[dim]) == 1:
         return reader.reshaped(x, val(node))
     return _picked(reader.rows(x), reader.dim(x, dim), *_numbers(index))
@@ -93,7 +96,7 @@ def unbind(reader: Reader, node: Node, x: Node, dim: int) -> list[RowValue]:
 
 
 @means(*aten("split", "split_with_sizes", "chunk"))
-def split(reader: Reader, node: Node, x: Node, _: Any, dim: int) -> list[RowValue]:
+def split(reader: Reader, node: Node, x: Node, _: object, dim: int) -> list[RowValue]:
     value, dim = reader.rows(x), reader.dim(x, dim)
     sizes = [part.shape[dim] for part in val(node)]
     return [value.slice(dim, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
@@ -112,7 +115,7 @@ def transpose(reader: Reader, node: Node, x: Node, first: int, second: int) -> R
 
 
 @means(*aten("expand"))
-def expand(reader: Reader, node: Node, x: Node, _: Any) -> RowValue:
+def expand(reader: Reader, node: Node, x: Node, _: object) -> RowValue:
     return reader.rows(x).expand(reader.shape(val(node), reader.axis(x) + val(node).ndim - val(x).ndim))
 
 
@@ -148,25 +151,25 @@ def gelu(reader: Reader, node: Node, x: Node, approximate: str) -> RowValue:
 
 
 @means(*aten("pow"), topic="")
-def power(reader: Reader, node: Node, x: Any, exponent: Any) -> RowValue:
+def power(reader: Reader, node: Node, x: Term, exponent: Any) -> RowValue:
     require(isinstance(exponent, int | float) and exponent in _POWERS, f"no kernel has the power {exponent}")
     return _POWERS[exponent](*_operands(reader, node, x, needs_floats=True))
 
 
 @means(*aten("add", "sub", "rsub"), topic="")
-def add(reader: Reader, node: Node, x: Any, y: Any, alpha: Any) -> RowValue:
+def add(reader: Reader, node: Node, x: Term, y: Term, alpha: Term) -> RowValue:
     name = plain_name(node)
     x, y, alpha = _operands(reader, node, *((y, x) if name == "rsub" else (x, y)), alpha)
     return reader.builder.map(name.removeprefix("r"), x, y if alpha == 1 else y * alpha)
 
 
 @means(*aten("mul", "div", "maximum", "minimum"), topic="")
-def binary(reader: Reader, node: Node, x: Any, y: Any) -> RowValue:
+def binary(reader: Reader, node: Node, x: Term, y: Term) -> RowValue:
     return reader.builder.map(plain_name(node), *_operands(reader, node, x, y))
 
 
 @means(*aten("clamp"), topic="clamp")
-def clamp(reader: Reader, node: Node, x: Node, least: Any, most: Any) -> RowValue:
+def clamp(reader: Reader, node: Node, x: Node, least: Term, most: Term) -> RowValue:
     bounds = {op: bound for op, bound in (("maximum", least), ("minimum", most)) if bound is not None}
     value, *limits = _operands(reader, node, x, *bounds.values())
     for op, limit in zip(bounds, limits, strict=True):
@@ -175,7 +178,7 @@ def clamp(reader: Reader, node: Node, x: Node, least: Any, most: Any) -> RowValu
 
 
 @means(*aten(*COMPARISONS), topic="")
-def compare(reader: Reader, node: Node, x: Node, y: Any) -> RowValue:
+def compare(reader: Reader, node: Node, x: Node, y: Term) -> RowValue:
     dtype = val(x).dtype
     require(dtype.is_floating_point, "integers are compared one at a time")
     require(not isinstance(y, Node) or val(y).dtype == dtype, "a comparison mixes dtypes")
@@ -184,7 +187,7 @@ def compare(reader: Reader, node: Node, x: Node, y: Any) -> RowValue:
 
 
 @means(*aten("where"), topic="")
-def where(reader: Reader, node: Node, condition: Node, x: Any = None, y: Any = None) -> RowValue:
+def where(reader: Reader, node: Node, condition: Node, x: Term = None, y: Term = None) -> RowValue:
     require(x is not None and val(node).dtype.is_floating_point, "where is not of floats")
     mask, *choices = reader.broadcast(node, [condition, x, y])
     require(mask.dtype == "bool", "the condition is not boolean")
@@ -197,7 +200,7 @@ def where(reader: Reader, node: Node, condition: Node, x: Any = None, y: Any = N
 
 
 @means(*aten("sum", "mean", "amax"), topic="")
-def reduce(reader: Reader, node: Node, x: Node, dims: Any = None, keepdim: bool = False) -> RowValue:
+def reduce(reader: Reader, node: Node, x: Node, dims: object = None, keepdim: bool = False) -> RowValue:
     last = val(x).ndim - 1
     require(
         isinstance(dims, Sequence) and [*dims] in ([-1], [last]), "a reduction is not over the last dimension"
@@ -219,7 +222,14 @@ def softmax(reader: Reader, node: Node, x: Node, dim: int, *, half_to_float: boo
 
 @means(*aten("layer_norm"), topic="layer_norm")
 def layer_norm(
-    reader: Reader, node: Node, x: Node, shape: Any, weight: Any, bias: Any, eps: Any, _: bool
+    reader: Reader,
+    node: Node,
+    x: Node,
+    shape: Any,
+    weight: Node | None,
+    bias: Node | None,
+    eps: object,
+    _: bool,
 ) -> RowValue:
     require(len(shape) == 1, "a reduction is not over the last dimension")
     scaling = reader.optional(weight, "weight"), reader.optional(bias, "bias")
@@ -258,7 +268,7 @@ def _look_up(reader: Reader, table: Node, index: Node, from_the_end: bool = Fals
     return reader.builder.cat(rows, 0)
 
 
-def _operands(reader: Reader, node: Node, *operands: Any, needs_floats: bool = False) -> list[Any]:
+def _operands(reader: Reader, node: Node, *operands: object, needs_floats: bool = False) -> list[Any]:
     """In the type that torch computes the node in."""
     dtype = dtype_name(val(node).dtype)
     require(dtype in FLOATS or not needs_floats, f"{describe(node)} is of integers")
@@ -277,7 +287,7 @@ def _picked(value: RowValue, dim: int, index: int) -> RowValue:
     return value.slice(dim, index, index + 1 or None).reshape(value.shape[:dim] + value.shape[dim + 1 :])
 
 
-def _numbers(*values: Any) -> list[Any]:
+def _numbers(*values: object) -> list[Any]:
     require(all(x is None or isinstance(x, int | float) for x in values), "a number is not a constant")
     return list(values)
 

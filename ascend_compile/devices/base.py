@@ -49,11 +49,11 @@ class Device(ABC):
         """Has every use of a storage's memory raise `message`."""
         torch._C._set_storage_data_ptr_access_error_msg(storage, message)
 
-    def stopwatch(self, call: Callable[[], Any], calls: int) -> Callable[[], float]:
+    def stopwatch(self, call: Callable[[], object], calls: int) -> Callable[[], float]:
         """Captures so many calls. The result replays them, and gives the device's microseconds for one."""
         raise NotImplementedError(f"{self.name} does not time its kernels")
 
-    def like_the_model(self, weight: Any) -> Any:
+    def like_the_model(self, weight: object) -> object:
         """A generated weight, in the storage format that the model's weights of its shape have."""
         return weight
 

@@ -31,10 +31,10 @@ class Unencodable(Exception):
     """The graph holds something that is not plain data."""
 
 
-def encode(module: GraphModule) -> list[Any]:
+def encode(module: GraphModule) -> list[object]:
     index = {node: i for i, node in enumerate(module.graph.nodes)}
 
-    def entry(node: Node) -> list[Any]:
+    def entry(node: Node) -> list[object]:
         if node.op == "placeholder":
             return ["input"]
         if node.op == "get_attr":
@@ -68,7 +68,7 @@ def decode(entries: list[Any]) -> GraphModule:
     return GraphModule(constants, graph)
 
 
-def encode_value(value: Any, index: dict[Node, int] | None = None) -> Any:
+def encode_value(value: object, index: dict[Node, int] | None = None) -> object:
     match value:
         case None | bool() | int() | float() | str():
             return value
@@ -87,7 +87,7 @@ def encode_value(value: Any, index: dict[Node, int] | None = None) -> Any:
     raise Unencodable(f"the graph holds a {type(value).__name__}")
 
 
-def decode_value(value: Any, nodes: list[Node] | None = None) -> Any:
+def decode_value(value: object, nodes: list[Node] | None = None) -> Any:
     match value:
         case None | bool() | int() | float() | str():
             return value
@@ -106,13 +106,13 @@ def decode_value(value: Any, nodes: list[Node] | None = None) -> Any:
     raise ValueError(f"{value!r} is not a value")
 
 
-def _encode_constant(value: Any) -> list[Any]:
+def _encode_constant(value: object) -> list[object]:
     if not isinstance(value, torch.Tensor) or not value.is_cpu or value.numel() > _LARGEST_CONSTANT:
         raise Unencodable("the graph holds a subgraph, or a constant that is large or on a device")
     return [encode_value(value.dtype), list(value.shape), encode_value(value.flatten().tolist())]
 
 
-def _target_name(target: Any) -> str:
+def _target_name(target: object) -> str:
     if isinstance(target, OpOverload):
         return str(target)
     if _FUNCTIONS.get(name := getattr(target, "__name__", "")) is target:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from ascend_compile.report import FusionMark
+
 
 @dataclass(frozen=True)
 class Rewritten:
@@ -43,8 +45,8 @@ class Facts:
     """Whether it stands for a tensor's `.data`."""
     rewritten: Rewritten | None = None
     """Set on a call of one of our ops."""
-    fusion: dict[str, Any] | None = None
-    """Set on the nodes of a kernel: its `rule`, an `id` and what it `covers`, as the dump shows them."""
+    fusion: FusionMark | None = None
+    """Set on the nodes of a kernel."""
     kernel: str | None = None
     """In a preview, the kernel that a call of one of our ops stands for."""
 
@@ -57,7 +59,7 @@ def note(node: Node, **changes: Any) -> None:
     node.meta["ascend_compile"] = dataclasses.replace(facts(node), **changes)
 
 
-def note_origin(node: Node, replaced: Node, **changes: Any) -> None:
+def note_origin(node: Node, replaced: Node, **changes: object) -> None:
     """A node inherits the place in the model of the node that it replaces."""
     note(
         node,

@@ -53,7 +53,7 @@ class Fragment:
         return cls(graph)
 
     @classmethod
-    def trace(cls, function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> "Fragment":
+    def trace(cls, function: Callable[..., Sequence[object]], inputs: Sequence[Any]) -> "Fragment":
         # A tensor that is passed twice would otherwise be traced as one input.
         graph = trace_function(lambda *args: list(function(*args)), [x.detach() for x in inputs]).graph
         graph.set_codegen(type(Graph()._codegen)())

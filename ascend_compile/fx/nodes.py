@@ -29,12 +29,12 @@ def val(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def op_name(node: Any) -> str:
+def op_name(node: object) -> str:
     """The name of the node's torch op, such as `aten::add`, or else an empty string."""
     return node.target._schema.name if isinstance(node, Node) and isinstance(node.target, OpOverload) else ""
 
 
-def is_aten(node: Any, *names: str) -> bool:
+def is_aten(node: object, *names: str) -> bool:
     namespace, _, name = op_name(node).partition("::")
     return namespace == "aten" and name in names
 
@@ -72,7 +72,7 @@ def first_input(node: Node) -> Node:
     return source
 
 
-def is_item(node: Any) -> bool:
+def is_item(node: object) -> bool:
     return isinstance(node, Node) and node.target is operator.getitem
 
 

@@ -88,7 +88,7 @@ def inline(graph: Graph, known: Iterable[sympy.Symbol] | None = None) -> None:
 
 
 def _recorded(function: Any) -> Any:
-    def call(x: Any, dtype: Any = None) -> Any:
+    def call(x: object, dtype: object = None) -> Any:
         return (
             x.tracer.create_proxy("call_function", function, (x,), {})
             if isinstance(x, Proxy)
@@ -130,7 +130,7 @@ def specialise(graph: Graph, symbols: int | None) -> None:
 
 
 def _map_sizes(node: Node, convert: Any) -> None:
-    def visit(argument: Any) -> Any:
+    def visit(argument: object) -> Any:
         return convert(argument) if isinstance(argument, SymInt) else argument
 
     node.args, node.kwargs = map_aggregate(node.args, visit), map_aggregate(node.kwargs, visit)

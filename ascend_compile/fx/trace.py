@@ -8,7 +8,6 @@ contiguous where fake tensors predict other strides.
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +38,7 @@ def fake_scope(shape_env: ShapeEnv) -> Iterator[FakeTensorMode]:
         yield mode
 
 
-def trace_function(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
+def trace_function(function: Callable[..., object], inputs: Sequence[object]) -> GraphModule:
     """Trace plain torch code over fake values from a `fake_scope`."""
     modes = [value.fake_mode for value in inputs if isinstance(value, FakeTensor)]
     with modes[0] if modes else FakeTensorMode(allow_non_fake_inputs=True):

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from ascend_compile.graph_capture.errors import CaptureError, model_line
 from ascend_compile.graph_capture.observer import CaptureObserver
 
 
-def _cannot_interrupt(call: Callable[[], Any]) -> Any:
+def _cannot_interrupt(call: Callable[[], object]) -> object:
     raise CaptureError(f"{model_line()} breaks a graph that must stay whole")
 
 
@@ -26,7 +25,7 @@ class DeviceGraph:
 
     replay: Callable[[], None]
     observer: CaptureObserver
-    interrupt: Callable[[Callable[[], Any]], Any] = _cannot_interrupt
+    interrupt: Callable[[Callable[[], object]], object] = _cannot_interrupt
     """During capture: makes a call now, outside the graph, and again at this point of every replay."""
 
 

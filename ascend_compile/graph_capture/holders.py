@@ -38,7 +38,7 @@ class Slot:
     def place(self) -> tuple[int, Any]:
         return id(self.parent.value if self.parent else self.value), self.key
 
-    def now(self) -> Any:
+    def now(self) -> object:
         """What the same path from its root leads to now, or None."""
         if not self.parent:
             return self.value
@@ -54,7 +54,7 @@ class Slot:
             yield from self.parent.path()
 
 
-def find_slots(roots: Iterable[tuple[str, Any]], skipped: tuple[type, ...] = ()) -> list[Slot]:
+def find_slots(roots: Iterable[tuple[str, object]], skipped: tuple[type, ...] = ()) -> list[Slot]:
     """Every slot that the named roots lead to, and the global tensors of the code that was met on the way."""
     pending = collections.deque(
         Slot(name, value, is_in_module=isinstance(value, nn.Module)) for name, value in roots
@@ -103,7 +103,7 @@ def slots_to_guard(before: Sequence[Slot], after: Sequence[Slot], read: Collecti
 class SlotGuard:
     """Says which of some slots no longer hold what a graph reads."""
 
-    def __init__(self, slots: Sequence[Slot], describe: Callable[[Any], Any] = signature) -> None:
+    def __init__(self, slots: Sequence[Slot], describe: Callable[[object], object] = signature) -> None:
         """`describe` gives what must stay the same about a slot's tensor."""
         self._slots, self._describe = slots, describe
         self._tensors = [slot.value for slot in slots]
@@ -134,22 +134,22 @@ class SlotGuard:
         return is_same and list(map(address, self._tensors)) == self._addresses
 
 
-def memory_of(value: Any) -> Any:
+def memory_of(value: Any) -> object:
     """Describes a buffer of which a step may keep any slice: only the storage's address has to stay."""
     if not _is_dense(value):
         return value
     return address(value) - int(value.storage_offset()) * value.element_size(), None, None, None
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
-def _items(value: Any) -> Any:
+def _items(value: object) -> Any:
     return value if isinstance(value, dict | list | tuple) else vars(value)
 
 
-def _may_hold_tensors(value: Any, skipped: tuple[type, ...]) -> bool:
+def _may_hold_tensors(value: object, skipped: tuple[type, ...]) -> bool:
     kind = type(value)  # isinstance would run the code of a lazy proxy
     if issubclass(kind, (*_PLAIN, *_HOLD_NO_TENSORS, types.ModuleType, *skipped)):
         return False
@@ -158,7 +158,7 @@ def _may_hold_tensors(value: Any, skipped: tuple[type, ...]) -> bool:
     return bool(kind.__dictoffset__) and kind.__module__.partition(".")[0] not in ("torch", "triton")
 
 
-def _name(parent: Slot, key: Any) -> str:
+def _name(parent: Slot, key: object) -> str:
     if isinstance(parent.value, nn.Module) and key in _MODULE_REGISTRIES:
         return parent.name
     is_attribute = not isinstance(parent.value, dict | list | tuple) or parent.key in _MODULE_REGISTRIES

@@ -17,7 +17,7 @@ address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_in
 """`data_ptr()` would count as a write to a watched weight."""
 
 
-def signature(value: Any) -> Any:
+def signature(value: object) -> object:
     if isinstance(value, Tensor):
         return address(value), value.shape, value.stride(), value.dtype
     return value
@@ -54,7 +54,7 @@ def unexpanded(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
 
 
-def difference(then: Any, now: Any) -> str:
+def difference(then: object, now: object) -> str:
     if now is None and isinstance(then, tuple):
         return "is gone"
     if not (isinstance(then, tuple) and isinstance(now, tuple)):
@@ -72,11 +72,11 @@ def difference(then: Any, now: Any) -> str:
 class FrozenInputs:
     """Remembers the addresses and layouts of some values, to name those that later differ."""
 
-    def __init__(self, names: Sequence[str], values: Iterable[Any]) -> None:
+    def __init__(self, names: Sequence[str], values: Iterable[object]) -> None:
         self._names = names
         self._signatures = list(map(signature, values))
 
-    def changes(self, values: Iterable[Any]) -> list[str]:
+    def changes(self, values: Iterable[object]) -> list[str]:
         now = list(map(signature, values))
         if now == self._signatures:
             return []

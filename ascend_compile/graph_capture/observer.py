@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,8 +61,8 @@ class ObservedOp:
 
     name: str
     line: str
-    scalars: dict[str, Any]
-    outside: list[Any]
+    scalars: dict[str, object]
+    outside: list[object]
     """The signatures of the tensors that it uses which were made before the graph."""
 
 
@@ -90,7 +90,9 @@ class CaptureObserver(TorchDispatchMode):
         self._made: set[int] = set()
         self._device_key = device_key(device_type)
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: CallArgs = (), kwargs: CallKwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if op in _PLAIN_VIEWS:
             return op(*args, **kwargs)
@@ -126,7 +128,7 @@ class CaptureObserver(TorchDispatchMode):
     ) -> int:
         return 1
 
-    def _expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _expand(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
         launches, opaque = self.launches, self.opaque
         self.opaque = Counter()  # an op inside this one counts as a part of it
         try:
@@ -141,7 +143,7 @@ class CaptureObserver(TorchDispatchMode):
         """Surrounds an op's Python body."""
         return contextlib.nullcontext()
 
-    def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> object:
         """Runs an op that we cannot look into, such as a model's own Triton kernel, as one launch."""
         self.launches += 1
         return op(*args, **kwargs)
@@ -155,24 +157,24 @@ class CaptureObserver(TorchDispatchMode):
             named = {**{f"argument {i}": value for i, value in enumerate(args)}, **kwargs}
             self._log(f"kernel {name}", named, [signature(t) for t in inputs if not self.made_here(t)])
 
-    def launch(self, name: str, kernel: Callable[..., Any], args: CallArgs, kwargs: CallKwargs) -> None:
+    def launch(self, name: str, kernel: Callable[..., object], args: CallArgs, kwargs: CallKwargs) -> None:
         """Runs such a kernel, which must return nothing."""
         self.note_launch(name, args, kwargs)
         unobserved(lambda: self.run_kernel(kernel, args, kwargs))
 
-    def run_kernel(self, kernel: Callable[..., Any], args: CallArgs, kwargs: CallKwargs) -> None:
+    def run_kernel(self, kernel: Callable[..., object], args: CallArgs, kwargs: CallKwargs) -> None:
         kernel(*args, **kwargs)
 
     def run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, written: list[Tensor]) -> Any:
         return op(*args, **kwargs)
 
     def log(
-        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, outside: list[Any], outputs: list[Tensor]
+        self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, outside: list[object], outputs: list[Tensor]
     ) -> None:
         named = arguments_by_name(op, args, kwargs)
         self._log(f"kernel {named.pop('kernel')}" if "kernel" in named else str(op), named, outside)
 
-    def _log(self, name: str, named: dict[str, Any], outside: list[Any]) -> None:
+    def _log(self, name: str, named: dict[str, object], outside: list[object]) -> None:
         scalars = {key: value for key, value in named.items() if not tensors_in(value)}
         self.steps.append(ObservedOp(name, model_line(), scalars, outside))
 
@@ -219,7 +221,7 @@ def active_observer() -> CaptureObserver | None:
     )
 
 
-def unobserved(call: Callable[[], Any]) -> Any:
+def unobserved(call: Callable[[], object]) -> Any:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         return call()
 
@@ -259,7 +261,7 @@ def _size_depends_on_data(op: OpOverload, args: CallArgs, kwargs: CallKwargs) ->
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """A capture calls this several times for each op, so it makes no call for a leaf."""
     if not isinstance(value, _CONTAINERS):
         return [value] if isinstance(value, Tensor) else []

@@ -73,13 +73,13 @@ class Op:
         self._signature = inspect.signature(reference)
         self.examples = [self.bind(**example) for example in examples]
 
-    def __call__(self, **args: Any) -> Results:
+    def __call__(self, **args: object) -> Results:
         return self.reference(**args)
 
     def __repr__(self) -> str:
         return self.__name__
 
-    def bind(self, **args: Any) -> Args:
+    def bind(self, **args: object) -> Args:
         bound = self._signature.bind(**args)
         bound.apply_defaults()
         return dict(bound.arguments)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -20,11 +20,11 @@ _SAME_VALUES = ("alias", "detach", "contiguous")
 _CASTS = ("to", "_to_copy", "type_as")
 
 
-def is_tensor(node: Any) -> bool:
+def is_tensor(node: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and isinstance(val(node), Tensor)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -102,7 +102,7 @@ def stride_reader(node: Node, exact_results: bool) -> Node | None:
     return None
 
 
-def skip_views(node: Any, through: Through = is_identity) -> Any:
+def skip_views(node: object, through: Through = is_identity) -> Any:
     """The first node on the way back that `through` does not cross."""
     while isinstance(node, Node) and through(node):
         node = first_input(node)
@@ -113,7 +113,7 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def operands(node: Any, name: str) -> Iterator[tuple[Any, Any]]:
+def operands(node: object, name: str) -> Iterator[tuple[Any, Any]]:
     """The operands of a plain `add` or `mul`, in both orders, or of a `sub` or `div`, in theirs."""
     node = skip_views(node)
     if is_aten(node, name):
@@ -134,7 +134,7 @@ class Columns:
     step: int = 1
 
 
-def columns(node: Any) -> Columns | None:
+def columns(node: object) -> Columns | None:
     """Read a slice, or a part of a split, along the last dimension."""
     node = skip_views(node)
     if is_aten(node, "slice"):
@@ -151,7 +151,7 @@ def columns(node: Any) -> Columns | None:
     return None
 
 
-def halves_of(first: Any, second: Any, interleaved: bool = False) -> Node | None:
+def halves_of(first: object, second: object, interleaved: bool = False) -> Node | None:
     """The tensor whose left and right columns, or even and odd ones, these are."""
     a, b = columns(first), columns(second)
     if a is None or b is None or not (size := width(a.source)) or size % 2:

@@ -52,7 +52,7 @@ class Context:
         us = missed_us(nodes, self.launches, self.chip, self.tokens)
         return Remark.miss(rule, refusal, source, cost=launches, cost_us=us)
 
-    def is_weight(self, node: Any) -> bool:
+    def is_weight(self, node: object) -> bool:
         return isinstance(node, Node) and skip_views(node) in self.weights
 
     def site(self, args: Args) -> Site:
@@ -83,7 +83,7 @@ class Rule:
     """The rule that it follows directly. Where two rules want the same node, the earlier one takes it."""
 
 
-def rewrite(op: Op, results: Sequence[Node | None], /, **args: Any) -> Rewrite:
+def rewrite(op: Op, results: Sequence[Node | None], /, **args: object) -> Rewrite:
     return Rewrite(op, op.bind(**args), results)
 
 
@@ -105,7 +105,7 @@ def fuse(name: str, *roots: str | Op, level: int, after: str | None = None) -> C
     return lambda match: Rule(name, level, "fuse", roots, match, after)
 
 
-def producer(node: Any, *ops: Op, through: Through = is_row_view) -> Node | None:
+def producer(node: object, *ops: Op, through: Through = is_row_view) -> Node | None:
     """The call of one of `ops` whose first result `node` is."""
     node = skip_views(node, through)
     if is_item(node) and node.args[1] == 0 and first_input(node).target in ops:

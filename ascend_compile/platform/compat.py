@@ -58,7 +58,7 @@ def has_graph_managers(runner: ModelRunner) -> bool:
     return hasattr(runner, "input_buffers")
 
 
-def drafter(runner: ModelRunner) -> Any:
+def drafter(runner: ModelRunner) -> object:
     return runner.speculator if has_graph_managers(runner) else getattr(runner, "drafter", None)
 
 
@@ -129,7 +129,7 @@ def config_fields(compilation_config: CompilationConfig, names: Sequence[str]) -
     return [name for name in names if hasattr(compilation_config, name)]
 
 
-def capture_pool(pool: Any, vllm_config: VllmConfig) -> contextlib.AbstractContextManager[Any]:
+def capture_pool(pool: object, vllm_config: VllmConfig) -> contextlib.AbstractContextManager[object]:
     """Tells vLLM's sleep mode and its collectives which pool is being captured into."""
     try:
         from vllm.compilation.cudagraph_pool import capture_pool

@@ -35,7 +35,7 @@ def _metrics() -> _Metrics:
 )
 def count_steps(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
-    def record(logger: Any, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+    def record(logger: object, scheduler_stats: Any, *args: object, **kwargs: object) -> None:
         original(logger, scheduler_stats, *args, **kwargs)
         metrics = _metrics()
         if scheduler_stats is not None and (step := scheduler_stats.cudagraph_stats):
@@ -47,8 +47,8 @@ def count_steps(original: Callable[..., None]) -> Callable[..., None]:
 
 
 @patch(":pool", "vLLM drops a pooling step's graph mode and padding.")
-def keep_step_statistics(runner: ModelRunner, original: Callable[[], Any]) -> Callable[[], Any]:
-    def pool() -> Any:
+def keep_step_statistics(runner: ModelRunner, original: Callable[[], object]) -> Callable[[], object]:
+    def pool() -> object:
         step, output = runner.execute_model_state, original()
         if hasattr(output, "model_runner_output"):
             output.model_runner_output.cudagraph_stats = step.cudagraph_stats

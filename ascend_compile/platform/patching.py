@@ -21,18 +21,18 @@ class Patch:
     replace: Callable[..., Any]
     """Takes any context that `apply` is given and then the original, and returns what takes its place."""
 
-    def locate(self, instance: Any = None) -> tuple[Any, str]:
+    def locate(self, instance: object = None) -> tuple[object, str]:
         module, _, path = self.target.partition(":")
         root = pkgutil.resolve_name(module) if module else instance
         parents, _, name = path.rpartition(".")
         return operator.attrgetter(parents)(root) if parents else root, name
 
 
-def patch(target: str, reason: str) -> Callable[[Callable[..., Any]], Patch]:
+def patch(target: str, reason: str) -> Callable[[Callable[..., object]], Patch]:
     return lambda replace: Patch(target, reason, replace)
 
 
-def apply(patches: Sequence[Patch], *context: Any, to: Any = None) -> None:
+def apply(patches: Sequence[Patch], *context: object, to: object = None) -> None:
     """A patch that has no context serves every engine of the process, and so is applied only once."""
     for each in patches:
         owner, name = each.locate(to)
@@ -45,7 +45,7 @@ def apply(patches: Sequence[Patch], *context: Any, to: Any = None) -> None:
 
 
 @contextlib.contextmanager
-def applied(patches: Sequence[Patch], *context: Any, to: Any = None) -> Iterator[None]:
+def applied(patches: Sequence[Patch], *context: object, to: object = None) -> Iterator[None]:
     """Applies the patches for the length of a `with` block."""
     places = [each.locate(to) for each in patches]
     originals = [getattr(*place) for place in places]

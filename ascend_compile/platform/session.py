@@ -31,7 +31,7 @@ from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.effective import choose_rules, describe_settings
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.vllm_types import PaddedBatch, VllmConfig
+from ascend_compile.platform.vllm_types import GraphManager, Method, PaddedBatch, RankGroup, VllmConfig
 from ascend_compile.report import CapturedGraph, Leftover, Report, Setting
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Integration(Protocol):
     """What our compiler switches off, for the log."""
 
     def capture_full(
-        self, original: Callable[..., Any], check: bool, *args: Any, **kwargs: Any
+        self, original: Method, check: bool, *args: Any, **kwargs: Any
     ) -> AbstractContextManager[DeviceGraph]:
         """Stands in for `torch.cuda.graph`, which is `original`."""
 
@@ -64,13 +64,13 @@ class Integration(Protocol):
     def observe_kernel_libraries(self) -> None:
         """Has captures see the launches that bypass torch. It is called once the model's code is loaded."""
 
-    def rehearsing(self) -> AbstractContextManager[Any]:
+    def rehearsing(self) -> AbstractContextManager[object]:
         """Has a forward outside any capture take the branches that it takes inside one."""
 
-    def fencing(self) -> AbstractContextManager[Any]:
+    def fencing(self) -> AbstractContextManager[object]:
         """Has a followed forward see each stream switch, event and task group."""
 
-    def updating(self, metadata: object) -> AbstractContextManager[Any]:
+    def updating(self, metadata: object) -> AbstractContextManager[object]:
         """Gives a rehearsed forward what a FULL replay takes from this step's attention metadata."""
 
     def why_not_rehearse(self) -> str | None: ...
@@ -129,7 +129,7 @@ class Session:
         )
         self.fuser = CaptureFuser(self.compiler, first_of_any_replica)
         self.wrappers: list[GraphOwner] = []
-        self.managers: dict[Any, Model] = {}
+        self.managers: dict[GraphManager, Model] = {}
         """vLLM's graph managers, which hold the FULL graphs."""
         self.wrapped: dict[GraphSize, CaptureObserver] = {}
         """The FULL graphs of a runner that has no managers."""
@@ -142,7 +142,7 @@ class Session:
         """Gives the model that is served, as opposed to a drafter, with any wrapper round it."""
         vllm_config.compilation_config.ascend_compile_session = self
 
-    def __deepcopy__(self, memo: Any) -> "Session":
+    def __deepcopy__(self, memo: object) -> "Session":
         return self
 
     def __reduce__(self) -> Any:
@@ -246,7 +246,7 @@ def first_of_any_replica(finding: str | None) -> str | None:
     return _first_in(get_dp_group(), first_of_the_replica(finding))
 
 
-def _first_in(group: Any, finding: str | None) -> str | None:
+def _first_in(group: RankGroup, finding: str | None) -> str | None:
     if group.world_size == 1:
         return finding
     findings: list[str | None] = [None] * group.world_size

@@ -64,7 +64,7 @@ class GraphMode(Protocol):
 class CompilationConfig(Protocol):
     """The `-cc` settings."""
 
-    mode: Any
+    mode: object
     backend: str
     cache_dir: str
     compile_sizes: list[int] | None
@@ -86,7 +86,7 @@ class CompilationConfig(Protocol):
     max_prefill_cudagraph_capture_tokens: Second[int | None]
     max_decode_cudagraph_capture_requests: Second[int | None]
     ascend_compile_request: Unneeded[Any]
-    ascend_compile_session: Unneeded[Any]
+    ascend_compile_session: Unneeded[object]
 
 
 @theirs("vllm.config.ModelConfig")
@@ -219,7 +219,7 @@ class RankGroup(Protocol):
     rank_in_group: int
     unique_name: str
     cpu_group: Any
-    device_group: Any
+    device_group: object
 
 
 @theirs("vllm.forward_context.BatchDescriptor")
@@ -259,9 +259,9 @@ class GraphManager(Protocol):
     _capture_descs: Fusion[dict[GraphMode, list[BatchDescriptor]]]
 
     def capture(self, create_forward_fn: Method) -> None: ...
-    def run_fullgraph(self, desc: BatchDescriptor) -> Any: ...
+    def run_fullgraph(self, desc: BatchDescriptor) -> object: ...
     def release_graphs(self) -> None: ...
-    def run_pw_graph(self, model: nn.Module, model_inputs: dict[str, Any]) -> Check[Any]: ...
+    def run_pw_graph(self, model: nn.Module, model_inputs: dict[str, object]) -> Check[object]: ...
     def _warmup_for_capture(self, forward_fn: Method) -> Fusion[None]: ...
 
 
@@ -347,7 +347,7 @@ class IntermediateTensors(Protocol):
 class AttentionLayer(Protocol):
     """A layer that has a cache."""
 
-    kv_cache: Any
+    kv_cache: object
 
 
 @theirs("vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1", Feature.SECOND_RUNNER)
@@ -431,7 +431,7 @@ class RopeState(Protocol):
 class ModelState(Protocol):
     """What a runner prepares for one kind of model."""
 
-    def prepare_attn(self, input_batch: InputBatch, *args: Any) -> dict[str, Any]: ...
+    def prepare_attn(self, input_batch: InputBatch, *args: object) -> dict[str, object]: ...
     def dummy_inputs_embeds(self, num_tokens: int) -> Fusion[Tensor | None]: ...
 
 
@@ -498,7 +498,7 @@ class ModelRunner(Protocol):
     cudagraph_dispatcher: First[Dispatcher]
     input_buffers: Second[InputBuffers]
     model_state: Second[ModelState]
-    speculator: Second[Any]
+    speculator: Second[object]
     lora_capture_cases: Second[list[int]]
     execute_model_state: Second[HasStatistics]
     cudagraph_manager: Check[GraphManager]
@@ -609,17 +609,19 @@ class AscendUtils(Protocol):
 class TaskParameters(Protocol):
     """Says which arguments of one attention call change from step to step."""
 
-    def resolve(self, context: object) -> dict[str, Any]: ...
+    def resolve(self, context: object) -> dict[str, object]: ...
 
 
 @theirs("vllm_ascend.compilation.updatable_graph.UpdatableGraph", Feature.ASCEND, Feature.CHECK)
 class UpdatableGraph(Protocol):
     """What attention calls on a FULL graph while it is captured."""
 
-    def register_task(self, operation: Method, kwargs: dict[str, Any], provider: TaskParameters) -> None: ...
+    def register_task(
+        self, operation: Method, kwargs: dict[str, object], provider: TaskParameters
+    ) -> None: ...
     def get_capture_resource(
-        self, key: object, factory: Callable[[], Any], use_max_workspace: bool
-    ) -> Any: ...
+        self, key: object, factory: Callable[[], object], use_max_workspace: bool
+    ) -> object: ...
 
 
 @theirs("vllm_ascend.attention.gdn", Feature.NONE)
@@ -649,7 +651,7 @@ class HcclGroup(Protocol):
 class CompilerInterface(Protocol):
     """A hook of a compiler that 0.23 does not call."""
 
-    def compile_factors(self, vllm_config: VllmConfig) -> dict[str, Any]: ...
+    def compile_factors(self, vllm_config: VllmConfig) -> dict[str, object]: ...
 
 
 @theirs("vllm.platforms.cpu.CpuPlatform", Feature.NONE)

@@ -39,21 +39,21 @@ def __getattr__(name: str) -> type:
             apply([visitors.note_direct_calls, visitors.note_queued_calls])
             apply([guard.plan_sizes, guard.capture_model], self.ascend_compile, to=self.model_runner)
 
-        def load_model(self, *args: Any, **kwargs: Any) -> None:
+        def load_model(self, *args: object, **kwargs: object) -> None:
             super().load_model(*args, **kwargs)
             _attach_to_the_model(self.ascend_compile)
 
-        def compile_or_warm_up_model(self) -> Any:
+        def compile_or_warm_up_model(self) -> object:
             times = super().compile_or_warm_up_model()
             self.ascend_compile.session.announce()
             return times
 
-        def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        def execute_model(self, scheduler_output: SchedulerOutput, *args: object, **kwargs: object) -> object:
             self.ascend_compile.before_step(bool(scheduler_output.scheduled_new_reqs))
             with self.ascend_compile.with_current_values():
                 return super().execute_model(scheduler_output, *args, **kwargs)
 
-        def execute_dummy_batch(self) -> Any:
+        def execute_dummy_batch(self) -> object:
             self.ascend_compile.before_step(has_new_requests=False)
             with self.ascend_compile.with_current_values():
                 return super().execute_dummy_batch()

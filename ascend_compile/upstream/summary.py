@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from ascend_compile.files import Json
 
 FORMAT = 1
 _HEADINGS = {"breaking": "Breaking", "review": "To review"}
 _MOST_ROWS = 10
 
 
-def summarise(plugin: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
+def summarise(plugin: str, steps: list[Json]) -> Json:
     grades = {finding["grade"] for step in steps for finding in step["findings"]}
     failed = any(step["tests"] and step["tests"]["status"] != "passed" for step in steps)
     status = "breaking" if failed or "breaking" in grades else "review" if grades else "clean"
@@ -18,12 +19,12 @@ def summarise(plugin: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
     return {"format": FORMAT, "plugin": plugin, "status": status, **span, "steps": steps}
 
 
-def as_markdown(summary: dict[str, Any], short: bool = False) -> str:
+def as_markdown(summary: Json, short: bool = False) -> str:
     """An overview that fits a screen or two, and then, unless `short`, every finding."""
     return "\n".join([*_overview(summary), *(() if short else _details(summary))]) + "\n"
 
 
-def _overview(summary: dict[str, Any]) -> Iterator[str]:
+def _overview(summary: Json) -> Iterator[str]:
     steps = summary["steps"]
     breaking, review = ([each for step in steps for each in _graded(step, grade)] for grade in _HEADINGS)
     broken_files = Counter(finding["file"] for finding in breaking)
@@ -49,7 +50,7 @@ def _overview(summary: dict[str, Any]) -> Iterator[str]:
         yield f"\nAnd {len(broken_files) - _MOST_ROWS} more."
 
 
-def _details(summary: dict[str, Any]) -> Iterator[str]:
+def _details(summary: Json) -> Iterator[str]:
     for grade, heading in _HEADINGS.items():
         for step in summary["steps"]:
             if findings := _graded(step, grade):
@@ -63,7 +64,7 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator
         yield "| " + " | ".join(str(cell).replace("|", r"\|") for cell in row) + " |"
 
 
-def _item(finding: dict[str, Any]) -> str:
+def _item(finding: Json) -> str:
     place = f"{finding['file']}:{finding['line']}"
     lines = [f"- {_code(place)}: {finding['kind']} {_code(finding['name'])}: {finding['problem']}"]
     if finding["old"] != finding["new"]:
@@ -78,11 +79,11 @@ def _item(finding: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _graded(step: dict[str, Any], grade: str) -> list[dict[str, Any]]:
+def _graded(step: Json, grade: str) -> list[Json]:
     return [finding for finding in step["findings"] if finding["grade"] == grade]
 
 
-def _span(step: dict[str, Any]) -> str:
+def _span(step: Json) -> str:
     return f"{_code(step['from'])} to {_code(step['to'])}"
 
 

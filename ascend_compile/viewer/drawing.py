@@ -1,17 +1,18 @@
 """Lays a graph out with Graphviz. It gets only numbers from us, and the page draws the text."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import pygraphviz
 
+from ascend_compile.files import Json
+from ascend_compile.report import FusionMark
 from ascend_compile.viewer.history import Line
 
 MOST_NODES = 600
 _POINTS_PER_INCH, _CHARACTER, _HEIGHT, _LONGEST_LABEL = 72, 6.7, 22, 30
 
 
-def draw(lines: Sequence[Line], regions: Mapping[str, dict[str, Any]]) -> dict[str, Any] | None:
+def draw(lines: Sequence[Line], regions: Mapping[str, FusionMark]) -> Json | None:
     """Draws the nodes, grouped by the fusions in `regions`, or gives None if there are too many to read."""
     shown = {line.name: line for line in lines if line.op != "getitem"}
     if len(shown) > MOST_NODES:

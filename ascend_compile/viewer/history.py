@@ -1,7 +1,10 @@
 """A graph after each pass, as plain data."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from ascend_compile.files import Json
+from ascend_compile.report import FusionMark
 
 STAGES = ("aten", "lifted", "fused", "lowered")
 
@@ -17,7 +20,7 @@ class Line(NamedTuple):
     launches: int
     source: str | None = None
     layer: str | None = None
-    fusion: dict[str, Any] | None = None
+    fusion: FusionMark | None = None
     """For a kernel: its `rule`, an `id`, and the names of the traced nodes that it `covers`."""
 
 
@@ -46,11 +49,11 @@ class History:
     def at_end_of(self, stage: str) -> GraphSnapshot:
         return [shot for shot in self.snapshots if STAGES.index(shot.stage) <= STAGES.index(stage)][-1]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         return vars(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "History":
+    def from_json(cls, data: Json) -> "History":
         shots = [
             GraphSnapshot(name, stage, [Line(*x) for x in lines]) for name, stage, lines in data["snapshots"]
         ]

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.resources import files
 from string import Template
-from typing import Any
 
+from ascend_compile.files import Json
 from ascend_compile.report import Report
 from ascend_compile.timing.chips import CURVES
 from ascend_compile.viewer.drawing import MOST_NODES, draw
@@ -22,11 +22,11 @@ from ascend_compile.viewer.listing import statement
 from ascend_compile.viewer.summary import Miss, fusions, misses
 
 
-def draw_layers(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
+def draw_layers(pieces: Sequence[Piece]) -> list[Json]:
     return [_layer(layer) for layer in fold_layers(pieces)]
 
 
-def render(report: Report, pieces: Sequence[Piece], layers: list[dict[str, Any]]) -> str:
+def render(report: Report, pieces: Sequence[Piece], layers: list[Json]) -> str:
     data = {
         **{name: value for name, value in asdict(report).items() if name != "remarks"},
         "fusions": [asdict(fusion) for fusion in fusions(report)],
@@ -65,10 +65,10 @@ def _dtype(pieces: Sequence[Piece]) -> str | None:
     return next((name for name, _ in names.most_common(1)), None)
 
 
-def _layer(layer: Layer) -> dict[str, Any]:
+def _layer(layer: Layer) -> Json:
     """Views refer to nodes by their place in one table, since most nodes outlive most passes."""
     table: dict[str, int] = {}
-    nodes: list[dict[str, Any]] = []
+    nodes: list[Json] = []
 
     def place(line: Line) -> int:
         if (text := statement(line)) not in table:

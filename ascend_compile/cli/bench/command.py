@@ -19,7 +19,7 @@ from typing import Any
 from ascend_compile.cli.bench.result import FORMAT, Result, chart, print_result, read_estimates, read_result
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
-from ascend_compile.files import InputError, write_atomically
+from ascend_compile.files import InputError, Json, write_atomically
 from ascend_compile.standin import environment
 from ascend_compile.timing.chips import CHIPS, chip_of
 from ascend_compile.tolerances import LOGITS, typical_error
@@ -35,7 +35,7 @@ class _Contender:
 
     level: int = 3
     without: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)
+    config: Json = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
 
 
@@ -209,7 +209,7 @@ class _Race:
         errors = {name: max(map(typical_error, each, logits["O0"])) for name, each in logits.items()}
         return {name: error if math.isfinite(error) else None for name, error in errors.items()}
 
-    def _count(self, engines: dict[str, Remote], facts: dict[str, Any]) -> None:
+    def _count(self, engines: dict[str, Remote], facts: Json) -> None:
         """A stand-in gives the same figures each time, so it needs one round."""
         for name, engine in engines.items():
             with progress(f"Counting {name}'s launches"), _watching(name):
@@ -225,7 +225,7 @@ class _Race:
                             f"decode_{n}", name, engine.call("decode_by_the_devices_clock", n, _CONTEXT)
                         )
 
-    def _race(self, engines: dict[str, Remote], facts: dict[str, Any]) -> None:
+    def _race(self, engines: dict[str, Remote], facts: Json) -> None:
         tasks: dict[str, tuple[Any, ...]] = {
             f"decode_{n}": ("decode", n, _CONTEXT, _STEPS) for n in _BATCHES if n <= facts["most_requests"]
         }

@@ -4,16 +4,15 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 from xml.sax.saxutils import escape
 
 from ascend_compile.cli.estimate import Estimate
 from ascend_compile.cli.step_tables import milliseconds
 from ascend_compile.cli.terminal import print_table
-from ascend_compile.files import InputError, read_versioned
+from ascend_compile.files import InputError, Json, read_versioned
 
 FORMAT = 1
-Result = dict[str, Any]
+Result = Json
 """Its `measures` are samples, by measure and then by contender, in the order of the rounds."""
 
 MEASURES = {

@@ -4,12 +4,11 @@ import argparse
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 from ascend_compile.cli.doctor import machine
 from ascend_compile.cli.remote import EngineError, Remote
 from ascend_compile.cli.terminal import print_table, progress
-from ascend_compile.files import InputError
+from ascend_compile.files import InputError, Json
 
 FORMAT = 1
 
@@ -41,12 +40,12 @@ def run(args: argparse.Namespace) -> int:
     return bool(findings)
 
 
-def _with_model(args: argparse.Namespace) -> dict[str, Any]:
+def _with_model(args: argparse.Namespace) -> Json:
     with Remote("doctor:ExaminedModel", args.model, args.engine_flags) as engine:
         # In a process that ends, so that it holds none of the device's memory when the engine starts.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             found = pool.submit(machine.examine, None).result()
-        model: dict[str, Any] = {"name": args.model, "serves": False, "failure": None}
+        model: Json = {"name": args.model, "serves": False, "failure": None}
         steps = {"start": "Starting the engine", "serve": "Running overlapping requests"}
         for step, doing in steps.items():
             try:
@@ -60,7 +59,7 @@ def _with_model(args: argparse.Namespace) -> dict[str, Any]:
     return {**found, "model": model}
 
 
-def _findings(result: dict[str, Any]) -> list[str]:
+def _findings(result: Json) -> list[str]:
     from ascend_compile.devices.arithmetic import COMPUTES_NOTHING
 
     model, findings = result.get("model", {}), []
@@ -82,13 +81,13 @@ def _findings(result: dict[str, Any]) -> list[str]:
     return findings
 
 
-def _all_is_well(result: dict[str, Any]) -> str:
+def _all_is_well(result: Json) -> str:
     if not (model := result.get("model")):
         return "No kernel failed. `ascend-compile doctor MODEL` also tries a model."
     return f"{model['name']} will serve{'' if model['summary'] else ', without ascend_compile'}."
 
 
-def _print_machine(result: dict[str, Any]) -> None:
+def _print_machine(result: Json) -> None:
     facts = {**result["versions"], "platform": result["platform"], "device": result["device"]}
     if result["chip"]:
         facts["device"] += f" ({result['chip']})"
@@ -107,7 +106,7 @@ def _print_machine(result: dict[str, Any]) -> None:
         )
 
 
-def _print_model(model: dict[str, Any]) -> None:
+def _print_model(model: Json) -> None:
     if "start_seconds" not in model:
         return
     print(

@@ -9,21 +9,21 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ascend_compile.cli.terminal import progress
+from ascend_compile.files import Json
 from ascend_compile.options import OptionError
 
 _PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "triton-ascend")
 _DRIVER_FILE = Path("/usr/local/Ascend/driver/version.info")
 
 
-def examine(wanted_device: str | None) -> dict[str, Any]:
+def examine(wanted_device: str | None) -> Json:
     with _stdout_to_stderr(), progress("Trying every kernel"):
         return _examine(wanted_device)
 
 
-def _examine(wanted: str | None) -> dict[str, Any]:
+def _examine(wanted: str | None) -> Json:
     import torch
 
     from ascend_compile import devices
@@ -55,7 +55,7 @@ def _examine(wanted: str | None) -> dict[str, Any]:
     }
 
 
-def _without_its_result(row: dict[str, Any]) -> dict[str, Any]:
+def _without_its_result(row: Json) -> Json:
     """Where nothing is computed, a wrong result says only that the kernel could be launched."""
     ran = row["status"] == "passed" or "times the tolerance" in (row["reason"] or "")
     return row | {"status": "launched", "reason": None, "error": None, "speedup": None} if ran else row

@@ -10,11 +10,11 @@ import textwrap
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ascend_compile.cli import sizes_flag
 from ascend_compile.cli.plan.traffic import Traffic, TrafficError, parse_traffic
 from ascend_compile.cli.terminal import print_table
+from ascend_compile.files import Json
 from ascend_compile.graph_capture.size_planner import least_padding, padding
 
 FORMAT = 1
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _plan(traffic: Traffic, args: argparse.Namespace) -> dict[str, Any]:
+def _plan(traffic: Traffic, args: argparse.Namespace) -> Json:
     per_request = 1 + (args.draft_tokens or traffic.draft_tokens or 0)
     multiple = math.lcm(args.multiple_of, per_request)
     fullest_decode = args.max_num_seqs * per_request if args.max_num_seqs else math.inf
@@ -119,7 +119,7 @@ def _default_sizes(fullest_decode: float) -> list[int]:
     return sorted({int(min(size, fullest_decode)) for size in _VLLM_DEFAULT_SIZES})
 
 
-def _waste(capturable: Mapping[int, int], all_steps: int, sizes: Sequence[int]) -> dict[str, Any]:
+def _waste(capturable: Mapping[int, int], all_steps: int, sizes: Sequence[int]) -> Json:
     captured = {size: steps for size, steps in capturable.items() if size <= sizes[-1]}
     padded = padding(captured, sizes)
     return {
@@ -142,7 +142,7 @@ def _notes(traffic: Traffic, args: argparse.Namespace) -> Iterator[str]:
         yield "If the server speculates, give --draft-tokens: decode sizes count requests, not tokens."
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print(result: Json) -> None:
     print(f"{result['steps']} steps observed. Waste is the share of padding in the captured steps' tokens.\n")
     rows = (
         [name, *(result[name] | {"waste": f"{result[name]['waste']:.1%}"}).values()]

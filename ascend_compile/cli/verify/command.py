@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ascend_compile.cli import sizes_flag
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
@@ -21,11 +21,13 @@ from ascend_compile.cli.verify import reproducers
 from ascend_compile.cli.verify.batches import STEPS, Batcher, with_padding
 from ascend_compile.cli.verify.comparison import Batch, Distance, LogitComparison, Prompt
 from ascend_compile.cli.verify.text import print_result
-from ascend_compile.files import InputError, write_atomically
+from ascend_compile.files import InputError, Json, write_atomically
+from ascend_compile.platform.commands.vllm_types import GraphName, RewriteSite
 from ascend_compile.tolerances import LOGITS, Request, is_informative
 
 FORMAT = 1
-Fault = dict[str, Any]
+T = TypeVar("T")
+Fault = Json
 _PROMPTS = (
     "The capital of France is",
     "A compiler translates a program from one language into another, and then",
@@ -80,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
                     want[each] = eager.call("logits", each, STEPS)
     if not is_informative([request for requests in want.values() for request in requests]):
         raise InputError("at -O0 the logits are constant or not finite, so there is nothing to compare with")
-    result: dict[str, Any] = {
+    result: Json = {
         "format": FORMAT,
         "dtype": facts["dtype"],
         "tolerance": tolerance,
@@ -115,10 +117,10 @@ class _Trial:
     def __init__(self, engine: Remote, args: argparse.Namespace, batcher: Batcher) -> None:
         self._engine, self._args, self._batcher = engine, args, batcher
         self._facts = engine.call("describe")
-        self._graphs_of: dict[Batch, list[Any]] = {}
+        self._graphs_of: dict[Batch, list[GraphName]] = {}
         """The graphs that each batch has run in."""
 
-    def run(self, comparisons: Sequence[LogitComparison], given: Sequence[Prompt]) -> dict[str, Any]:
+    def run(self, comparisons: Sequence[LogitComparison], given: Sequence[Prompt]) -> Json:
         if self._switch("is_idle"):
             raise InputError(
                 "with these flags we compile nothing and capture no graph, so there is nothing to verify; "
@@ -166,7 +168,7 @@ class _Trial:
         return None
 
     def _against_no_graph(
-        self, like: LogitComparison, captured: Sequence[Any], distances: list[Distance]
+        self, like: LogitComparison, captured: Sequence[GraphName], distances: list[Distance]
     ) -> Fault | None:
         """-O0's engine is gone, and these sizes were not known then. This one has just agreed with it."""
         uncaptured = functools.cache(functools.partial(self._logits, []))
@@ -185,11 +187,11 @@ class _Trial:
                 break
         return None
 
-    def _compared(self, distances: Sequence[Distance]) -> set[Any]:
+    def _compared(self, distances: Sequence[Distance]) -> set[GraphName]:
         followed = (batch for distance in distances for batch in distance.followed)
         return {graph for batch in followed for graph in self._graphs_of.get(batch, ())}
 
-    def _reaching(self, graphs: Sequence[Any], seed: int) -> list[Batch]:
+    def _reaching(self, graphs: Sequence[GraphName], seed: int) -> list[Batch]:
         """A batch for each of these graphs."""
         mixed, decode = self._switch("sizes")
         return [
@@ -199,14 +201,14 @@ class _Trial:
             for _, tokens, _, per_request in graphs
         ]
 
-    def _blame_a_graph(self, comparison: LogitComparison, among: Sequence[Any] | None = None) -> Fault:
+    def _blame_a_graph(self, comparison: LogitComparison, among: Sequence[GraphName] | None = None) -> Fault:
         ran = (graph for batch in comparison.batches for graph in self._graphs_of.get(batch, ()))
         used = [graph for graph in dict.fromkeys(ran) if among is None or graph in among]
         if not used or not self._fails(comparison, used):
             what = "something that comes and goes: the same batches agreed when they ran again"
             return {"kind": "unsteady", "what": what, "flag": None, "script": None}
 
-        def fails(graphs: Sequence[Any]) -> bool:
+        def fails(graphs: Sequence[GraphName]) -> bool:
             with progress(f"Bisecting: {len(graphs)} of {len(used)} graphs"):
                 return self._fails(comparison, graphs)
 
@@ -239,11 +241,11 @@ class _Trial:
             "script": self._save(script),
         }
 
-    def _blame_a_rewrite(self, comparison: LogitComparison, graphs: Sequence[Any]) -> Fault | None:
+    def _blame_a_rewrite(self, comparison: LogitComparison, graphs: Sequence[GraphName]) -> Fault | None:
         """With no `graphs` it bisects Dynamo's rewrites, and with some, those that were made at capture."""
         sites = self._switch("allow_rewrites", None, at_capture := bool(graphs))
 
-        def fails(allowed: Sequence[Any]) -> bool:
+        def fails(allowed: Sequence[RewriteSite]) -> bool:
             with progress(f"Bisecting: {len(allowed)} of {len(sites)} rewrites"):
                 self._switch("allow_rewrites", allowed, at_capture)
                 return self._fails(comparison, graphs)
@@ -267,20 +269,20 @@ class _Trial:
             "script": self._save(script),
         }
 
-    def _fails(self, comparison: LogitComparison, graphs: Sequence[Any]) -> bool:
+    def _fails(self, comparison: LogitComparison, graphs: Sequence[GraphName]) -> bool:
         return self._distance(comparison, graphs).error > comparison.tolerance
 
-    def _distance(self, comparison: LogitComparison, graphs: Sequence[Any] | None) -> Distance:
+    def _distance(self, comparison: LogitComparison, graphs: Sequence[GraphName] | None) -> Distance:
         return comparison.distance(functools.partial(self._logits, graphs))
 
-    def _logits(self, graphs: Sequence[Any] | None, batch: Batch) -> Any:
+    def _logits(self, graphs: Sequence[GraphName] | None, batch: Batch) -> Sequence[Request]:
         self._switch("allow_graphs", graphs)
         answers = self._engine.call("logits", batch, STEPS)
         if used := self._switch("take_used"):
             self._graphs_of[batch] = list(dict.fromkeys([*self._graphs_of.get(batch, ()), *used]))
         return answers
 
-    def _switch(self, *args: Any) -> Any:
+    def _switch(self, *args: object) -> Any:
         return self._engine.call("switch", *args)
 
     def _save(self, script: str) -> str | None:
@@ -293,7 +295,7 @@ class _Trial:
         return str(path)
 
 
-def _first_at_fault(items: Sequence[Any], fails: Callable[[Sequence[Any]], bool]) -> Any:
+def _first_at_fault(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> T:
     """Bisects for the first item that causes the failure."""
     return items[bisect.bisect_left(range(1, len(items)), True, key=lambda count: fails(items[:count]))]
 

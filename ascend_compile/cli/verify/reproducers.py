@@ -3,7 +3,8 @@
 import pprint
 import re
 from collections.abc import Sequence
-from typing import Any
+
+from ascend_compile.files import Json
 
 _IMPORTS = {
     r"torch\.ops\.vllm_ir\.": "import vllm.ir.ops",
@@ -90,10 +91,8 @@ if __name__ == "__main__":
 '''
 
 
-def rewrite_script(
-    cases: Sequence[dict[str, Any]], plugins: Sequence[str], level: int, tolerance: float
-) -> str:
-    def case(code: str, device: str, inputs: list[dict[str, Any]]) -> str:
+def rewrite_script(cases: Sequence[Json], plugins: Sequence[str], level: int, tolerance: float) -> str:
+    def case(code: str, device: str, inputs: list[Json]) -> str:
         layouts = "".join(
             f"    ({x['shape']}, {x['stride']}, {x['dtype']}, {x['is_weight']}),\n" for x in inputs
         )
@@ -116,7 +115,7 @@ def rewrite_script(
     )
 
 
-def graph_script(flags: Sequence[str], config: str, batches: Sequence[Any], steps: int) -> str:
+def graph_script(flags: Sequence[str], config: str, batches: Sequence[object], steps: int) -> str:
     return _GRAPH.format(
         flags=list(flags), batches=batches, steps=steps, config=f"(\n{pprint.pformat(config)}\n)"
     )

@@ -2,12 +2,12 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import Any
 
 from ascend_compile.cli import sizes_flag
+from ascend_compile.files import Json
 
 
-def print_result(result: dict[str, Any]) -> None:
+def print_result(result: Json) -> None:
     fault = result["fault"]
     if fault and fault["kind"] == "crash":
         print(fault["what"])
@@ -39,7 +39,7 @@ def print_result(result: dict[str, Any]) -> None:
         _print_fault(fault)
 
 
-def _graphs_not_run(result: dict[str, Any]) -> Iterator[str]:
+def _graphs_not_run(result: Json) -> Iterator[str]:
     graphs = result["graphs_not_run"]
     if names := [f"{graph['mode']} {graph['tokens']}" for graph in graphs if not graph["adapters"]]:
         yield f"these graphs, by mode and tokens: {', '.join(names)}"
@@ -47,7 +47,7 @@ def _graphs_not_run(result: dict[str, Any]) -> Iterator[str]:
         yield f"the {len(graphs) - len(names)} graphs that apply adapters"
 
 
-def _print_fault(fault: dict[str, Any]) -> None:
+def _print_fault(fault: Json) -> None:
     print(f"\nAt fault:     {fault['what']}")
     if fault["flag"]:
         print(f"Turn it off:  {fault['flag']}")

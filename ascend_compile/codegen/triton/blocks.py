@@ -8,7 +8,7 @@ a slice of a computed value is computed from slices. Where no one window answers
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -106,7 +106,7 @@ class _Resolver:
         """
         self._program, self._seams, self.paired = program, seams, paired
         self._halves: dict[tuple[Block, str], Block] = {}
-        self._blocks: dict[Any, Block] = {}
+        self._blocks: dict[Hashable, Block] = {}
         self._answers: dict[tuple[int, Window], Block] = {}
 
     def writes(self) -> Iterator[Write]:
@@ -292,7 +292,7 @@ class _Resolver:
         return self._block("cast", dtype, block.shape, [source])
 
     def _block(
-        self, op: str, dtype: str, shape: tuple[int, int], args: Sequence[Block] = (), detail: Any = None
+        self, op: str, dtype: str, shape: tuple[int, int], args: Sequence[Block] = (), detail: object = None
     ) -> Block:
         key = op, dtype, shape, tuple(args), detail
         return self._blocks.setdefault(key, Block(*key))

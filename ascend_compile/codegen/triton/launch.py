@@ -27,7 +27,7 @@ def _launch(
     return results
 
 
-def _arguments(operand: Operand, tensor: Tensor) -> tuple[Any, ...]:
+def _arguments(operand: Operand, tensor: Tensor) -> tuple[object, ...]:
     if operand.kind == "result":
         return (tensor,)
     first = 2 if operand.kind == "cache" else 0
@@ -54,12 +54,12 @@ def _rearranged(operand: Operand, tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _kernel(text: str, buffer_bytes: int) -> tuple[Any, dict[str, Any]]:
+def _kernel(text: str, buffer_bytes: int) -> tuple[Any, dict[str, object]]:
     """Triton's function, and the options to launch it with."""
     program = parse(text)
     source = source_of(program, buffer_bytes)
     code, path = module_of([source]), f"<generated {program.name} for {buffer_bytes} bytes>"
     linecache.cache[path] = len(code), None, code.splitlines(keepends=True), path  # Triton reads it
-    module: dict[str, Any] = {"__name__": __name__}
+    module: dict[str, object] = {"__name__": __name__}
     exec(compile(code, path, "exec"), module)
     return module[program.name], {"multibuffer": False} if source.tiling.keeps_row else {}

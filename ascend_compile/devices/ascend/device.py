@@ -80,7 +80,7 @@ class AscendDevice(Device):
         device._driver = f"CANN {torch_npu.npu.utils.get_cann_version()} on {soc}"
         return device
 
-    def factors(self) -> Mapping[str, Any]:
+    def factors(self) -> Mapping[str, object]:
         return {
             "device": self.name,
             "torch_npu": version("torch_npu"),
@@ -105,12 +105,12 @@ class AscendDevice(Device):
     def synchronize(self) -> None:
         torch.get_device_module(self.torch_device).synchronize(self.torch_device)
 
-    def stopwatch(self, call: Callable[[], Any], calls: int) -> Callable[[], float]:
+    def stopwatch(self, call: Callable[[], object], calls: int) -> Callable[[], float]:
         from ascend_compile.devices.ascend.graph import stopwatch
 
         return stopwatch(self.torch_device, call, calls)
 
-    def like_the_model(self, weight: Any) -> Any:
+    def like_the_model(self, weight: object) -> object:
         if not (isinstance(weight, torch.Tensor) and weight.ndim == 2 and weight.device.type == "npu"):
             return weight
         import torch_npu

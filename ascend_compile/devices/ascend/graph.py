@@ -50,10 +50,10 @@ def advice() -> Iterator[None]:
 class _Segments:
     """One aclgraph, or several with the calls that interrupted the capture between them."""
 
-    def __init__(self, card: torch.device, pool: Any) -> None:
+    def __init__(self, card: torch.device, pool: object) -> None:
         self._card, self._pool = card, pool
         self.graphs: list[Any] = []
-        self._calls: list[Callable[[], Any]] = []
+        self._calls: list[Callable[[], object]] = []
         self._open: Any = None
 
     def begin(self) -> None:
@@ -68,7 +68,7 @@ class _Segments:
             self.graphs.append(graph)
             self._calls.append(graph.replay)
 
-    def interrupt(self, call: Callable[[], Any]) -> Any:
+    def interrupt(self, call: Callable[[], object]) -> object:
         unobserved(self.end)
         self._calls.append(call)
         result = unobserved(call)
@@ -92,7 +92,7 @@ class AclGraphPool(GraphPool):
     ) -> None:
         """`handle` gives vLLM's pool, which it replaces while profiling and after a fault."""
         self._handle, self._super_kernels = handle or self._own_handle, super_kernels
-        self._own: Any = None
+        self._own: object = None
         self._graphs: weakref.WeakSet[_Segments] = weakref.WeakSet()
         self._card, self._stream = card, torch_npu.npu.Stream(card)
 
@@ -129,7 +129,7 @@ class AclGraphPool(GraphPool):
         return sum(s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == handle)
 
 
-def stopwatch(card: torch.device, call: Callable[[], Any], calls: int) -> Callable[[], float]:
+def stopwatch(card: torch.device, call: Callable[[], object], calls: int) -> Callable[[], float]:
     """Captures so many calls. The result replays them, and gives the device's microseconds for one."""
     with AclGraphPool(card).capture() as graph:
         for _ in range(calls):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +41,7 @@ class HostDevice(Device):
             bound = {"any_rows": batch_invariant} if kernel.op in (ops.linear, ops.packed_linear) else {}
             self.kernels.append(replace(kernel, run=functools.partial(kernel.run, **bound)))
 
-    def factors(self) -> Mapping[str, Any]:
+    def factors(self) -> Mapping[str, object]:
         return {
             "device": self.name,
             "availability of the C kernels": library() is not None,

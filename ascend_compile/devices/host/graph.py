@@ -57,7 +57,7 @@ class HostPool(GraphPool):
 class _NoReadsBack(TorchFunctionMode):
     """Refuses the calls that copy to the CPU on an NPU. Here they bypass torch's dispatcher."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             raise CaptureError(
                 f"{function.__name__} at {model_line()} reads a value back to the CPU, "
@@ -86,18 +86,18 @@ class _Recorder(CaptureObserver):
             call for is_native, run in runs for call in ([native.Batch(list(run))] if is_native else run)
         ]
 
-    def interrupt(self, call: Callable[[], Any]) -> Any:
+    def interrupt(self, call: Callable[[], object]) -> object:
         self._calls.append(call)
         return unobserved(call)
 
-    def run_kernel(self, kernel: Callable[..., Any], args: CallArgs, kwargs: CallKwargs) -> None:
+    def run_kernel(self, kernel: Callable[..., object], args: CallArgs, kwargs: CallKwargs) -> None:
         args, kwargs = tree_map_only(Tensor, self._freeze, (args, kwargs))
         self._calls.append(functools.partial(kernel, *args, **kwargs))
 
-    def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def run_whole(self, op: HigherOrderOperator, args: CallArgs, kwargs: CallKwargs) -> object:
         raise CaptureError(f"{op} at {model_line()} runs code that a host graph cannot see")
 
-    def inside(self, op: OpOverload) -> contextlib.AbstractContextManager[Any]:
+    def inside(self, op: OpOverload) -> contextlib.AbstractContextManager[object]:
         # Our own kernels read no values, and looking slows them threefold.
         return super().inside(op) if op.namespace == "ascend_compile_host" else _NoReadsBack()
 
@@ -142,7 +142,7 @@ class _Recorder(CaptureObserver):
 
     def _run_harmlessly(
         self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, written: list[Tensor]
-    ) -> Any:
+    ) -> object:
         foreign = [tensor for tensor in written if not self.made_here(tensor)]
         if not foreign:
             return op(*args, **kwargs)
@@ -186,7 +186,7 @@ class _Recorder(CaptureObserver):
         self._calls.append(call)
 
 
-def _copy(to: Tensor, source: Any) -> bytes | Callable[[], Any]:
+def _copy(to: Tensor, source: Any) -> bytes | Callable[[], object]:
     alike = isinstance(source, Tensor) and (to.shape, to.dtype) == (source.shape, source.dtype)
     if alike and library() and native.is_rowwise(to) and native.is_rowwise(source):
         return native.encode("copy", [to], [source], [], [])

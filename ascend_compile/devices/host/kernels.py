@@ -18,8 +18,8 @@ _OPS = torch.library.Library("ascend_compile_host", "DEF")
 """Ops that a capture looks into."""
 
 
-def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    def register(function: Callable[..., Any]) -> Any:
+def _kernel(fake: Callable[..., object]) -> Callable[[Callable[..., object]], Any]:
+    def register(function: Callable[..., object]) -> object:
         name = _OPS.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
         _OPS.impl(name, function, "CPU")
         torch.library.register_fake(f"ascend_compile_host::{name}", fake, lib=_OPS)
@@ -38,7 +38,7 @@ def _product(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-def _rowwise(x: Any) -> Any:
+def _rowwise(x: Any) -> object:
     if x is None or is_rowwise(x):
         return x
     return x.contiguous().view(-1, x.shape[-1])

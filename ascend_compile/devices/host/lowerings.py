@@ -1,7 +1,6 @@
 """How each of our ops calls its C kernel, and when it may."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -33,14 +32,14 @@ def _c_kernel(op: Op, alike: list[str], *limits: Limit) -> Callable[[Callable[..
 
 
 @_c_kernel(ops.rms_norm, ["x"])
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: Any) -> Results:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: object) -> Results:
     return (kernels.rms_norm(x, weight, eps, offset, dtype or x.dtype),)
 
 
 @_c_kernel(
     ops.add_rms_norm, ["x", "residual"], lambda args, site: require(args["bias"] is None, "it takes no bias")
 )
-def add_rms_norm(bias: None, **args: Any) -> Results:
+def add_rms_norm(bias: None, **args: object) -> Results:
     return tuple(kernels.add_rms_norm(**args))
 
 
@@ -60,7 +59,7 @@ def scale_add(x: Tensor, y: Tensor, scale: float) -> Results:
 
 
 @_c_kernel(ops.rope, ["x", "cos", "sin"])
-def rope(**args: Any) -> Results:
+def rope(**args: object) -> Results:
     return (kernels.rope(**args),)
 
 
@@ -69,7 +68,7 @@ def rope(**args: Any) -> Results:
     ["q", "k"],
     lambda args, site: require(args["positions"].ndim == 1, "the positions have more than one dimension"),
 )
-def rope_lookup(q: Tensor, k: Tensor, sections: None, **args: Any) -> Results:
+def rope_lookup(q: Tensor, k: Tensor, sections: None, **args: object) -> Results:
     return [kernels.rope_lookup(x, **args) for x in (q, k)]
 
 

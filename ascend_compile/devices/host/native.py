@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -37,10 +37,10 @@ class Native:
     def __init__(self, function: Callable[..., None], outputs: int = 1) -> None:
         self._function, self._outputs, self.in_torch = function, outputs, recorded_whole(function, outputs)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         if not library():
             return self.in_torch(*args)
-        kinds: dict[Any, list[Any]] = {Tensor: [], int: [], float: []}
+        kinds: dict[Hashable, list[object]] = {Tensor: [], int: [], float: []}
         for kind, value in zip(self._function.__annotations__.values(), args, strict=False):
             kinds.get(kind, kinds[Tensor]).append(value)
         tensors, *numbers = kinds.values()

@@ -67,7 +67,7 @@ class Step(NamedTuple):
 
     op: OpOverload
     args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
+    kwargs: tuple[tuple[str, object], ...]
     segment: int
     """The number of its segment: a run of steps with no fence between them."""
     result: Any
@@ -139,7 +139,7 @@ class Record:
             for i, (step, origin) in enumerate(zip(self.steps, self.origins, strict=True))
         )
 
-    def outline(self) -> tuple[Any, ...]:
+    def outline(self) -> tuple[object, ...]:
         """Everything but the sizes. Records with one outline may share their plans."""
         sets = self.idle, self.escaped, self.lent, self.exposed, self.kept, self.cuts, self.weights
         steps = tuple((step.op, step.segment, step.result) for step in self.steps)
@@ -155,7 +155,7 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True) if size)
 
 
-def refs_in(template: Any) -> Iterator[int]:
+def refs_in(template: object) -> Iterator[int]:
     if isinstance(template, Ref):
         yield template.value
     elif isinstance(template, tuple):
@@ -163,7 +163,7 @@ def refs_in(template: Any) -> Iterator[int]:
             yield from refs_in(item)
 
 
-def leaves(template: Any) -> Iterator[Any]:
+def leaves(template: object) -> Iterator[object]:
     if isinstance(template, tuple) and not isinstance(template, Ref):
         for item in template:
             yield from leaves(item)
@@ -171,7 +171,7 @@ def leaves(template: Any) -> Iterator[Any]:
         yield template
 
 
-def renumbered(template: Any, number: Callable[[int], int]) -> Any:
+def renumbered(template: object, number: Callable[[int], int]) -> Any:
     if isinstance(template, Ref):
         return Ref(number(template.value))
     if isinstance(template, tuple):
@@ -179,7 +179,9 @@ def renumbered(template: Any, number: Callable[[int], int]) -> Any:
     return template
 
 
-def decoded(template: Any, tensor: Callable[[int], Any], other: Callable[[Any], Any] = lambda x: x) -> Any:
+def decoded(
+    template: object, tensor: Callable[[int], object], other: Callable[[object], object] = lambda x: x
+) -> Any:
     """Arguments as an op takes them. `other` is given whatever is not a tensor, a list or an `Exact`."""
     if isinstance(template, Ref):
         return tensor(template.value)
@@ -194,7 +196,7 @@ def written_by(step: Step) -> list[int]:
     return [ref.value for each in written for ref in (each if isinstance(each, list) else [each]) if ref]
 
 
-def by_place(args: Sequence[Any], kwargs: Any) -> dict[int | str, Any]:
+def by_place(args: Sequence[object], kwargs: Any) -> dict[int | str, object]:
     """A call's arguments, by position and then by name."""
     return {**dict(enumerate(args)), **dict(kwargs)}
 
@@ -203,11 +205,11 @@ def free_places(step: Step) -> list[int | str]:
     return [place for place, each in by_place(step.args, step.kwargs).items() if type(each) is Free]
 
 
-def specialised(template: Any, tokens: Any) -> Any:
+def specialised(template: object, tokens: object) -> Any:
     """The same for a batch of `tokens`, which may be symbolic."""
-    done: dict[int, Any] = {}  # layers share their layouts
+    done: dict[int, object] = {}  # layers share their layouts
 
-    def visit(item: Any) -> Any:
+    def visit(item: Any) -> object:
         kind = type(item)
         if kind is not Scaled and (kind is Ref or not isinstance(item, tuple)):
             return item

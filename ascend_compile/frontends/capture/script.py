@@ -6,9 +6,9 @@ between writes only to what it is given.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import Parameter
@@ -164,7 +164,7 @@ class _ScriptWriter:
         record, changing = self._record, self._changing
         kept = {record.buffers[value] for value in record.kept}
         constant = {v: v for v, buffer in enumerate(record.buffers) if buffer not in self._maker}
-        seen, repeats = dict[Any, int](), {}
+        seen, repeats = dict[Hashable, int](), {}
         for i, step in enumerate(record.steps):
             reads, made = self._reads[i], self._makes[i]
             touched = {record.buffers[value] for value in (*reads, *made)}

@@ -106,7 +106,7 @@ class SegmentJob(Job):
             frames = {origin.frame for origin in self.origins if origin.frame}
             yield TracedGraph(GraphModule({}, graph), self, names, frames)
 
-    def _graph(self, env: ShapeEnv, tokens: Any, fake: Callable[[Value], torch.Tensor]) -> Graph:
+    def _graph(self, env: ShapeEnv, tokens: object, fake: Callable[[Value], torch.Tensor]) -> Graph:
         graph, segment, nodes = Graph(), self.segment, dict[int, Node]()
         graph.placeholder("tokens").meta["val"] = tokens
         for i in range(segment.inputs):
@@ -119,7 +119,7 @@ class SegmentJob(Job):
         for node in floats:
             node.meta["val"] = env.create_unbacked_symfloat()
 
-        def number(template: Any) -> Any:
+        def number(template: object) -> object:
             return floats.pop(0) if isinstance(template, Free) else specialised(template, tokens)
 
         def bind(node: Node, result: Any, origin: Origin, is_view: bool) -> None:

@@ -1,7 +1,7 @@
 """Checks the layouts predicted for a size against each op's own rule: its kernel for meta tensors."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -110,7 +110,7 @@ def _meta(value: Value) -> Tensor:
     return memory.as_strided(shape, stride, offset)
 
 
-def _for_meta(argument: Any) -> Any:
+def _for_meta(argument: object) -> object:
     if isinstance(argument, Free):
         return 1.0
     return torch.device("meta") if isinstance(argument, torch.device) else argument

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,10 @@ _LITERALS = (
 
 def fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str:
     index = {node: i for i, node in enumerate(module.graph.nodes)}
-    aliases: dict[Any, str] = {}
-    texts: dict[Any, str] = {}
+    aliases: dict[Hashable, str] = {}
+    texts: dict[Hashable, str] = {}
 
-    def size(value: Any) -> Any:
+    def size(value: object) -> object:
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return value
         node: Any = value.node
@@ -40,7 +40,7 @@ def fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str:
             texts[expr] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(expr))
         return texts[expr]
 
-    def example(value: Any) -> Any:
+    def example(value: object) -> Any:
         if isinstance(value, torch.Tensor):
             strides = value.stride() if value.layout == torch.strided and not value.is_nested else ()
             layout = [size(n) for n in (*value.shape, *strides)]
@@ -51,14 +51,14 @@ def fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str:
             else type(value).__name__
         )
 
-    def argument(value: Any) -> Any:
+    def argument(value: object) -> Any:
         if isinstance(value, Node):
             return "%", index[value]
         if not isinstance(value, _LITERALS):
             raise Unidentifiable(f"the graph holds a {type(value).__name__}")
         return value
 
-    parts: list[Any] = [map_aggregate(list(inputs), example)]
+    parts: list[object] = [map_aggregate(list(inputs), example)]
     for node in index:
         if node.op != "placeholder":
             result = map_aggregate(node.meta.get("example_value"), example)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from ascend_compile.graph_capture.errors import first_line
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.inputs import overlap, reach, signature, unexpanded
 from ascend_compile.graph_capture.observer import storage_id, tensors_in
+from ascend_compile.ops.effects import CallArgs
 from ascend_compile.report import Refusal
 
 DEFAULT_MAX_GRAPHS = 32
@@ -28,7 +29,7 @@ class _Captured:
 
     graph: DeviceGraph
     inputs: list[Any]
-    outputs: Sequence[Any]
+    outputs: Sequence[object]
     storages: Sequence[Tensor | None]
     """For each result that is a view with an offset, gaps or repeats, its buffer up to the result's end."""
 
@@ -42,7 +43,7 @@ class Replayer:
 
     def __init__(
         self,
-        function: Callable[..., Sequence[Any]],
+        function: Callable[..., Sequence[object]],
         pool: GraphPool,
         weights: Collection[int],
         written: Collection[int],
@@ -59,16 +60,16 @@ class Replayer:
         self._most_remembered = max(self._max_graphs, DEFAULT_MAX_GRAPHS)
         self._refused = False
         self._remarked: set[str] = set()
-        self._addresses: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
+        self._addresses: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         """For each recent layout without a graph: its latest key, and how often that has changed."""
         self._lock = threading.Lock()
         self._input_memory: dict[int, Tensor] = {}
-        self._previous: Any = None
-        self._uncaptured: OrderedDict[Any, int] = OrderedDict()
+        self._previous: object = None
+        self._uncaptured: OrderedDict[Hashable, int] = OrderedDict()
         """How often each recent shape without a graph has come."""
-        self.graphs: OrderedDict[Any, _Captured] = OrderedDict()
+        self.graphs: OrderedDict[Hashable, _Captured] = OrderedDict()
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Any) -> Sequence[object]:
         # Inside the caller's own capture, the kernels must be launched so that its graph holds them.
         if self._refused or self._pool.is_capturing():
             return self._function(*args)
@@ -99,15 +100,15 @@ class Replayer:
             _remember(self.graphs, key, captured, self._max_graphs)
             return self._replay(captured, args)
 
-    def _is_copied(self, i: int, arg: Any) -> bool:
+    def _is_copied(self, i: int, arg: object) -> bool:
         return isinstance(arg, Tensor) and i not in self._in_place
 
-    def _copy_would_hide_a_write(self, args: Sequence[Any]) -> bool:
+    def _copy_would_hide_a_write(self, args: CallArgs) -> bool:
         return bool(self._written) and overlap(
             [args[i] for i in self._written], [x for i, x in enumerate(args) if self._is_copied(i, x)]
         )
 
-    def _first_call(self, args: Sequence[Any]) -> Sequence[Any]:
+    def _first_call(self, args: CallArgs) -> Sequence[object]:
         outputs = self._function(*args)
         results = [storage_id(tensor) for tensor in tensors_in(outputs)]
         if len(set(results)) < len(results) or not set(results).isdisjoint(map(storage_id, tensors_in(args))):
@@ -118,7 +119,7 @@ class Replayer:
             )
         return outputs
 
-    def _explain_new_key(self, key: tuple[Any, ...], args: Sequence[Any]) -> None:
+    def _explain_new_key(self, key: tuple[object, ...], args: CallArgs) -> None:
         """A few new keys are a warm-up. Where they keep coming, the report says what changes."""
         layout = tuple(
             (arg.shape, arg.stride(), arg.dtype) if isinstance(arg, Tensor) else part
@@ -157,7 +158,7 @@ class Replayer:
         self._input_memory.clear()
         self._on_refusal(Refusal(reason, advice))
 
-    def _capture(self, args: Sequence[Any]) -> _Captured | None:
+    def _capture(self, args: CallArgs) -> _Captured | None:
         with torch.inference_mode():
             inputs = [
                 self._buffer_for(i, arg) if self._is_copied(i, arg) else arg for i, arg in enumerate(args)
@@ -191,7 +192,7 @@ class Replayer:
             memory = self._input_memory[i] = torch.empty(size, dtype=tensor.dtype, device=tensor.device)
         return memory.as_strided(tensor.shape, tensor.stride())
 
-    def _weak_ref(self, value: Any) -> Any:
+    def _weak_ref(self, value: object) -> Any:
         return self._pool.weak_ref(value) if isinstance(value, Tensor) else value
 
     def _size(self, newest: _Captured) -> int:
@@ -200,12 +201,12 @@ class Replayer:
             {storage_id(x): x.untyped_storage().nbytes() for x in buffers}.values()
         )
 
-    def _copy_in(self, buffers: Sequence[Any], args: Sequence[Any]) -> None:
+    def _copy_in(self, buffers: Sequence[Any], args: CallArgs) -> None:
         for i, (buffer, arg) in enumerate(zip(buffers, args, strict=True)):
             if self._is_copied(i, arg):
                 unexpanded(buffer).copy_(unexpanded(arg))
 
-    def _replay(self, captured: _Captured, args: Sequence[Any]) -> Sequence[Any]:
+    def _replay(self, captured: _Captured, args: CallArgs) -> Sequence[object]:
         with torch.inference_mode():
             self._copy_in(captured.inputs, args)
             before = Snapshot({f"input {i}": args[i] for i in self._written if self._check})
@@ -219,20 +220,20 @@ class Replayer:
         return list(map(_copy_out, captured.outputs, captured.storages))
 
 
-def _remember(recent: OrderedDict[Any, Any], key: Any, value: Any, most: int) -> None:
+def _remember(recent: OrderedDict[Hashable, Any], key: object, value: object, most: int) -> None:
     recent[key] = value
     if len(recent) > most:
         recent.popitem(last=False)
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: object) -> object:
     """A host graph follows a storage that is resized, so its old address no longer stands for it."""
     if isinstance(value, Tensor):
         return signature(value), storage_id(value)
     return value.hex() if isinstance(value, float) else value  # -0.0 equals 0.0, and NaN not even itself
 
 
-def _whole_storage(result: Any) -> Tensor | None:
+def _whole_storage(result: object) -> Tensor | None:
     """The result's buffer as one row, or None where `clone` keeps its strides and offset."""
     if not isinstance(result, Tensor) or not result.numel():
         return None
@@ -241,7 +242,7 @@ def _whole_storage(result: Any) -> Tensor | None:
     return result.as_strided([int(result.storage_offset()) + reach(result) // result.element_size()], [1], 0)
 
 
-def _copy_out(result: Any, whole: Tensor | None) -> Any:
+def _copy_out(result: Any, whole: Tensor | None) -> object:
     if whole is None:
         return result.clone() if isinstance(result, Tensor) else result
     offset = len(whole) - reach(result) // result.element_size()

@@ -50,10 +50,10 @@ class Backend:
     def __call__(
         self,
         graph: GraphModule,
-        inputs: Sequence[Any],
-        options: Mapping[str, Any] | None = None,
+        inputs: Sequence[object],
+        options: Mapping[str, object] | None = None,
         mode: str | None = None,
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., object]:
         if mode:
             raise OptionError(f"mode={mode!r} is Inductor's; pass options={{'level': 0 to 3}} instead")
         settings = Options.parse(options or {}, catalogue().levels)
@@ -78,15 +78,15 @@ class _CompiledFunction:
     def __init__(
         self,
         graph: GraphModule,
-        inputs: Sequence[Any],
+        inputs: Sequence[object],
         options: Options,
         device: Device | None,
         report: Report,
         dump: Dump | None,
     ):
         self._options, self._report, self._dump, self._piece = options, report, dump, report.pieces
-        self._unchanged: Callable[..., Any] = graph.forward
-        self._run: Callable[..., Any] | None = None
+        self._unchanged: Callable[..., object] = graph.forward
+        self._run: Callable[..., object] | None = None
         # The graph's own switches to these modes are not in the compiled code.
         self._mode = torch.inference_mode if runs_in_inference_mode(graph) else torch.no_grad
         if options.level and not device:
@@ -105,7 +105,7 @@ class _CompiledFunction:
                 )
         self._write_report()
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         if not self._run:
             return self._unchanged(*args)
         if self._writes_to_a_packed_weight(args):
@@ -141,8 +141,8 @@ class _CompiledFunction:
         return overlap([args[i] for i in compilation.written], [args[i] for i in compilation.packed])
 
     def _executor(
-        self, program: Program, device: Device, state: list[int], fakes: list[Any]
-    ) -> Callable[..., Any]:
+        self, program: Program, device: Device, state: list[int], fakes: list[object]
+    ) -> Callable[..., object]:
         options, compilation = self._options, program.compilation
         if options.executor == "torchair":
             if device.torch_device.type == "npu":
@@ -189,7 +189,7 @@ def _main_device(graph: GraphModule) -> torch.device:
     return next((device for device in found if device.type != "cpu"), torch.device("cpu"))
 
 
-def _is_model_state(node: torch.fx.Node, value: Any) -> bool:
+def _is_model_state(node: torch.fx.Node, value: object) -> bool:
     marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return isinstance(value, torch.nn.Parameter) or (isinstance(value, torch.Tensor) and bool(marked))
 
@@ -198,7 +198,7 @@ def _has_version(weight: torch.Tensor) -> bool:
     return type(weight) is torch.nn.Parameter and not weight.is_inference()
 
 
-def _cache(graph: GraphModule, inputs: Sequence[Any], options: Options) -> Cache:
+def _cache(graph: GraphModule, inputs: Sequence[object], options: Options) -> Cache:
     lines = filter(None, (source_line(node.meta.get("stack_trace")) for node in graph.graph.nodes))
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     context = {

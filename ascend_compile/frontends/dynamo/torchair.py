@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from ascend_compile.backend.program import Program
 
@@ -12,7 +11,7 @@ class TorchairError(RuntimeError):
     """torchair is missing, or could not compile or run a graph."""
 
 
-def run_with_torchair(program: Program, fakes: Sequence[Any]) -> Callable[..., Any]:
+def run_with_torchair(program: Program, fakes: Sequence[object]) -> Callable[..., object]:
     """What takes the place of `program.run`. `fakes` are Dynamo's inputs."""
     with _blamed("could not be imported"):
         from torch_npu.dynamo import torchair
@@ -21,7 +20,7 @@ def run_with_torchair(program: Program, fakes: Sequence[Any]) -> Callable[..., A
     with _blamed("failed to compile the fused graph"):
         compiled = backend(copy.deepcopy(program.compilation.module), list(fakes))
 
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> object:
         with _blamed("failed to run the fused graph"):
             return compiled(*args)
 

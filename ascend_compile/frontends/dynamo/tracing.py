@@ -23,7 +23,7 @@ _DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined
 
 
 @contextlib.contextmanager
-def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
+def fake_inputs(examples: Sequence[object]) -> Iterator[list[object]]:
     """Copies of Dynamo's fake inputs that we may use freely, in a `fake_scope`."""
     envs = [value.fake_mode.shape_env for value in examples if isinstance(value, FakeTensor)]
     with fake_scope(next(filter(None, envs), None) or ShapeEnv()) as mode:
@@ -37,7 +37,7 @@ def fake_inputs(examples: Sequence[Any]) -> Iterator[list[Any]]:
         yield copies
 
 
-def trace(dynamo: GraphModule, inputs: Sequence[Any]) -> GraphModule:
+def trace(dynamo: GraphModule, inputs: Sequence[object]) -> GraphModule:
     try:
         traced = trace_function(_Tracer(dynamo).run, inputs)
     except Exception as error:
@@ -60,7 +60,7 @@ def trace(dynamo: GraphModule, inputs: Sequence[Any]) -> GraphModule:
 class _Tracer(Interpreter):
     """Runs Dynamo's graph under make_fx, and gives each ATen node its model's source line."""
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> object:
         mode: Any = get_proxy_mode()
         last = next(iter(reversed(mode.tracer.graph.nodes)), None)
         result = super().run_node(node)
@@ -71,7 +71,7 @@ class _Tracer(Interpreter):
             note(made, **origin, is_data=node.target is _DATA_ATTRIBUTE)
         return result
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> object:
         if target in MODE_SWITCHES:  # `admit` has found that they change nothing for us
             return None
         if target is _DATA_ATTRIBUTE:  # make_fx would freeze its result as a constant

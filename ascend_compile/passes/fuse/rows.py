@@ -162,7 +162,7 @@ def _addends(add: Node) -> Iterator[tuple[Any, Any]]:
         yield from ((a, b), (b, a))
 
 
-def _alike(a: Any, b: Any) -> bool:
+def _alike(a: object, b: object) -> bool:
     return (
         is_tensor(a)
         and is_tensor(b)

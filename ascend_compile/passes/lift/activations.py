@@ -67,10 +67,10 @@ def _silu_input(node: Any) -> Node | None:
     return None
 
 
-def _tanh_gelu_input(node: Any) -> Node | None:
+def _tanh_gelu_input(node: object) -> Node | None:
     """`0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))`, as T5 writes it."""
 
-    def without(node: Any, name: str, constant: float) -> Any:
+    def without(node: object, name: str, constant: float) -> Any:
         pairs = operands(node, name)
         return next((a for a, b in pairs if is_number(b) and math.isclose(b, constant, rel_tol=1e-6)), None)
 

@@ -1,7 +1,5 @@
 """Spellings of RMSNorm and LayerNorm."""
 
-from typing import Any
-
 from torch.fx import Node
 
 from ascend_compile import ops
@@ -106,7 +104,7 @@ def _tail(node: Node, x: Node) -> tuple[Node, Node | None]:
     return chain[-1] if val(node).dtype.itemsize < val(x).dtype.itemsize else (ends or chain)[-1]
 
 
-def _is_row_of(node: Any, x: Node) -> bool:
+def _is_row_of(node: object, x: Node) -> bool:
     if not is_tensor(node) or val(node).ndim != 1 or not val(node).is_floating_point():
         return False
     return same_size(val(node).shape[0], val(x).shape[-1])

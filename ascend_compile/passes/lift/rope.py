@@ -1,7 +1,5 @@
 """Spellings of rotary position embeddings."""
 
-from typing import Any
-
 from torch.fx import Node
 
 from ascend_compile import ops
@@ -63,7 +61,7 @@ def rope_by_pairs(node: Node, context: Context) -> Rewrite | None:
     return None
 
 
-def _joined(node: Any) -> tuple[Node, Node, bool] | None:
+def _joined(node: object) -> tuple[Node, Node, bool] | None:
     """Two tensors put side by side, or interleaved (True), along the last dimension."""
     if not is_tensor(node):
         return None
@@ -79,7 +77,7 @@ def _joined(node: Any) -> tuple[Node, Node, bool] | None:
     return a, b, is_aten(join, "stack")
 
 
-def _rope(result: Node, x: Node, cos: Any, sin: Any, interleaved: bool, angles: int | None) -> Rewrite:
+def _rope(result: Node, x: Node, cos: object, sin: object, interleaved: bool, angles: int | None) -> Rewrite:
     for factor in cos, sin:
         require(is_tensor(factor) and width(factor) == angles, "cos and sin do not have one value per column")
     require(same_shape(val(result).shape, val(x).shape), "cos and sin broadcast the result beyond x's shape")

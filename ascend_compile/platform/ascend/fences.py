@@ -1,13 +1,11 @@
 """What a rehearsal needs of Ascend: the capture's branches, and a view of the calls that order launches."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from ascend_compile.frontends.capture.following.follower import Crossing, fence
 from ascend_compile.platform.patching import patch
-
-Method = Callable[..., Any]
+from ascend_compile.platform.vllm_types import Method
 
 
 @patch(
@@ -23,7 +21,7 @@ def as_if_capturing(original: Method) -> Method:
     "A task group must hold attention alone, and keeps its arguments' addresses.",
 )
 def fenced_task(original: Method) -> Method:
-    def register_task(graph: Any, operation: Method, kwargs: dict[str, Any], provider: Any) -> None:
+    def register_task(graph: object, operation: Method, kwargs: dict[str, object], provider: object) -> None:
         with fence("a task group", Crossing.OP, kwargs, is_sealed=True):
             original(graph, operation, kwargs, provider)
 
@@ -34,7 +32,7 @@ def fenced_task(original: Method) -> Method:
     "torch.distributed:Work.wait", "Work that is meant to overlap a collective must be launched before this."
 )
 def fenced_wait(original: Method) -> Method:
-    def wait(*args: Any, **kwargs: Any) -> Any:
+    def wait(*args: object, **kwargs: object) -> object:
         with fence("Work.wait", Crossing.WAIT, is_sealed=True):
             return original(*args, **kwargs)
 
@@ -43,7 +41,7 @@ def fenced_wait(original: Method) -> Method:
 
 def _fenced(original: Method) -> Method:
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         with fence(original.__name__, Crossing.STREAM):
             return original(*args, **kwargs)
 

@@ -15,7 +15,7 @@ from ascend_compile.devices.base import Device
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.platform.ascend import collectives, fences, kernel_libraries, task_updates
 from ascend_compile.platform.patching import applied
-from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.platform.vllm_types import Method, VllmConfig
 
 
 def load_kernels() -> None:
@@ -34,7 +34,7 @@ class AscendIntegration:
     replaces = "vllm-ascend's compiler (npugraph_ex) and its fusion passes. Our rules make the same fusions"
 
     def __init__(
-        self, vllm_config: VllmConfig, torch_device: torch.device, weights: Callable[[], Any] = tuple
+        self, vllm_config: VllmConfig, torch_device: torch.device, weights: Callable[[], object] = tuple
     ) -> None:
         from vllm.distributed import get_tp_group
         from vllm_ascend.ascend_config import get_ascend_config
@@ -65,14 +65,14 @@ class AscendIntegration:
 
     @contextlib.contextmanager
     def capture_full(
-        self, original: Callable[..., Any], check: bool, npu_graph: Any, *args: Any, **kwargs: Any
+        self, original: Method, check: bool, npu_graph: Any, *args: Any, **kwargs: Any
     ) -> Iterator[DeviceGraph]:
         from ascend_compile.devices.ascend.graph import advice
 
         with advice(), original(npu_graph, *args, **kwargs), AclObserver(check) as observer:
             yield DeviceGraph(npu_graph.replay, observer)
 
-    def piece_scope(self) -> contextlib.AbstractContextManager[Any]:
+    def piece_scope(self) -> contextlib.AbstractContextManager[object]:
         if not self._super_kernels:
             return contextlib.nullcontext()
         from vllm_ascend.utils import super_kernel_scope

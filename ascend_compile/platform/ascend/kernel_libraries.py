@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from vllm.triton_utils import HAS_TRITON
@@ -13,15 +12,16 @@ from ascend_compile.frontends.capture.following.follower import Crossing, fence
 from ascend_compile.frontends.capture.following.pointers import makes_pointers
 from ascend_compile.graph_capture.observer import active_observer, unobserved
 from ascend_compile.platform.patching import apply, patch
+from ascend_compile.platform.vllm_types import Method
 from ascend_compile.vendor.table import hidden_copies
 
 _BYPASSES_TORCH = "The library's launches bypass torch, so a capture would not see what they read."
 
 
 @patch("triton.runtime.jit:JITFunction.run", _BYPASSES_TORCH)
-def observed_triton_launch(original: Callable[..., Any]) -> Callable[..., Any]:
+def observed_triton_launch(original: Method) -> Method:
     @functools.wraps(original)
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run(kernel: Any, *args: object, grid: object, warmup: bool, **kwargs: object) -> object:
         with fence(kernel.fn.__name__, Crossing.KERNEL, (args, kwargs), not makes_pointers(kernel.fn)):
             if (observer := active_observer()) and not warmup:
                 observer.note_launch(kernel.fn.__name__, args, kwargs)
@@ -31,9 +31,9 @@ def observed_triton_launch(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @patch("vllm_ascend.attention.gdn:causal_conv1d_update", _BYPASSES_TORCH)
-def observed_fla_launch(original: Callable[..., Any]) -> Callable[..., Any]:
+def observed_fla_launch(original: Method) -> Method:
     @functools.wraps(original)
-    def launch(*args: Any, **kwargs: Any) -> Any:
+    def launch(*args: object, **kwargs: object) -> object:
         with fence(original.__name__, Crossing.KERNEL, (args, kwargs), is_sealed=True):
             if observer := active_observer():
                 named = inspect.signature(original).bind(*args, **kwargs).arguments

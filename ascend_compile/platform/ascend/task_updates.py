@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from ascend_compile.platform.vllm_types import TaskParameters, UpdatableGraph
+from ascend_compile.platform.vllm_types import Method, TaskParameters, UpdatableGraph
 
 
 class _Updated:
@@ -13,15 +12,13 @@ class _Updated:
     def __init__(self, metadata: object) -> None:
         self._metadata = metadata
 
-    def register_task(
-        self, operation: Callable[..., Any], kwargs: dict[str, Any], provider: TaskParameters
-    ) -> None:
+    def register_task(self, operation: Method, kwargs: dict[str, object], provider: TaskParameters) -> None:
         updates = provider.resolve(self._metadata)
         operation(**{name: updates.get(name, value) for name, value in kwargs.items()})
 
     def get_capture_resource(
-        self, key: object, factory: Callable[[], Any], use_max_workspace: bool = False
-    ) -> Any:
+        self, key: object, factory: Callable[[], object], use_max_workspace: bool = False
+    ) -> object:
         return factory()
 
 

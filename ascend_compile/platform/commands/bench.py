@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ascend_compile.backend.catalogue import catalogue
+from ascend_compile.files import Json
 from ascend_compile.platform import compat, patching, selection
 from ascend_compile.platform.commands import bench_worker
 from ascend_compile.platform.commands.engine import OfflineEngine
@@ -30,7 +31,7 @@ class BenchedEngine(OfflineEngine):
         model: str,
         flags: Sequence[str],
         level: int,
-        config: Mapping[str, Any],
+        config: Mapping[str, object],
         without: str | None,
         computes: bool = True,
     ) -> None:
@@ -63,7 +64,7 @@ class BenchedEngine(OfflineEngine):
         if not (cache.kv_cache_memory_bytes or model.is_hybrid or model.is_attention_free):
             cache.kv_cache_memory_bytes = compat.kv_bytes_per_token(self.config) * _CACHED_TOKENS
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         """The compiler's time is unknown with several ranks, whose workers are other processes."""
         return {
             "dtype": str(self.config.model_config.dtype).removeprefix("torch."),
@@ -80,7 +81,7 @@ class BenchedEngine(OfflineEngine):
     def probe(self, name: str) -> Any:
         return self.in_workers(getattr(bench_worker, name))
 
-    def sample_logits(self) -> Any:
+    def sample_logits(self) -> object:
         """For each of three batch sizes, which run the graphs that are timed, with padding."""
         rng, samples = random.Random(0), []
         for size in 1, 7, 31:

@@ -13,9 +13,11 @@ import torch
 from ascend_compile.devices.arithmetic import computes
 from ascend_compile.devices.host.build import library
 from ascend_compile.devices.host.native import Batch, encode
+from ascend_compile.files import Json
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.vllm_types import Method
 
 
 @dataclass
@@ -27,8 +29,8 @@ class Stopwatch:
     laps: list[float] = field(default_factory=list)
 
 
-def timed(stopwatch: Stopwatch, original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def timed(stopwatch: Stopwatch, original: Method) -> Method:
+    def call(*args: object, **kwargs: object) -> Any:
         stopwatch.wait()
         start = stopwatch.clock()
         result = original(*args, **kwargs)
@@ -70,7 +72,9 @@ def stop_timing_the_model(worker: Worker) -> list[float]:
 def seconds_to_read_the_weights(worker: Worker) -> float:
     weights, stopwatch = weights_of_one_token(worker.get_model()), Stopwatch(_waiter(worker))
     if worker.device.type == "cpu" and library():  # torch's sum is slower than our matmul
-        read: Callable[[], Any] = Batch([encode("read_through", [], [w.view(-1)], [], []) for w in weights])
+        read: Callable[[], object] = Batch(
+            [encode("read_through", [], [w.view(-1)], [], []) for w in weights]
+        )
     else:
         read = lambda: [w.sum() for w in weights]  # noqa: E731
     for _ in range(5):
@@ -114,7 +118,7 @@ def device_seconds(worker: Worker) -> float:
     return float(last.elapsed_time(now)) / 1000
 
 
-def machine(worker: Worker) -> dict[str, Any]:
+def machine(worker: Worker) -> Json:
     if worker.device.type != "cpu":
         name = torch.get_device_module(worker.device).get_device_name()
         return {"device": "ascend", "name": name, "is_null": not computes(worker.device)}

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from ascend_compile.checks.cases import KernelCheck
+from ascend_compile.files import Json
 from ascend_compile.ops import Layout
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
@@ -24,7 +24,7 @@ class ExaminedModel:
         self._args = parse_engine_flags(model, flags)
         self._engine: OfflineEngine | None = None
 
-    def start(self, device_computes: bool) -> dict[str, Any]:
+    def start(self, device_computes: bool) -> Json:
         """Gives the model's description, and what the start found."""
         if active_platform() and not device_computes:
             our_options(self._args)["self_check"] = False  # no kernel may then be shown as passed
@@ -40,7 +40,7 @@ class ExaminedModel:
             **engine.in_workers(_findings),
         }
 
-    def serve(self, device_computes: bool) -> dict[str, Any]:
+    def serve(self, device_computes: bool) -> Json:
         """Gives what ran."""
         engine = self._engine
         assert engine
@@ -53,7 +53,7 @@ class ExaminedModel:
             self._engine.close()
 
 
-def _findings(worker: Worker) -> dict[str, Any]:
+def _findings(worker: Worker) -> Json:
     if not hasattr(worker, "ascend_compile"):
         return {"summary": None, "settings": [], "kernels": [], "timings": []}
     session = worker.ascend_compile.session
@@ -81,7 +81,7 @@ def _shapes(check: KernelCheck) -> dict[str, list[int]]:
     return {name: list(value.shape) for name, value in layouts.items() if isinstance(value, Layout)}
 
 
-def _graphs_run(worker: Worker) -> list[dict[str, Any]] | None:
+def _graphs_run(worker: Worker) -> list[Json] | None:
     """Since the first call. None where we are off, or vLLM's first model runner is in use."""
     if not (hasattr(worker, "ascend_compile") and compat.has_graph_managers(worker.model_runner)):
         return None

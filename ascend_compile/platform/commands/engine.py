@@ -4,13 +4,14 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ascend_compile.files import InputError
 from ascend_compile.platform.commands import traffic
 from ascend_compile.platform.commands.flags import engine_config
 from ascend_compile.platform.commands.vllm_types import EngineArgs
+from ascend_compile.platform.vllm_types import Method
 
 _WATCHED_TOKENS = 128
 
@@ -42,12 +43,12 @@ class OfflineEngine:
     def adjust_config(self) -> None:
         """Lets a subclass change settings that depend on the model, before the engine starts."""
 
-    def executor_class(self) -> Any:
+    def executor_class(self) -> type:
         from vllm.v1.executor import Executor
 
         return Executor.get_class(self.config)
 
-    def submit(self, prompts: Sequence[Sequence[int]], count: int, **sampling: Any) -> list[str]:
+    def submit(self, prompts: Sequence[Sequence[int]], count: int, **sampling: object) -> list[str]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         names = [str(self._requests + i) for i in range(len(prompts))]
@@ -58,7 +59,7 @@ class OfflineEngine:
             self.engine.add_request(name, {"prompt_token_ids": list(prompt)}, params)
         return names
 
-    def complete(self, prompts: Sequence[Sequence[int]], count: int, **sampling: Any) -> list[Any]:
+    def complete(self, prompts: Sequence[Sequence[int]], count: int, **sampling: object) -> list[Any]:
         names, finished = self.submit(prompts, count, **sampling), dict[str, Any]()
         while self.engine.has_unfinished_requests():
             finished |= {output.request_id: output.outputs[0] for output in self.engine.step()}
@@ -101,7 +102,7 @@ class OfflineEngine:
             answers.append([(token, [step[i].logprob for i in (*watched, token)]) for token, step in steps])
         return answers
 
-    def in_workers(self, function: Callable[..., Any], *args: Any) -> Any:
+    def in_workers(self, function: Method, *args: object) -> Any:
         """The first rank's result of `function(worker, *args)`."""
         return self.engine.collective_rpc(function, args=args)[0]
 

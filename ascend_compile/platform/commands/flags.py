@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ascend_compile.files import InputError
 from ascend_compile.options import Options, SelfCheck
@@ -17,7 +17,7 @@ _LARGEST_DESCRIPTION = 128 << 20
 _MOST_LAYERS, _MOST_RANKS = 1024, 4096
 
 
-def parse_engine_flags(model: str, flags: Sequence[str], **defaults: Any) -> Any:
+def parse_engine_flags(model: str, flags: Sequence[str], **defaults: object) -> EngineArgs:
     """Parses vLLM's flags into its engine arguments. The flags may override `defaults`."""
     refuse_broken_folder(model)
     from vllm.engine.arg_utils import EngineArgs
@@ -45,7 +45,7 @@ def engine_config(engine_args: EngineArgs) -> VllmConfig:
     return config
 
 
-def our_options(engine_args: EngineArgs) -> dict[str, Any]:
+def our_options(engine_args: EngineArgs) -> dict[str, object]:
     return engine_args.compilation_config.inductor_compile_config.setdefault("ascend_compile", {})
 
 
@@ -88,6 +88,6 @@ def refuse_broken_folder(model: str) -> None:
             raise InputError(f"cannot read {path}: {error}") from error
 
 
-def _require_few_layers(layers: Any) -> None:
+def _require_few_layers(layers: object) -> None:
     if isinstance(layers, int) and not 0 < layers <= _MOST_LAYERS:
         raise ValueError(f"num_hidden_layers is {layers}, and must be from 1 to {_MOST_LAYERS}")

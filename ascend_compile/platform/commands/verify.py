@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ascend_compile.devices.arithmetic import COMPUTES_NOTHING, computes
-from ascend_compile.files import InputError
+from ascend_compile.files import InputError, Json
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import parse_engine_flags
@@ -45,7 +45,7 @@ class VerifiedEngine(OfflineEngine):
         if active_platform() == "ascend" and model.dtype == torch.float32 and not model.is_attention_free:
             raise InputError("Ascend has no attention kernel for float32; --dtype float16 rounds least there")
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         model, scheduler = self.config.model_config, self.config.scheduler_config
         return {
             "dtype": str(model.dtype).removeprefix("torch."),
@@ -67,7 +67,7 @@ class VerifiedEngine(OfflineEngine):
             ]
         return [self.engine.get_tokenizer().encode(text) for text in texts]
 
-    def switch(self, action: str, *args: Collection[Any] | None) -> Any:
+    def switch(self, action: str, *args: Collection[object] | None) -> object:
         """Calls a method of every worker's `Switches`."""
         return self.in_workers(switch, action, *args)
 
@@ -80,7 +80,7 @@ def _computes(worker: Worker) -> bool:
     return computes(worker.device)
 
 
-def switch(worker: Worker, action: str, *args: Any) -> Any:
+def switch(worker: Worker, action: str, *args: object) -> Any:
     """Calls a method of this worker's `Switches`."""
     from ascend_compile.platform.commands.verify_worker import Switches
 

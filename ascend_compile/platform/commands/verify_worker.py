@@ -1,23 +1,20 @@
 """Turns single graphs and rewrites off in a live worker, so that `verify` can bisect without restarts."""
 
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, cast
+from collections.abc import Collection, Iterator
+from typing import cast
 
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from ascend_compile.backend.catalogue import catalogue
 from ascend_compile.backend.reproducer import whole_graph, write_case
+from ascend_compile.files import Json
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.platform import compat
-from ascend_compile.platform.commands.vllm_types import VllmConfig
+from ascend_compile.platform.commands.vllm_types import GraphName, RewriteSite, VllmConfig
 from ascend_compile.platform.graphs.guard import GraphGuard
 from ascend_compile.platform.patching import apply, patch
-
-GraphName = tuple[str, int, int, int]
-"""A mode, its tokens, its LoRA adapters, and a decode graph's tokens for each request, or else 0."""
-RewriteSite = tuple[str, str | None]
-"""A rule and a source line, which together stand for one rewrite in every layer."""
+from ascend_compile.platform.vllm_types import Method
 
 
 class Switches:
@@ -91,7 +88,7 @@ class Switches:
             self._guard.recapture()
         return sorted(made, key=lambda site: list(catalogue().levels).index(site[0]))
 
-    def cases(self, site: RewriteSite, at_capture: bool) -> list[dict[str, Any]]:
+    def cases(self, site: RewriteSite, at_capture: bool) -> list[Json]:
         """The code that a rewrite replaces. For a pass over whole graphs, that is every piece."""
         found = []
 
@@ -123,8 +120,8 @@ def _name(mode: str, batch: BatchExecutionDescriptor) -> GraphName:
 
 
 @patch(":dispatch", "No setting leaves out one graph of a running engine.")
-def switched_dispatch(switches: Switches, original: Callable[..., Any]) -> Callable[..., Any]:
-    def dispatch(num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
+def switched_dispatch(switches: Switches, original: Method) -> Method:
+    def dispatch(num_reqs: int, num_tokens: int, *args: object, **kwargs: object) -> object:
         batch = original(num_reqs, num_tokens, *args, **kwargs)
         name = _name(batch.cg_mode.name, batch)
         switches.step_sizes.add(batch.num_tokens)

@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from vllm.config import CUDAGraphMode
 from vllm.config.vllm import OPTIMIZATION_LEVEL_TO_CONFIG
@@ -72,12 +71,12 @@ def describe_settings(
     ]
 
 
-def _switches(request: UserSettings) -> dict[str, Any]:
+def _switches(request: UserSettings) -> dict[str, object]:
     groups = {"pass_config": request.pass_config, "ascend_compilation_config": request.ascend_config}
     return {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
 
 
-def _static_kernel_setting(name: str, value: Any, vllm_config: VllmConfig) -> Setting:
+def _static_kernel_setting(name: str, value: object, vllm_config: VllmConfig) -> Setting:
     group, _, switch = name.partition(".")
     if not value or vllm_config.additional_config[group].get(switch):
         return Setting(name, value, value)
@@ -86,7 +85,9 @@ def _static_kernel_setting(name: str, value: Any, vllm_config: VllmConfig) -> Se
     )
 
 
-def _switch_setting(name: str, value: Any, device: Device, rules: Collection[str], compiled: bool) -> Setting:
+def _switch_setting(
+    name: str, value: object, device: Device, rules: Collection[str], compiled: bool
+) -> Setting:
     rule = _SWITCHES.get(name)
     if not value:
         return Setting(name, value, value)
@@ -154,7 +155,7 @@ def _option_settings(
     vllm_config: VllmConfig, request: UserSettings, device: Device, compiled: bool
 ) -> list[Setting]:
     captures = vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-    idle: dict[str, tuple[Any, str]] = {}
+    idle: dict[str, tuple[object, str]] = {}
     if not compiled:
         nothing = {
             "level": 0,
@@ -190,11 +191,11 @@ def _option_settings(
     return settings
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, enum.Enum):
         return value.name
     return str(value) if isinstance(value, Path) else value
 
 
-def _sorted(value: Any) -> Any:
+def _sorted(value: object) -> object:
     return sorted(set(map(str, value))) if isinstance(value, list) else value

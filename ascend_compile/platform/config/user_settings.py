@@ -50,11 +50,11 @@ class UserSettings:
     """The settings as the user gave them, and our reasons for changing any."""
 
     options: Options
-    given_options: dict[str, Any]
+    given_options: dict[str, object]
     config: dict[str, Any]
     """Fields of CompilationConfig; None where the user said nothing."""
     pass_config: dict[str, Any]
-    ascend_config: dict[str, Any]
+    ascend_config: dict[str, object]
     reasons: dict[str, str] = field(default_factory=dict)
     """Why we changed a setting."""
 
@@ -119,7 +119,7 @@ def use_our_worker(vllm_config: VllmConfig) -> None:
     "vllm.config.compilation:PassConfig.__post_init__",
     "Off CUDA, vLLM resets some switches to false before any hook, as if the user had.",
 )
-def keep_pass_switches(original: Callable[[Any], None]) -> Callable[[Any], None]:
+def keep_pass_switches(original: Callable[[object], None]) -> Callable[[object], None]:
     """Leaves the switches as the user set them. `use_our_compiler` resets them once it has seen them."""
 
     def __post_init__(pass_config: Any) -> None:

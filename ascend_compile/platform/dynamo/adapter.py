@@ -16,7 +16,7 @@ from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.platform.dynamo.absent_weights import absent_weights
 from ascend_compile.platform.session import session_of
-from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.platform.vllm_types import CompileRange, Method, VllmConfig
 
 
 class PassManager:
@@ -41,17 +41,17 @@ class AscendCompiler(CompilerInterface):
 
     name = "ascend_compile"
 
-    def compile_factors(self, vllm_config: VllmConfig) -> dict[str, Any]:
+    def compile_factors(self, vllm_config: VllmConfig) -> dict[str, object]:
         return {"ascend_compile": source_digest()}
 
     def compile(
         self,
         graph: GraphModule,
-        example_inputs: list[Any],
+        example_inputs: list[object],
         compiler_config: dict[str, Any],
-        compile_range: Any,
+        compile_range: CompileRange,
         key: str | None = None,
-    ) -> tuple[Callable[..., Any], None]:
+    ) -> tuple[Method, None]:
         """Compiles one piece. It gives vLLM no handle, because our own cache decides what is still valid."""
         manager: PassManager = compiler_config[current_platform.pass_key]
         session = manager.session
@@ -82,6 +82,6 @@ class AscendCompiler(CompilerInterface):
         return session.dump.noting_its_caller(program) if session.dump else program, None
 
 
-def _native_body(target: Any) -> Callable[..., Any] | None:
+def _native_body(target: Any) -> Method | None:
     is_ir = getattr(target, "namespace", None) == "vllm_ir"
     return IrOp.registry[target._opname].impls["native"].impl_fn if is_ir else None

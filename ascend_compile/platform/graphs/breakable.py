@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -13,6 +12,7 @@ from vllm.forward_context import get_forward_context
 from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import unobserved
+from ascend_compile.ops.effects import CallArgs, CallKwargs
 from ascend_compile.platform.graphs.inputs import named_arguments
 from ascend_compile.platform.graphs.piecewise import PiecewiseGraphs
 from ascend_compile.platform.patching import applied, patch
@@ -23,7 +23,7 @@ from ascend_compile.platform.vllm_types import BreakableWrapper, ForwardContext
 class Breaks(BreakableCUDAGraphCapture):
     """While this is active, vLLM hands `interrupt` each call that must stay outside the graph."""
 
-    def __init__(self, interrupt: Callable[[Callable[[], Any]], Any]) -> None:
+    def __init__(self, interrupt: Callable[[Callable[[], object]], object]) -> None:
         super().__init__()
         self._interrupt = interrupt
 
@@ -33,7 +33,7 @@ class Breaks(BreakableCUDAGraphCapture):
     def _end_segment(self) -> None:
         self._capturing = False
 
-    def add_eager(self, fn: Callable[[], Any]) -> Any:
+    def add_eager(self, fn: Callable[[], object]) -> object:
         with fence("a graph break", Crossing.BREAK):
             self._end_segment()
             result = self._interrupt(fn)
@@ -42,7 +42,7 @@ class Breaks(BreakableCUDAGraphCapture):
 
 
 @contextlib.contextmanager
-def breaking(session: Session, interrupt: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+def breaking(session: Session, interrupt: Callable[[Callable[[], object]], object]) -> Iterator[None]:
     with applied([weak_ref], session), Breaks(interrupt):
         yield
 
@@ -51,7 +51,7 @@ def breaking(session: Session, interrupt: Callable[[Callable[[], Any]], Any]) ->
     "vllm.compilation.breakable_cudagraph:weak_ref_tensor",
     "vLLM's function calls a CUDA extension, and only a graph's own pool can lend its memory.",
 )
-def weak_ref(session: Session, original: Any) -> Callable[[Any], Any]:
+def weak_ref(session: Session, original: object) -> Callable[[object], object]:
     def lend(tensor: Tensor) -> Tensor:
         with fence("a graph break", Crossing.BREAK, tensor):
             return session.integration.pool.weak_ref(tensor)
@@ -71,27 +71,27 @@ class BreakableGraphs(PiecewiseGraphs):
         """The first call of the model that is captured or rehearsed takes what is here, and runs under it."""
         self.is_rehearsing = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if not self.is_rehearsing:
             return super().__call__(*args, **kwargs)
         get_forward_context().capturing = True
         with breaking(self._session, unobserved):
             return self._forward(args, kwargs)
 
-    def take_graphs(self, tokens: int, loras: int) -> list[Any]:
+    def take_graphs(self, tokens: int, loras: int) -> list[object]:
         """Hands over the graphs of one size, which is then captured again."""
         entries = self.concrete_aclgraph_entries
         keys = [key for key in entries if (key[0].num_tokens, key[0].num_active_loras) == (tokens, loras)]
         return [entries.pop(key) for key in keys]
 
-    def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _forward(self, args: CallArgs, kwargs: CallKwargs) -> object:
         with self.followers.pop().following() if self.followers else contextlib.nullcontext():
             return self.runnable(*args, **kwargs)
 
-    def _key(self, context: ForwardContext, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _key(self, context: ForwardContext, args: CallArgs, kwargs: CallKwargs) -> object:
         return context.batch_descriptor, self._key_fn and self._key_fn(*args, **kwargs)
 
-    def _inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[str], list[Any]]:
+    def _inputs(self, args: CallArgs, kwargs: CallKwargs) -> tuple[list[str], CallArgs]:
         return named_arguments(args, kwargs)
 
     def _recording(self, graph: DeviceGraph) -> contextlib.AbstractContextManager[None]:

@@ -13,9 +13,8 @@ from ascend_compile.platform.graphs.breakable import our_breakable_graphs
 from ascend_compile.platform.graphs.kv_connector import layer_hooks
 from ascend_compile.platform.patching import applied, apply, patch
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, ModelRunner
+from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, Method, ModelRunner
 
-Method = Callable[..., Any]
 MovedBuffers = Callable[[], list[str]]
 """Describes each per-step buffer that is no longer where the graphs read it."""
 
@@ -33,7 +32,7 @@ def adopt_manager(
 ) -> Method:
     """Without a `runner`, the graphs are only being measured, and are not fused."""
 
-    def capture(manager: GraphManager, create_forward_fn: Method, *args: Any, **kwargs: Any) -> Any:
+    def capture(manager: GraphManager, create_forward_fn: Method, *args: object, **kwargs: object) -> Any:
         is_target = isinstance(manager, ModelCudaGraphManager)
         session.capturing_for = "target" if is_target else "drafter"
         if manager not in session.managers:
@@ -62,7 +61,7 @@ def adopt_manager(
 @patch("torch.cuda:graph", "FULL capture names this function, and bypasses the platform.")
 def observed_capture(session: Session, original: Method) -> Method:
     @contextlib.contextmanager
-    def graph(device_graph: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+    def graph(device_graph: Any, *args: object, **kwargs: object) -> Iterator[None]:
         with session.integration.capture_full(
             original, session.options.check, device_graph, *args, **kwargs
         ) as captured:
@@ -74,7 +73,7 @@ def observed_capture(session: Session, original: Method) -> Method:
 
 @patch(":run_fullgraph", "FULL replay has no hook.")
 def checked_replay(session: Session, moved: MovedBuffers, is_target: bool, original: Method) -> Method:
-    def run_fullgraph(batch: BatchDescriptor, *args: Any, **kwargs: Any) -> Any:
+    def run_fullgraph(batch: BatchDescriptor, *args: object, **kwargs: object) -> object:
         if changes := moved():
             raise moved_in_mid_step(batch, changes)
         with layer_hooks(session.vllm_config, session.step.metadata if is_target else None):
@@ -86,7 +85,7 @@ def checked_replay(session: Session, moved: MovedBuffers, is_target: bool, origi
 @patch(":prepare_attn", "A KV connector and `check` need the step's metadata, which a replay is not given.")
 def remember_step(session: Session, original: Method) -> Method:
     @functools.wraps(original)
-    def prepare_attn(batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_attn(batch: object, *args: object, **kwargs: object) -> object:
         session.step.batch, session.step.metadata = batch, original(batch, *args, **kwargs)
         return session.step.metadata
 

@@ -1,6 +1,5 @@
 """FULL graphs under vLLM's first model runner, where vllm-ascend keeps them in a wrapper round the model."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.config import CUDAGraphMode
@@ -11,7 +10,7 @@ from ascend_compile.platform.graphs.full import moved_in_mid_step, observed_capt
 from ascend_compile.platform.graphs.inputs import named_arguments
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.session import GraphSize, session_of
-from ascend_compile.platform.vllm_types import GraphWrapper
+from ascend_compile.platform.vllm_types import GraphWrapper, Method
 
 observed_npu_capture = patch("torch:npu.graph", "The wrapper names this function.")(observed_capture.replace)
 
@@ -20,8 +19,8 @@ observed_npu_capture = patch("torch:npu.graph", "The wrapper names this function
     "vllm_ascend.compilation.acl_graph:ACLGraphWrapper.__call__",
     "The first model runner names this class for FULL graphs.",
 )
-def checked_call(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(wrapper: GraphWrapper, *args: Any, **kwargs: Any) -> Any:
+def checked_call(original: Method) -> Method:
+    def call(wrapper: GraphWrapper, *args: object, **kwargs: object) -> Any:
         context, session = get_forward_context(), session_of(wrapper.vllm_config)
         batch = context.batch_descriptor
         if not context.cudagraph_runtime_mode == wrapper.runtime_mode == CUDAGraphMode.FULL:

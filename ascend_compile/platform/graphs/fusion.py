@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.v1.worker.gpu import cudagraph_utils
 
 from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
 from ascend_compile.frontends.capture.following.guided import Guided
-from ascend_compile.frontends.capture.fuser import Guide
+from ascend_compile.frontends.capture.fuser import Forward, Guide
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.graphs.fused_check import FusedGraph, run_unfused
@@ -22,9 +22,7 @@ from ascend_compile.platform.graphs.trial_batch import TrialBatch
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Session, first_of_any_replica
-from ascend_compile.platform.vllm_types import BatchDescriptor, Feature, GraphManager, ModelRunner
-
-Method = Callable[..., Any]
+from ascend_compile.platform.vllm_types import BatchDescriptor, Feature, GraphManager, Method, ModelRunner
 
 
 def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
@@ -49,12 +47,12 @@ def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
     return not why
 
 
-def _is_compiled(model: Any) -> bool:
+def _is_compiled(model: nn.Module) -> bool:
     # A vLLM that has dropped torch.compile has dropped this function too.
     return bool(getattr(cudagraph_utils, "has_compiled_submodule", lambda model: False)(model))
 
 
-def _model(session: Session, runner: ModelRunner) -> Any:
+def _model(session: Session, runner: ModelRunner) -> nn.Module:
     is_target = session.capturing_for == "target"
     return runner.model if is_target else getattr(runner.speculator, "model", runner.model)
 
@@ -70,7 +68,7 @@ def fenced_address(original: Method) -> Method:
 
 @dataclass(eq=False)
 class _Forward:
-    """One size's forward, as `backend.capture_fusion.Forward` describes it."""
+    """One size's forward, as `Forward` describes it."""
 
     session: Session
     manager: GraphManager
@@ -91,7 +89,7 @@ class _Forward:
         with contextlib.nullcontext() if seed is None else self.trial.filled(self.tokens, seed):
             self.rehearse(follower, forward)
 
-    def rehearse(self, follower: Follower, forward: Method) -> Any:
+    def rehearse(self, follower: Follower, forward: Method) -> object:
         with contextlib.ExitStack() as stack:
             get_offloader().sync_prev_onload()  # a capture starts and ends in the same way
             stack.enter_context(self.session.integration.rehearsing())
@@ -101,7 +99,7 @@ class _Forward:
                 stack.callback(setattr, self.manager.breakable_cg_runner, "is_rehearsing", False)
             return self.follow(follower, forward)
 
-    def follow(self, follower: Follower, forward: Method) -> Any:
+    def follow(self, follower: Follower, forward: Method) -> object:
         with self.session.integration.fencing(), applied([fenced_address]):
             if self.batch.cg_mode == CUDAGraphMode.FULL:
                 with follower.following():
@@ -120,7 +118,7 @@ class Fused:
     """What `check=true` keeps of a fused capture, to make its launches again outside the graph."""
 
     graph: FusedGraph
-    rehearse: Callable[[Follower, Method], Any]
+    rehearse: Callable[[Follower, Method], object]
     forward: Method
     """vLLM's forward, as it was prepared for the capture."""
 
@@ -137,7 +135,7 @@ class FusedCapture:
             *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner else []),
         ]
         self._forwards: dict[BatchDescriptor, _Forward] = {}
-        self._guides: dict[Any, Guide] = {}
+        self._guides: dict[Forward, Guide] = {}
         self._departures: dict[BatchDescriptor, Guided] = {}
         self._is_thorough = False
         self._is_checked = session.options.check and session.capturing_for == "target"

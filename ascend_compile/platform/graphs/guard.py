@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -19,12 +19,10 @@ from ascend_compile.platform.graphs.step_check import StepChecker
 from ascend_compile.platform.graphs.visitors import Visitors
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.session import Session, first_of_any_replica, first_of_the_replica
-from ascend_compile.platform.vllm_types import ModelRunner
+from ascend_compile.platform.vllm_types import Method, ModelRunner
 from ascend_compile.report import Refusal
 
 logger = logging.getLogger(__name__)
-
-Method = Callable[..., Any]
 
 
 class GraphGuard:
@@ -156,7 +154,7 @@ class GraphGuard:
     "This method builds the graph manager and fixes the sizes, and vLLM's memory profiler calls it too.",
 )
 def plan_sizes(guard: GraphGuard, original: Method) -> Method:
-    def initialize_kv_cache(*args: Any, **kwargs: Any) -> Any:
+    def initialize_kv_cache(*args: object, **kwargs: object) -> object:
         session, runner = guard.session, guard.runner
         if not guard.sizes_are_planned:
             integration, variants = session.integration, compat.graphs_per_size_for_lora(runner)
@@ -178,7 +176,7 @@ def plan_sizes(guard: GraphGuard, original: Method) -> Method:
 
 @patch(":capture_model", "Workers also call this method on their own, after sleep and faults.")
 def capture_model(guard: GraphGuard, original: Method) -> Method:
-    def capture(*args: Any, **kwargs: Any) -> Any:
+    def capture(*args: object, **kwargs: object) -> Any:
         guard.inputs = None
         with (
             contextlib.nullcontext() if kwargs.get("profile_only") else guard.confirming_hoists(),

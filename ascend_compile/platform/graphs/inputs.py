@@ -10,16 +10,17 @@ from vllm.sequence import IntermediateTensors
 
 from ascend_compile.graph_capture.holders import Slot, SlotGuard, find_slots, memory_of, slots_to_guard
 from ascend_compile.graph_capture.observer import storage_id
+from ascend_compile.ops.effects import CallArgs, CallKwargs
 from ascend_compile.platform import compat
 from ascend_compile.platform.vllm_types import ModelRunner
 
 
 def named_arguments(
-    args: Any, kwargs: dict[str, Any], tensors_only: bool = False
-) -> tuple[list[str], list[Any]]:
+    args: CallArgs, kwargs: CallKwargs, tensors_only: bool = False
+) -> tuple[list[str], list[object]]:
     """The names and values of what a whole model is called with."""
     given: dict[Any, Any] = dict(enumerate(args))
-    plain = tree_map_only(IntermediateTensors, lambda x: x.tensors, given | kwargs)
+    plain = tree_map_only(IntermediateTensors, lambda x: x.tensors, given | dict(kwargs))
     leaves = {f"input {keystr(path)}": value for path, value in tree_flatten_with_path(plain)[0]}
     names = sorted(
         name for name, x in leaves.items() if (isinstance(x, Tensor) if tensors_only else x is not None)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.forward_context import set_forward_context
@@ -12,7 +11,7 @@ from ascend_compile.platform.vllm_types import VllmConfig
 
 
 @contextlib.contextmanager
-def layer_hooks(vllm_config: VllmConfig, metadata: dict[str, Any] | None) -> Iterator[None]:
+def layer_hooks(vllm_config: VllmConfig, metadata: dict[str, object] | None) -> Iterator[None]:
     """Waits for every layer's load before the replay, and saves every layer after it."""
     if not (metadata and has_kv_transfer_group() and get_kv_transfer_group().has_connector_metadata()):
         yield

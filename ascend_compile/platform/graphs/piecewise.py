@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +19,10 @@ from ascend_compile.graph_capture.errors import StaleGraphError
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import FrozenInputs
 from ascend_compile.graph_capture.observer import CaptureObserver
+from ascend_compile.ops.effects import CallArgs, CallKwargs
 from ascend_compile.platform import compat
 from ascend_compile.platform.session import GraphSize, session_of
-from ascend_compile.platform.vllm_types import ForwardContext, VllmConfig
+from ascend_compile.platform.vllm_types import ForwardContext, GraphMode, Method, PieceOptions, VllmConfig
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _Entry:
     graph: DeviceGraph
     names: list[str]
     inputs: FrozenInputs
-    output: Any
+    output: object
 
 
 class PiecewiseGraphs:
@@ -43,10 +43,10 @@ class PiecewiseGraphs:
 
     def __init__(
         self,
-        runnable: Callable[..., Any],
+        runnable: Method,
         vllm_config: VllmConfig,
-        runtime_mode: Any,
-        cudagraph_options: Any = None,
+        runtime_mode: GraphMode,
+        cudagraph_options: PieceOptions | None = None,
     ) -> None:
         self.runnable, self.runtime_mode = runnable, runtime_mode
         self._session = session_of(vllm_config)
@@ -61,12 +61,12 @@ class PiecewiseGraphs:
         self._session.integration.adopt(self)
         self._session.wrappers.append(self)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "runnable":  # as in a copy that has no attributes yet
             raise AttributeError(name)
         return getattr(self.runnable, name)
 
-    def unwrap(self) -> Callable[..., Any]:
+    def unwrap(self) -> Method:
         return self.runnable
 
     def observers(self) -> list[tuple[GraphSize, CaptureObserver]]:
@@ -75,7 +75,7 @@ class PiecewiseGraphs:
     def clear_graphs(self) -> None:
         self.concrete_aclgraph_entries.clear()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         context = get_forward_context() if is_forward_context_available() else None
         if context is None or context.cudagraph_runtime_mode != self.runtime_mode:
             return self.runnable(*args, **kwargs)
@@ -106,10 +106,10 @@ class PiecewiseGraphs:
             entry.graph.replay()
         return entry.output
 
-    def entry(self, context: ForwardContext, args: Any, kwargs: dict[str, Any]) -> _Entry | None:
+    def entry(self, context: ForwardContext, args: CallArgs, kwargs: CallKwargs) -> _Entry | None:
         return self.concrete_aclgraph_entries.get(self._key(context, args, kwargs))
 
-    def _capture(self, context: ForwardContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _capture(self, context: ForwardContext, args: CallArgs, kwargs: CallKwargs) -> object:
         pool = self._session.integration.pool
         get_offloader().sync_prev_onload()
         context.capturing = True  # vllm-ascend's layers read this
@@ -129,7 +129,7 @@ class PiecewiseGraphs:
         # The later pieces of this size must not reuse these results' memory. The next size may.
         return borrowed if self._is_last else output
 
-    def _replay_and_compare(self, entry: _Entry, context: ForwardContext, args: tuple[Any, ...]) -> None:
+    def _replay_and_compare(self, entry: _Entry, context: ForwardContext, args: CallArgs) -> None:
         named = zip(entry.names, args, strict=True)
         tokens = context.batch_descriptor.num_tokens
         before = Snapshot(
@@ -147,20 +147,20 @@ class PiecewiseGraphs:
     def _describe(self, context: ForwardContext) -> str:
         return f"The {self._name} for {context.batch_descriptor.num_tokens} tokens"
 
-    def _key(self, context: ForwardContext, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _key(self, context: ForwardContext, args: CallArgs, kwargs: CallKwargs) -> object:
         return context.batch_descriptor
 
-    def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _forward(self, args: CallArgs, kwargs: CallKwargs) -> object:
         return self.runnable(*args, **kwargs)
 
     def _recording(self, graph: DeviceGraph) -> contextlib.AbstractContextManager[None]:
         return self._session.integration.piece_scope()
 
-    def _inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[str], list[Any]]:
+    def _inputs(self, args: CallArgs, kwargs: CallKwargs) -> tuple[list[str], CallArgs]:
         self._names = self._names or self._input_names(args)
         return self._names, args
 
-    def _input_names(self, args: tuple[Any, ...]) -> list[str]:
+    def _input_names(self, args: CallArgs) -> list[str]:
         module = getattr(self.runnable, "graph", None)
         if module is None:
             return [f"input {i}" for i in range(len(args))]

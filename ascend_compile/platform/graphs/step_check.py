@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,9 +22,7 @@ from ascend_compile.platform.graphs.fusion import Fused
 from ascend_compile.platform.graphs.kv_connector import without_layer_hooks
 from ascend_compile.platform.patching import patch
 from ascend_compile.platform.session import Session, first_of_any_replica
-from ascend_compile.platform.vllm_types import BatchDescriptor, ModelRunner
-
-Method = Callable[..., Any]
+from ascend_compile.platform.vllm_types import BatchDescriptor, Method, ModelRunner
 
 
 class StepChecker:
@@ -32,7 +30,7 @@ class StepChecker:
 
     def __init__(self, session: Session, runner: ModelRunner) -> None:
         self.session, self.runner = session, runner
-        self.model_inputs: dict[int, dict[str, Any]] = {}
+        self.model_inputs: dict[int, dict[str, object]] = {}
         self.fused: dict[BatchDescriptor, Fused] = {}
         self.is_capturing = False
         self._is_padding = torch.zeros(
@@ -51,7 +49,7 @@ class StepChecker:
     def capturing(self) -> Iterator[None]:
         """A FULL replay takes no inputs, so note those of its capture for the eager run."""
 
-        def note(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        def note(model: torch.nn.Module, args: object, kwargs: dict[str, Any]) -> None:
             self.model_inputs[kwargs["positions"].shape[-1]] = kwargs
 
         self.is_capturing = True
@@ -79,7 +77,7 @@ class StepChecker:
         eager: Method,
         graph: DeviceGraph | None,
         fused: tuple[FusedGraph, Run] | None,
-    ) -> Any:
+    ) -> object:
         real, padded = self.session.step.batch.num_tokens, inputs["positions"].shape[-1]
         name = f"The {mode} graph for {padded} tokens"
         caches, states = self._caches()
@@ -90,7 +88,7 @@ class StepChecker:
             output = replay()
             self._check_writes(name, before, caches, states, real, padded)
 
-            def from_the_start(run: Method, *args: Any) -> Any:
+            def from_the_start(run: Method, *args: object) -> object:
                 unobserved(before.restore)
                 unobserved(given_before.restore)
                 with without_layer_hooks():
@@ -108,7 +106,7 @@ class StepChecker:
         return output
 
     @contextlib.contextmanager
-    def _poisoned(self, inputs: dict[str, Any], real: int) -> Iterator[dict[str, Tensor]]:
+    def _poisoned(self, inputs: dict[str, object], real: int) -> Iterator[dict[str, Tensor]]:
         """Yields the activations that reach the model from outside it."""
         named = {
             "inputs_embeds": inputs.get("inputs_embeds"),
@@ -158,25 +156,25 @@ class StepChecker:
             check.check_cache_writes(name, before, caches, slots, tables.block_sizes[0], real)
 
 
-def _poison(module: Any, args: Any, embeddings: Tensor) -> Tensor:
+def _poison(module: Any, args: object, embeddings: Tensor) -> Tensor:
     is_padding = module.ascend_compile_is_padding[: embeddings.shape[-2], None]
     return torch.where(is_padding, module.ascend_compile_nan, embeddings)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """What passes between pipeline stages, as a dict."""
     return getattr(value, "tensors", value)
 
 
 @patch(":run_fullgraph", "FULL replay has no hook.")
 def check_full_step(checker: StepChecker, original: Method) -> Method:
-    def run_fullgraph(batch: BatchDescriptor) -> Any:
+    def run_fullgraph(batch: BatchDescriptor) -> object:
         tokens, runner = batch.num_tokens, checker.runner
         inputs, graph = checker.model_inputs[tokens], runner.cudagraph_manager.graphs[batch].ascend_compile
         across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
-        outputs: list[Any] = []
+        outputs: list[object] = []
 
-        def eager() -> Any:
+        def eager() -> object:
             with set_forward_context(
                 checker.session.step.metadata,
                 runner.vllm_config,
@@ -187,11 +185,11 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
             ):
                 return runner.model(**inputs)
 
-        def replay() -> Any:
+        def replay() -> object:
             outputs.append(original(batch))
             return outputs[0]
 
-        def as_captured(follower: Follower) -> Any:
+        def as_captured(follower: Follower) -> object:
             """vLLM's forward for a capture gives nothing, and leaves its result where a replay does."""
             with checker.session.integration.updating(checker.session.step.metadata):
                 checker.fused[batch].rehearse(follower, checker.fused[batch].forward)
@@ -205,17 +203,17 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
 
 @patch(":run_pw_graph", "No hook sees a whole PIECEWISE step.")
 def check_piecewise_step(checker: StepChecker, original: Method) -> Method:
-    def run_pw_graph(model: torch.nn.Module, inputs: dict[str, Any]) -> Any:
+    def run_pw_graph(model: torch.nn.Module, inputs: dict[str, object]) -> object:
         if checker.is_capturing:
             return original(model, inputs)
         context, breakable = get_forward_context(), checker.runner.cudagraph_manager.breakable_cg_runner
 
-        def eager() -> Any:
+        def eager() -> object:
             context.cudagraph_runtime_mode = CUDAGraphMode.NONE
             with breaking(checker.session, unobserved) if breakable else contextlib.nullcontext():
                 return model(**inputs)
 
-        def as_captured(fused: Fused, follower: Follower) -> Any:
+        def as_captured(fused: Fused, follower: Follower) -> object:
             context.cudagraph_runtime_mode = CUDAGraphMode.PIECEWISE
             return fused.rehearse(follower, lambda mode: original(model, inputs))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +62,7 @@ class TrialBatch:
     def _activations(self, tokens: int) -> list[Tensor]:
         """What reaches a model in place of token ids: embeddings, or another model's or stage's states."""
         runner = self._runner
-        found: list[Any] = [
+        found: list[object] = [
             getattr(runner.speculator, name, None) for name in ("hidden_states", "inputs_embeds")
         ]
         found.append(getattr(runner.intermediate_tensors, "tensors", None))

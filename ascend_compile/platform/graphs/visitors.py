@@ -6,7 +6,6 @@ the user's own process, by being the one who calls for each step.
 
 import sys
 from types import FrameType
-from typing import Any
 
 from ascend_compile.platform.patching import apply, patch
 from ascend_compile.platform.vllm_types import DirectExecutor, Method, WorkerProcess, WorkerWrapper
@@ -49,7 +48,7 @@ def _visitors_of(wrapper: WorkerWrapper) -> Visitors | None:
     "Any remote call may replace a weight, and nothing announces one.",
 )
 def note_direct_calls(original: Method) -> Method:
-    def collective_rpc(executor: DirectExecutor, method: object, *args: Any, **kwargs: Any) -> Any:
+    def collective_rpc(executor: DirectExecutor, method: object, *args: object, **kwargs: object) -> object:
         if visitors := _visitors_of(executor.driver_worker):
             visitors.note_call(method)
         return original(executor, method, *args, **kwargs)
@@ -62,7 +61,7 @@ def note_direct_calls(original: Method) -> Method:
     "Only here do all ranks see a remote call, even those on which it does nothing.",
 )
 def note_queued_calls(original: Method) -> Method:
-    def worker_busy_loop(process: WorkerProcess) -> Any:
+    def worker_busy_loop(process: WorkerProcess) -> object:
         if visitors := _visitors_of(process.worker):
             visitors.has_own_process = True
             apply([_noting_each_call], visitors, to=process.rpc_broadcast_mq)
@@ -73,7 +72,7 @@ def note_queued_calls(original: Method) -> Method:
 
 @patch(":dequeue", "The worker's loop has no hook between taking a call and making it.")
 def _noting_each_call(visitors: Visitors, original: Method) -> Method:
-    def dequeue(*args: Any, **kwargs: Any) -> Any:
+    def dequeue(*args: object, **kwargs: object) -> object:
         call = original(*args, **kwargs)
         visitors.note_call(call[0])
         return call

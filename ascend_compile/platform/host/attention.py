@@ -45,7 +45,7 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
+        self, kv_cache_spec: object, layer_names: list[str], vllm_config: VllmConfig, device: object
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         tokens = vllm_config.scheduler_config.max_num_batched_tokens
@@ -81,7 +81,7 @@ class HostAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
-        **extras: Any,
+        **extras: object,
     ) -> None:
         features = {
             "ALiBi": alibi_slopes,
@@ -96,14 +96,14 @@ class HostAttention(AttentionImpl):
         self._is_cached = attn_type == AttentionType.DECODER
 
     def do_kv_cache_update(
-        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+        self, layer: object, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if self._is_cached:
             write_kv(kv_cache.transpose(1, 2), key, value, slot_mapping)
 
     def forward(
         self,
-        layer: Any,
+        layer: object,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -154,7 +154,7 @@ class HostLatentAttention(MLAAttentionImpl):
             write_kv(self._one_head(kv_cache), kv_c_normed[:, None], k_pe, slot_mapping)
 
     def forward_mqa(
-        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: HostMetadata, layer: Any
+        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: HostMetadata, layer: object
     ) -> tuple[Tensor, None]:
         batch, keys = attn_metadata, self._one_head(kv_c_and_k_pe_cache)
         query = torch.cat(q, -1) if isinstance(q, tuple) else q

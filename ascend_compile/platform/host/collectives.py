@@ -51,9 +51,9 @@ class HostCommunicator(CpuCommunicator):
     "vllm.distributed.parallel_state:GroupCoordinator.graph_capture",
     "vLLM's method asserts that the communicator is CUDA's or XPU's.",
 )
-def plain_graph_capture(original: Any) -> Any:
+def plain_graph_capture(original: object) -> object:
     @contextlib.contextmanager
-    def graph_capture(group: Any, context: Any) -> Iterator[Any]:
+    def graph_capture(group: object, context: object) -> Iterator[object]:
         yield context
 
     return graph_capture

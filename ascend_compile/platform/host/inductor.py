@@ -1,7 +1,5 @@
 """vLLM's stock passes, for `-cc.backend=inductor`, which is our baseline on the host."""
 
-from typing import Any
-
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 from ascend_compile.platform.vllm_types import VllmConfig
@@ -10,7 +8,7 @@ from ascend_compile.platform.vllm_types import VllmConfig
 class _Nothing:
     """A pass that does nothing."""
 
-    def __call__(self, graph: Any) -> None:
+    def __call__(self, graph: object) -> None:
         """Every op that the real pass repairs is one of the CUDA kernels in `torch.ops._C`, absent here."""
 
     def uuid(self) -> str:

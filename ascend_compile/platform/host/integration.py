@@ -16,6 +16,7 @@ from ascend_compile.graph_capture.errors import CaptureError, model_line
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import active_observer, unobserved
 from ascend_compile.platform.patching import patch
+from ascend_compile.platform.vllm_types import Method
 
 _NO_WAITING = "vLLM's CPU stand-in does nothing, and an NPU refuses to wait during capture."
 _ALWAYS_ON_THE_CPU = (
@@ -79,7 +80,7 @@ def full_graph_class(original: type) -> type:
 
 @patch("torch.accelerator:synchronize", _NO_WAITING)
 def refuse_in_capture(original: Callable[..., None]) -> Callable[..., None]:
-    def synchronize(*args: Any, **kwargs: Any) -> None:
+    def synchronize(*args: object, **kwargs: object) -> None:
         if (observer := active_observer()) and observer.capturing:
             raise CaptureError(f"{model_line()} waits for the device, which a captured graph cannot do")
 
@@ -87,7 +88,7 @@ def refuse_in_capture(original: Callable[..., None]) -> Callable[..., None]:
 
 
 @patch("vllm.forward_context:_compute_sp_num_tokens", _ALWAYS_ON_THE_CPU)
-def outside_the_graph(original: Callable[..., Any]) -> Callable[..., Any]:
+def outside_the_graph(original: Method) -> Method:
     return lambda *args, **kwargs: unobserved(lambda: original(*args, **kwargs))
 
 
@@ -96,7 +97,7 @@ def outside_the_graph(original: Callable[..., Any]) -> Callable[..., Any]:
     "The interpreter bypasses torch, so a capture would not see the launch.",
 )
 def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]:
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    def run(kernel: Any, *args: object, grid: object, warmup: bool, **kwargs: object) -> None:
         # Some grid functions write to their argument, which in the interpreter holds the kernel's own.
         sizes = (lambda meta: grid(dict(meta))) if callable(grid) else grid
         launch = functools.partial(original, kernel, grid=sizes, warmup=warmup)
@@ -113,7 +114,7 @@ def recorded_triton_launch(original: Callable[..., None]) -> Callable[..., None]
     "triton.runtime.jit:JITFunction.__call__",
     "If Triton was imported before us, as by Dynamo, its own library was defined for a GPU.",
 )
-def interpreted_call(original: Callable[..., Any]) -> Callable[..., Any]:
+def interpreted_call(original: Method) -> Method:
     from triton.runtime.interpreter import InterpretedFunction
 
     return lambda function, *args, **kwargs: InterpretedFunction(function.fn)(*args, **kwargs)
@@ -123,13 +124,13 @@ def interpreted_call(original: Callable[..., Any]) -> Callable[..., Any]:
     "triton.runtime.autotuner:Autotuner._bench",
     "Timing a kernel needs a GPU's driver, and means nothing in the interpreter.",
 )
-def no_tuning(original: Callable[..., Any]) -> Callable[..., Any]:
+def no_tuning(original: Method) -> Method:
     return lambda *args, **kwargs: [0.0] * 3
 
 
 @patch("torch.cuda:current_stream", _NO_WAITING)
-def observed_stream(original: Callable[..., Any]) -> Callable[..., Any]:
-    def current_stream(*args: Any, **kwargs: Any) -> Any:
+def observed_stream(original: Method) -> Method:
+    def current_stream(*args: object, **kwargs: object) -> object:
         stream = original(*args, **kwargs)
         stream.synchronize = refuse_in_capture.replace(stream.synchronize)
         return stream

@@ -1,7 +1,6 @@
 """LoRA on the host. Each token's adapter is read from a tensor, so one graph serves every mix of adapters."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 class HostPunica(PunicaWrapperCPU):
     """Applies each token's adapter with plain torch ops."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         # Padded rows read these too.
         self._token_lora_indices.fill_(-1)

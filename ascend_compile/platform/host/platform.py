@@ -43,7 +43,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+        cls, selected_backend: object, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if attn_selector_config.use_sparse:
             raise ValueError("ascend_compile's host attention does not support sparse attention")
@@ -66,7 +66,7 @@ class HostPlatform(CpuPlatform):
         return True
 
     @classmethod
-    def get_cudagraph_capture_defaults(cls, vllm_config: VllmConfig) -> Any:
+    def get_cudagraph_capture_defaults(cls, vllm_config: VllmConfig) -> object:
         """Caps the capture sizes where a step is all arithmetic, and a graph would only slow the start."""
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 

@@ -27,7 +27,7 @@ def register() -> None:
     "vllm.third_party.flash_linear_attention.ops.fused_recurrent:exp",
     "The name is bound at import, before Triton's interpreter puts its own function in place.",
 )
-def late_bound(original: Any) -> Any:
+def late_bound(original: Any) -> object:
     return lambda x: getattr(tl, original.__name__)(x)
 
 

@@ -5,7 +5,6 @@ All the others run in Triton's interpreter, which is right but takes millisecond
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
 from ascend_compile.platform.patching import apply, patch
-from ascend_compile.platform.vllm_types import BlockTables, VllmConfig
+from ascend_compile.platform.vllm_types import BlockTables, Method, VllmConfig
 
 _TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 _RAW_POINTERS = "Its Triton kernel takes raw pointers, so the kernel registry cannot stand in for it."
@@ -189,7 +188,7 @@ def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: object
 
 
 @patch(f"{_TABLES}.apply_staged_writes", _RAW_POINTERS)
-def apply_staged_writes(original: Any) -> Callable[..., None]:
+def apply_staged_writes(original: object) -> Callable[..., None]:
     def apply_writes(tables: BlockTables) -> None:
         for table in tables.block_tables:
             table.apply_write()
@@ -199,7 +198,7 @@ def apply_staged_writes(original: Any) -> Callable[..., None]:
 
 
 @patch(f"{_TABLES}.gather_block_tables", _RAW_POINTERS)
-def gather_block_tables(original: Any) -> Callable[..., Any]:
+def gather_block_tables(original: object) -> Method:
     def gather(
         tables: BlockTables, requests: Tensor, num_reqs_padded: int, num_computed_tokens: Tensor | None = None
     ) -> tuple[Tensor, ...]:
@@ -213,7 +212,7 @@ def gather_block_tables(original: Any) -> Callable[..., Any]:
 
 
 @patch(f"{_TABLES}.compute_slot_mappings", _RAW_POINTERS)
-def compute_slot_mappings(original: Any) -> Callable[..., Tensor]:
+def compute_slot_mappings(original: object) -> Callable[..., Tensor]:
     def compute(
         tables: BlockTables, requests: Tensor, starts: Tensor, positions: Tensor, num_tokens_padded: int
     ) -> Tensor:

@@ -4,7 +4,6 @@ import vllm.v1.worker.cpu.shm  # noqa: I001  (first: it stands in for torch's st
 
 import contextlib
 import os
-from typing import Any
 
 import torch
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -26,7 +25,7 @@ class HostLogitsProcessor(LogitsProcessor):
     """The LM head is outside the compiled graph, so every level and baseline gets the same kernel."""
 
     def _apply_head(
-        self, lm_head: Any, hidden_states: torch.Tensor, embedding_bias: torch.Tensor | None
+        self, lm_head: object, hidden_states: torch.Tensor, embedding_bias: torch.Tensor | None
     ) -> torch.Tensor:
         if library() and self.head_dtype in (None, hidden_states.dtype) and hasattr(lm_head, "weight"):
             return kernels.linear(
@@ -54,7 +53,7 @@ class HostWorker(Worker):
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, *args: object, **kwargs: object) -> None:
         super().load_model(*args, **kwargs)
         # vLLM has just cut torch to one thread, since beside a GPU the CPU only launches.
         if "OMP_NUM_THREADS" not in os.environ or os.environ.get(

@@ -28,7 +28,7 @@ class Conditions:
 
     def __init__(self, trees: Iterable[ast.Module], version: Version | None) -> None:
         self._version = version
-        self._definitions: dict[str, Any] = {}
+        self._definitions: dict[str, object] = {}
         """By bare name, across the plugin: its helpers and constants that have to do with versions."""
         for node in (node for tree in trees for node in tree.body):
             match node:
@@ -50,8 +50,8 @@ class Conditions:
         value = self._value(test, {}, 0)
         return value if isinstance(value, bool) else None
 
-    def _value(self, node: Any, local: dict[str, Any], depth: int) -> Any:
-        def value(inner: Any) -> Any:
+    def _value(self, node: object, local: dict[str, object], depth: int) -> object:
+        def value(inner: object) -> Any:
             return self._value(inner, local, depth + 1) if depth < _DEEPEST else None
 
         match node:
@@ -96,7 +96,7 @@ class Conditions:
                 return self._call(name, list(map(value, args)), depth)
         return None
 
-    def _call(self, name: str, args: list[Any], depth: int) -> Any:
+    def _call(self, name: str, args: list[object], depth: int) -> object:
         if isinstance(function := self._definitions.get(name), ast.FunctionDef):
             local = dict(zip((each.arg for each in function.args.args), args, strict=False))
             # A helper may also take the version from a variable that users set. We go by the installed one.

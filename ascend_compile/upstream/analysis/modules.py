@@ -36,7 +36,7 @@ def node_of(found: Any) -> Any:
 class _KeepNodes(griffe.Extension):
     """Has griffe keep each object's syntax tree."""
 
-    def on_instance(self, *, node: Any, obj: griffe.Object, **_: object) -> None:
+    def on_instance(self, *, node: object, obj: griffe.Object, **_: object) -> None:
         obj.extra["ascend_compile"]["node"] = node
 
 

@@ -59,19 +59,19 @@ class _Pruner(ast.NodeTransformer):
             node.body, self.cut = body[:end], self.cut + body[end:]
         return node
 
-    def visit_If(self, node: ast.If) -> Any:
+    def visit_If(self, node: ast.If) -> object:
         if (taken := self._conditions.decide(node.test)) is None:
             return self.generic_visit(node)
         self.cut += node.orelse if taken else node.body
         return self._block(node.body if taken else node.orelse, node)
 
-    def visit_IfExp(self, node: ast.IfExp) -> Any:
+    def visit_IfExp(self, node: ast.IfExp) -> object:
         if (taken := self._conditions.decide(node.test)) is None:
             return self.generic_visit(node)
         self.cut.append(node.orelse if taken else node.body)
         return self.visit(node.body if taken else node.orelse)
 
-    def visit_Try(self, node: ast.Try) -> Any:
+    def visit_Try(self, node: ast.Try) -> object:
         handler = next(
             (each for each in node.handlers if not each.type or _CATCH_IMPORTS & set(_mentions([each.type]))),
             None,
@@ -87,7 +87,7 @@ class _Pruner(ast.NodeTransformer):
             return self._block(node.body + node.orelse + node.finalbody, node)
         return self.generic_visit(node)
 
-    def visit_With(self, node: ast.With) -> Any:
+    def visit_With(self, node: ast.With) -> object:
         names = set(_mentions(item.context_expr for item in node.items))
         if "suppress" in names and names & _CATCH_IMPORTS:
             node.body = node.body[: self._first_failing([list(_imported(each)) for each in node.body])]

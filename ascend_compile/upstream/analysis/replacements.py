@@ -11,7 +11,7 @@ from ascend_compile.upstream.analysis.use import Grade, Use
 from ascend_compile.upstream.analysis.world import World, is_vllms
 
 
-def replacing(world: World, theirs: Any, mine: Any) -> Use:
+def replacing(world: World, theirs: object, mine: object) -> Use:
     if not isinstance(theirs, Function) or not is_vllms(theirs):
         return Use(getattr(theirs, "path", "something of another library's"))
     base, source = _signature(theirs), world.vllm.source(theirs)

@@ -93,7 +93,7 @@ def constructor(classes: Sequence[Any]) -> Signature | None:
     return None
 
 
-def _is_record(classes: Sequence[Any]) -> bool:
+def _is_record(classes: Sequence[object]) -> bool:
     node = node_of(classes[0])
     marks = {ast.unparse(getattr(each, "func", each)).rpartition(".")[2] for each in node.decorator_list}
     bases = {ast.unparse(base).rpartition(".")[2] for cls in classes if cls for base in node_of(cls).bases}

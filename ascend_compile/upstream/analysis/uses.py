@@ -185,7 +185,7 @@ class _Walker(ast.NodeVisitor):
             return None
         return signature if signature and signature.name.startswith("vllm.") else None
 
-    def _name(self, node: Any, kind: Kind, path: str) -> None:
+    def _name(self, node: object, kind: Kind, path: str) -> None:
         if path.partition(".")[0] != "vllm":
             return
         if self._world.resolve(path) is not MISSING:
@@ -196,7 +196,7 @@ class _Walker(ast.NodeVisitor):
                 node, kind, path, Use(home, {"it moved" if home else _GONE: self._grade}, kind == "import")
             )
 
-    def _attribute(self, node: Any, owner: Any, name: str, is_read: bool) -> None:
+    def _attribute(self, node: object, owner: object, name: str, is_read: bool) -> None:
         owners = (
             owner.classes
             if isinstance(owner, Instance)
@@ -229,7 +229,7 @@ class _Walker(ast.NodeVisitor):
             use.siblings = frozenset(member for each in theirs for member in each.members)
             self._note(node, "override", node.name, use)
 
-    def _patch(self, node: Any, owner: Any, name: str, value: Any) -> None:
+    def _patch(self, node: object, owner: object, name: str, value: object) -> None:
         if not isinstance(owner, Module | Class) or not is_vllms(owner):
             return
         if (target := self._world.member(owner, name)) is MISSING:

@@ -18,7 +18,7 @@ _WRAPPERS = ("Annotated", "ClassVar", "Final", "Optional", "SkipValidation")
 class Instance:
     """A value that is known to be an instance of a class."""
 
-    classes: tuple[Any, ...]
+    classes: tuple[object, ...]
     """Where its attributes are looked for. For `super()`, these are the later ones only."""
 
 
@@ -77,12 +77,12 @@ class Values:
                 return self.instance(callee)
         return None
 
-    def member(self, owner: Any, name: str) -> Any:
+    def member(self, owner: object, name: str) -> object:
         if isinstance(owner, Instance):
             return self._world.in_classes(list(owner.classes), name)
         return self._world.member(owner, name)
 
-    def held_by(self, found: Any, owner: Any = None) -> Any:
+    def held_by(self, found: object, owner: object = None) -> object:
         """The value that reading `found` from `owner` gives."""
         if isinstance(found, Function) and found.parent and found.parent.is_class:
             takes_owner = "classmethod" in found.labels or isinstance(owner, Instance)
@@ -107,10 +107,10 @@ class Values:
                 return self.annotated(outer, scope)
         return self.instance(self.of(node, scope))
 
-    def instance(self, cls: Any) -> Instance | None:
+    def instance(self, cls: object) -> Instance | None:
         return Instance(tuple(self._world.mro(cls))) if isinstance(cls, Class) else None
 
-    def parameters(self, node: Any, scope: Scope, is_method: bool) -> dict[str, Any]:
+    def parameters(self, node: Any, scope: Scope, is_method: bool) -> dict[str, object]:
         arguments = [each for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg)]
         names: dict[str, Any] = {each.arg: self.annotated(each.annotation, scope) for each in arguments}
         names |= {each.arg: None for each in (node.args.vararg, node.args.kwarg) if each}
@@ -120,7 +120,7 @@ class Values:
             names["cls"] = scope.cls
         return names
 
-    def _type_of(self, attribute: Attribute) -> Any:
+    def _type_of(self, attribute: Attribute) -> object:
         node, scope = node_of(attribute), Scope(attribute.module)
         if isinstance(node, ast.FunctionDef):  # a property
             return self.annotated(node.returns, scope)

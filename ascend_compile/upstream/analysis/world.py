@@ -15,10 +15,10 @@ from griffe import Class, Module
 
 from ascend_compile.upstream.analysis.modules import Modules, node_of
 
-MISSING: Any = "missing"
+MISSING: object = "missing"
 
 
-def is_vllms(found: Any) -> bool:
+def is_vllms(found: object) -> bool:
     return bool(getattr(found, "path", "").partition(".")[0] == "vllm")
 
 
@@ -37,7 +37,7 @@ class World:
         """Drops the earlier release, so that a long range holds only two in memory."""
         self._earlier = None
 
-    def resolve(self, path: str) -> Any:
+    def resolve(self, path: str) -> object:
         first, *rest = path.split(".")
         found = self.module(first) or None
         for i, name in enumerate(rest, 1):
@@ -47,7 +47,7 @@ class World:
                 found = self.member(found, name)
         return None if found is MISSING and first != "vllm" else found
 
-    def follow(self, path: str) -> Any:
+    def follow(self, path: str) -> object:
         """As `resolve`, but to the new home of what has moved, so that its later changes are found too."""
         if (found := self.resolve(path)) is not MISSING:
             return found
@@ -58,7 +58,7 @@ class World:
         modules = self.vllm if name.partition(".")[0] == "vllm" else self.plugin
         return modules.load(name) if name in modules else None
 
-    def member(self, owner: Any, name: str, for_typing: bool = False) -> Any:
+    def member(self, owner: object, name: str, for_typing: bool = False) -> Any:
         if isinstance(owner, Class):
             return self.in_classes(self.mro(owner), name)
         if not isinstance(owner, Module) or name in (
@@ -124,7 +124,7 @@ class World:
         candidates = [each for each in sorted(candidates) if self.resolve(each) is not MISSING]
         return next(iter(difflib.get_close_matches(path, candidates, 1, 0)), None)
 
-    def _in_module(self, module: Module, name: str, for_typing: bool) -> Any:
+    def _in_module(self, module: Module, name: str, for_typing: bool) -> object:
         is_lazy = "__getattr__" in module.members
         member: Any = module.members.get(name)
         if member is not None and (member.runtime or is_lazy or for_typing):
@@ -142,12 +142,12 @@ class World:
             return self._lazy(module, name, facts.strings[name])
         return None if member is None and name in facts.assigned else MISSING
 
-    def _wildcards(self, module: Module) -> Iterator[Any]:
+    def _wildcards(self, module: Module) -> Iterator[object]:
         for name, member in module.members.items():
             if name.endswith("*"):
                 yield self.module(member.target_path.removesuffix(".*"))  # type: ignore[union-attr]
 
-    def _lazy(self, module: Module, name: str, target: str | None) -> Any:
+    def _lazy(self, module: Module, name: str, target: str | None) -> object:
         """`target` is what a table of lazy imports has for the name: a module, or `module:name`."""
         if not target or not re.fullmatch(r"[\w.]+(:\w+)?", target):
             return None
@@ -175,7 +175,7 @@ class World:
         return list(dict.fromkeys(reversed(flat)))[::-1]
 
 
-def _is_twin(was: Any, other: Any) -> bool:
+def _is_twin(was: object, other: Any) -> bool:
     """Whether a copy that existed before has the same definition."""
     return other is not None and not other.is_alias and ast.dump(node_of(was)) == ast.dump(node_of(other))
 

@@ -54,7 +54,7 @@ class Follower(TorchDispatchMode, ABC):
 
     supports_higher_order_operators = True
 
-    def __init__(self, device_type: str, treatment: Callable[[Any], Treatment]) -> None:
+    def __init__(self, device_type: str, treatment: Callable[[object], Treatment]) -> None:
         super().__init__()
         self._device_type, self._treatment = device_type, treatment
         self._device_key = device_key(device_type)
@@ -77,7 +77,9 @@ class Follower(TorchDispatchMode, ABC):
         self._end_segment()
         self._finish()
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: CallArgs = (), kwargs: CallKwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if op is _DETACH:  # torch adds one or not by reference count, so it is no step
             return self._another_name(args[0], op(*args))
@@ -117,7 +119,7 @@ class Follower(TorchDispatchMode, ABC):
     ) -> None: ...
 
     @abstractmethod
-    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any: ...
+    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> object: ...
 
     @abstractmethod
     def _meet(self, ref: Ref, tensor: Tensor) -> None:
@@ -148,7 +150,7 @@ class Follower(TorchDispatchMode, ABC):
                 self._close()
             self._segment, self._has_steps = self._segment + 1, False
 
-    def _open(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _open(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
         outer, observer = self._inside, active_observer()
         self._inside = outer or op._schema.name
         try:
@@ -171,7 +173,7 @@ class Follower(TorchDispatchMode, ABC):
         known = self._known.get(tensor._cdata)
         return known[0] if known and known[2] == self._place(tensor) else None
 
-    def _place(self, tensor: Tensor) -> tuple[Any, ...]:
+    def _place(self, tensor: Tensor) -> tuple[object, ...]:
         return self._storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
     def _storage(self, tensor: Tensor) -> int:
@@ -180,7 +182,7 @@ class Follower(TorchDispatchMode, ABC):
             self._storages[key] = StorageWeakRef(storage)
         return key
 
-    def _encode(self, value: Any) -> Any:
+    def _encode(self, value: object) -> object:
         if isinstance(value, Tensor):
             if not (ref := self._ref_of(value)):
                 ref, self._count = Ref(self._count), self._count + 1
@@ -191,7 +193,7 @@ class Follower(TorchDispatchMode, ABC):
             return Exact(repr(value), value)
         return tuple(map(self._encode, value)) if isinstance(value, list | tuple) else value
 
-    def _call(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> tuple[Any, ...]:
+    def _call(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> tuple[object, ...]:
         """The first four fields of a `Step`."""
         named = self._encode(tuple(kwargs.items())) if kwargs else ()
         return op, self._encode(args), named, self._segment
@@ -202,7 +204,7 @@ def value_of(tensor: Tensor) -> Value:
 
 
 @contextlib.contextmanager
-def fence(name: str, crossing: Crossing, arguments: Any = (), is_sealed: bool = False) -> Iterator[None]:
+def fence(name: str, crossing: Crossing, arguments: object = (), is_sealed: bool = False) -> Iterator[None]:
     """Surrounds a call that bypasses torch's dispatcher. Outside a followed forward it does nothing.
 
     Say `is_sealed` only of a call that can write to nothing but its `arguments`.

@@ -50,7 +50,7 @@ class Lockstep(Follower):
     def __init__(
         self,
         device_type: str,
-        treatment: Callable[[Any], Treatment],
+        treatment: Callable[[object], Treatment],
         record: Record,
         script: Script,
         witness: Witness | None = None,
@@ -84,7 +84,7 @@ class Lockstep(Follower):
             if ref and ref.value in record.lent and ref.value not in record.escaped:
                 self._depart(f"{name} at {model_line()} {_TAKES_ANOTHER}")
 
-    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any:
+    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> object:
         if not self.departure:
             self._forget_new_names(tensors)
             call, steps = self._call(op, args, kwargs), self._record.steps
@@ -125,7 +125,7 @@ class Lockstep(Follower):
             self._depart(f"{self._unsealed} before {model_line()} may change what the layers compute once")
         self._unsealed = None
 
-    def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> object:
         result = step.op(*args, **kwargs)
         if self._encode(result) != step.result:
             self._depart(f"{step.op} at {model_line()} gave other tensors than in the rehearsal")
@@ -136,7 +136,7 @@ class Lockstep(Follower):
             result.fill_(unwritten(result.dtype))
         return result
 
-    def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
         return op(*args, **kwargs)
 
     def _meet(self, ref: Ref, tensor: Tensor) -> None:
@@ -210,11 +210,11 @@ class Guided(Lockstep):
             self._depart(f"{name} at {model_line()} {_TAKES_ANOTHER}")
             self._stand_ins.give_memory(tensors)
 
-    def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
         self._stand_ins.give_memory(tensors_in((args, kwargs)))
         return op(*args, **kwargs)
 
-    def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> Any:
+    def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> object:
         if self._next in self._script.real:
             # As in `view_as`, only a stand-in's layout is read, which the capture must not count as a use.
             is_hidden = any(map(self._stand_ins.__contains__, tensors_in((args[1:], kwargs))))
@@ -227,7 +227,7 @@ class Guided(Lockstep):
         self._put_off.append((self._next, args, kwargs))
         return self._result(step.result)
 
-    def _result(self, template: Any) -> Any:
+    def _result(self, template: Any) -> object:
         if not isinstance(template, Ref):
             return template and [self._result(item) for item in template]
         if template.value == self._count:

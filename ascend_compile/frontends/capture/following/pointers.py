@@ -3,7 +3,6 @@
 import functools
 import inspect
 from types import FunctionType
-from typing import Any
 
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
@@ -11,7 +10,7 @@ from ascend_compile.ops.effects import CallKwargs
 
 
 @functools.cache
-def makes_pointers(kernel: Any) -> bool:
+def makes_pointers(kernel: object) -> bool:
     """Whether the kernel, or a function that it calls, may turn numbers into addresses."""
     if not (first := _function_of(kernel)):
         return True
@@ -26,13 +25,13 @@ def makes_pointers(kernel: Any) -> bool:
     return False
 
 
-def is_sealed_launch(op: Any, kwargs: CallKwargs) -> bool:
+def is_sealed_launch(op: object, kwargs: CallKwargs) -> bool:
     """Whether this is Dynamo's form of a Triton launch, and that kernel makes no pointers."""
     is_launch = op is triton_kernel_wrapper_mutation
     return is_launch and not makes_pointers(kernel_side_table.get_kernel(kwargs["kernel_idx"]))
 
 
-def _function_of(kernel: Any) -> FunctionType | None:
+def _function_of(kernel: object) -> FunctionType | None:
     """Each of Triton's decorators keeps what it wraps as `fn`."""
     while kernel is not None and not inspect.isfunction(kernel):
         kernel = inspect.getattr_static(kernel, "fn", None)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -33,7 +33,7 @@ class Rehearsal(Follower):
     def __init__(
         self,
         device_type: str,
-        treatment: Callable[[Any], Treatment],
+        treatment: Callable[[object], Treatment],
         is_source: Callable[[str, bool], bool],
         tokens: int,
         attributes: Collection[int],
@@ -50,7 +50,7 @@ class Rehearsal(Follower):
         """The storages that Python reaches by a name that no op gave it, such as `.data`."""
         self._is_result = self._era_ends = self._epoch_ends = False
         self._ordering = Ordering()
-        self._shared: dict[Any, Any] = {}
+        self._shared: dict[Hashable, Any] = {}
         """Equal layouts and origins are kept once, because every size's record stays until its capture."""
 
     def note_storage_read(self, tensor: Tensor) -> None:
@@ -80,7 +80,7 @@ class Rehearsal(Follower):
         if crossing in (Crossing.OP, Crossing.KERNEL) or (crossing is Crossing.BREAK and not tensors):
             record.fences.append(Fence(name, crossing.value, self._origin()))
 
-    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> Any:
+    def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> object:
         record, call = self.record, self._call(op, args, kwargs)
         if is_copy_onto_itself(op, args):
             record.idle.add(len(record.steps))

@@ -23,7 +23,7 @@ from ascend_compile.devices.base import Device
 from ascend_compile.options import SelfCheck
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
-from ascend_compile.platform.commands.vllm_types import VllmConfig
+from ascend_compile.platform.commands.vllm_types import VllmConfig, Worker
 from ascend_compile.platform.commands.weightless.lone_rank import first_worker
 from ascend_compile.platform.config.capture_sizes import fit_capture_sizes
 from ascend_compile.platform.session import Session
@@ -35,7 +35,7 @@ _TOKENS = 16
 class _LayoutsOnly(TorchDispatchMode):
     """torch_npu's cast to the NZ format has no fake form. It changes neither a shape nor a dtype."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         return args[0].detach() if "npu_format_cast" in str(op) else op(*args, **(kwargs or {}))
 
 
@@ -85,7 +85,7 @@ class WeightlessModel:
     def write(self, notes: Sequence[Setting]) -> None:
         self._session.write_report(list(self._planned_graphs()), [*self._ignored, *notes])
 
-    def _inputs(self) -> dict[str, Any]:
+    def _inputs(self) -> dict[str, object]:
         model = self._config.model_config
         with self._fake, self._device:
             rows = [3] * model.uses_mrope
@@ -140,7 +140,7 @@ class WeightlessModel:
                 )
 
 
-def _first_rank(config: VllmConfig) -> Any:
+def _first_rank(config: VllmConfig) -> Worker:
     """A worker that joins no other, and whose groups then claim the size that was asked for."""
     parallel = config.parallel_config
     ranks, parallel.tensor_parallel_size, parallel.world_size = parallel.tensor_parallel_size, 1, 1

@@ -3,9 +3,8 @@
 import multiprocessing
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from ascend_compile.platform.commands.flags import refusals_of
 from ascend_compile.platform.commands.vllm_types import VllmConfig
 from ascend_compile.platform.commands.weightless.lone_rank import first_worker
 from ascend_compile.platform.patching import patch
+from ascend_compile.platform.vllm_types import Method
 
 # Some models treat their first layers apart in `forward`, where no module shows it.
 _FEWEST_LAYERS = 5
@@ -72,7 +72,7 @@ def layer_counts(kinds: Sequence[int]) -> list[int]:
 @patch(
     "vllm.distributed.utils:get_pp_indices", "A pipeline stage is vLLM's own way to build some layers only."
 )
-def first_layers(depth: int, kept: int, original: Callable[..., Any]) -> Callable[..., Any]:
+def first_layers(depth: int, kept: int, original: Method) -> Method:
     return lambda layers, *stage: (0, kept) if layers == depth else original(layers, *stage)
 
 
@@ -104,7 +104,7 @@ def _build_and_sort(config: VllmConfig) -> list[int]:
 def _build_of(layer: torch.nn.Module) -> Hashable:
     """Its modules' classes, weights, quantisation schemes and switches."""
 
-    def facts(module: torch.nn.Module) -> tuple[Any, ...]:
+    def facts(module: torch.nn.Module) -> tuple[object, ...]:
         method = getattr(module, "quant_method", None)
         weights = [(name, p.shape, p.dtype) for name, p in module.named_parameters(recurse=False)]
         switches = [

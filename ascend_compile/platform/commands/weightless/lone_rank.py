@@ -4,31 +4,31 @@ import contextlib
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch.distributed
 
-from ascend_compile.platform.commands.vllm_types import VllmConfig
+from ascend_compile.platform.commands.vllm_types import VllmConfig, Worker
 from ascend_compile.platform.patching import applied, patch
+from ascend_compile.platform.vllm_types import Method
 
 _NOBODY_ANSWERS = "It would wait for the other ranks, which do not exist."
 
 
 @patch("torch.distributed:init_process_group", _NOBODY_ANSWERS)
-def _meeting_nobody(original: Callable[..., Any]) -> Callable[..., Any]:
-    def init_process_group(**how: Any) -> None:
+def _meeting_nobody(original: Method) -> Method:
+    def init_process_group(**how: object) -> None:
         original(**{**how, "init_method": None, "store": torch.distributed.HashStore()})
 
     return init_process_group
 
 
 @patch("torch.distributed:new_group", _NOBODY_ANSWERS)
-def _with_fake_cpu_groups(original: Callable[..., Any]) -> Callable[..., Any]:
+def _with_fake_cpu_groups(original: Method) -> Method:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the backend)
 
-    def new_group(*args: Any, backend: str | None = None, **how: Any) -> Any:
+    def new_group(*args: object, backend: str | None = None, **how: object) -> object:
         return original(*args, backend="fake" if backend == "gloo" else backend, **how)
 
     return new_group
@@ -61,7 +61,7 @@ def alone(config: VllmConfig) -> Iterator[None]:
         yield
 
 
-def first_worker(config: VllmConfig) -> Any:
+def first_worker(config: VllmConfig) -> Worker:
     """The worker of rank 0, with its device and its process groups but no model."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
