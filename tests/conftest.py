@@ -1,4 +1,4 @@
-"""Folders named `ascend` run in the environment npu, `stable` in its own, and the rest on the host."""
+"""Folders named `ascend` run in npu, `stable` and `oldest` in their environments, and the rest on the host."""
 
 import os
 import sys
@@ -29,7 +29,9 @@ os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = (
 
 def pytest_ignore_collect(collection_path, config):
     folders = collection_path.relative_to(config.rootpath).parts
-    needs = "stable" if "stable" in folders else "npu" if "ascend" in folders else "host"
+    needs = next(
+        (name for name in ("stable", "oldest") if name in folders), "npu" if "ascend" in folders else "host"
+    )
     if needs != "host" or collection_path.name.startswith("test_"):
         return needs != Path(sys.prefix).name or None
     return None

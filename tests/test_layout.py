@@ -33,6 +33,7 @@ LAYERS = [
 PLATFORM_LAYERS = [
     {"commands"},
     {"plugin", "worker"},
+    {"first_runner"},
     {"ascend", "host", "dynamo", "graphs", "metrics"},
     {"session"},
     {"config"},

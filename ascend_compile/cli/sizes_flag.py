@@ -18,3 +18,8 @@ def of(mixed_tokens: Sequence[int] | None, decode_requests: Sequence[int]) -> st
         for name, sizes in lists.items()
         if sizes is not None
     )
+
+
+def of_one_list(tokens: Sequence[int]) -> str:
+    """For vLLM 0.30 and earlier."""
+    return f"-cc.cudagraph_capture_sizes={shlex.quote(json.dumps(tokens, separators=(',', ':')))}"

@@ -13,8 +13,7 @@ from ascend_compile.platform.their_source import TheirSource
 from ascend_compile.platform.vllm_types import CompilationConfig, Feature, ModelRunner, VllmConfig
 
 OLDEST = {"ascend": (0, 23), "host": (0, 35)}
-NEWEST = (0, 35)
-RUN_WITH = ("0.23.0", "0.35.0")
+RUN_WITH = ("0.23.0", "0.30.0", "0.35.0")
 """The releases that the tests start engines on."""
 _MOST_NAMED = 8
 
@@ -38,18 +37,23 @@ def why_no_dynamo(copies: Path | None = None) -> str | None:
 
 
 def why_without(part: Feature, platform: str | None, copies: Path | None = None) -> str | None:
-    """Says what this vLLM lacks for fusion at capture, or for the check of whole steps."""
-    parts = {part, Feature.SECOND_RUNNER, Feature.ASCEND if platform == "ascend" else Feature.HOST}
+    """Says what this vLLM lacks for one part of serving that a server can do without."""
+    runner = (
+        Feature.FIRST_RUNNER
+        if part in (Feature.FIRST_FUSION, Feature.FIRST_RECAPTURE)
+        else Feature.SECOND_RUNNER
+    )
+    parts = {part, runner, Feature.ASCEND if platform == "ascend" else Feature.HOST}
     missing = probe.missing(TheirSource(copies), parts, part)
     return f"this vLLM has no {_listed(missing)}" if missing else None
 
 
 def caution(version: str) -> str | None:
-    if (line := _line(version)) and line <= NEWEST:
+    if _line(version) in map(_line, RUN_WITH):
         return None
     return (
-        f"vLLM {version} is {'newer than' if line else 'not numbered like'} the releases that ascend_compile "
-        f"was tested with, up to {_dotted(NEWEST)}. `ascend-compile verify` checks its results"
+        f"ascend_compile has not been tested with vLLM {version}, but only with {', '.join(RUN_WITH)}. "
+        "`ascend-compile verify` checks its results"
     )
 
 

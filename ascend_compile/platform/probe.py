@@ -28,9 +28,12 @@ _FOLDERS = {
     "ascend": (Feature.ASCEND,),
     "host": (Feature.HOST,),
     "dynamo": (Feature.DYNAMO,),
+    "first_runner": (),
 }
 _FILES = {
-    "graphs/full_v1.py": Feature.FIRST_RUNNER,
+    "first_runner/wrapper.py": Feature.FIRST_RUNNER,
+    "first_runner/fusion.py": Feature.FIRST_FUSION,
+    "first_runner/recapture.py": Feature.FIRST_RECAPTURE,
     "graphs/full.py": Feature.SECOND_RUNNER,
     "graphs/breakable.py": Feature.SECOND_RUNNER,
     "graphs/kv_connector.py": Feature.SECOND_RUNNER,

@@ -20,7 +20,9 @@ class Feature(enum.Enum):
     HOST = enum.auto()
     ASCEND = enum.auto()
     FIRST_RUNNER = enum.auto()
-    """vllm-ascend 0.23's model runner, which keeps FULL graphs in a wrapper."""
+    """The model runner of vllm-ascend 0.30 and earlier, which keeps FULL graphs in a wrapper."""
+    FIRST_FUSION = enum.auto()
+    FIRST_RECAPTURE = enum.auto()
     SECOND_RUNNER = enum.auto()
     DYNAMO = enum.auto()
     FUSION = enum.auto()
@@ -33,6 +35,8 @@ T = TypeVar("T")
 Host = Annotated[T, Feature.HOST]
 Ascend = Annotated[T, Feature.ASCEND]
 First = Annotated[T, Feature.FIRST_RUNNER]
+FirstFusion = Annotated[T, Feature.FIRST_FUSION]
+FirstRecapture = Annotated[T, Feature.FIRST_RECAPTURE]
 Second = Annotated[T, Feature.SECOND_RUNNER]
 Dynamo = Annotated[T, Feature.DYNAMO]
 Fusion = Annotated[T, Feature.FUSION]
@@ -107,6 +111,7 @@ class ModelConfig(Protocol):
     is_mm_prefix_lm: Host[bool]
     supports_multimodal_inputs: Fusion[bool]
 
+    def get_vocab_size(self) -> FirstFusion[int]: ...
     def get_hidden_size(self) -> int: ...
     def get_total_num_hidden_layers(self) -> int: ...
     def get_head_size(self) -> Host[int]: ...
@@ -194,6 +199,7 @@ class Platform(Protocol):
     """`current_platform`, and the hooks of it that we override."""
 
     pass_key: Dynamo[str]
+    _global_graph_pool: FirstRecapture[object]
 
     def apply_config_platform_defaults(self, vllm_config: VllmConfig) -> None: ...
     def check_and_update_config(self, vllm_config: VllmConfig) -> None: ...
@@ -227,7 +233,8 @@ class PaddedBatch(Protocol):
     """A batch as the model's code sees it."""
 
     num_tokens: int
-    num_active_loras: Second[int]
+    num_active_loras: Second[FirstFusion[int]]
+    uniform: Unneeded[bool]
 
 
 @theirs("vllm.forward_context.ForwardContext")
@@ -459,6 +466,57 @@ class GraphWrapper(Protocol):
     vllm_config: VllmConfig
     runtime_mode: GraphMode
     concrete_aclgraph_entries: dict[PaddedBatch, WrappedGraph]
+    runnable: FirstFusion[Method]
+    graph_pool: FirstRecapture[object]
+
+
+@theirs("vllm_ascend.compilation.acl_graph.GraphParams", Feature.FIRST_FUSION)
+class AttentionTasks(Protocol):
+    """What latent attention notes in a capture, by the number of tokens, to update each replay."""
+
+    events: dict[int, list[object]]
+    handles: dict[int, list[object]]
+    attn_params: dict[int, list[object]]
+    workspaces: dict[int, object]
+
+
+@theirs("vllm.v1.utils.CpuGpuBuffer", Feature.FIRST_RUNNER)
+class MirroredBuffer(Protocol):
+    """A buffer that the CPU fills, and copies to the device."""
+
+    gpu: FirstFusion[Tensor]
+    np: FirstRecapture[Any]
+
+    def copy_to_gpu(self) -> FirstRecapture[Tensor]: ...
+
+
+@theirs("vllm_ascend.worker.block_table.BlockTable", Feature.FIRST_RUNNER)
+class GroupTable(Protocol):
+    """Where one group of layers has each request's tokens."""
+
+    block_table: FirstRecapture[MirroredBuffer]
+    slot_mapping: FirstFusion[MirroredBuffer]
+
+
+@theirs("vllm_ascend.worker.block_table.MultiGroupBlockTable", Feature.FIRST_RUNNER)
+class GroupTables(Protocol):
+    """Those of all groups."""
+
+    block_tables: FirstFusion[FirstRecapture[list[GroupTable]]]
+
+
+@theirs("vllm_ascend.worker.npu_input_batch.NPUInputBatch", Feature.FIRST_RUNNER)
+class RunningRequests(Protocol):
+    """The first runner's state of each request."""
+
+    block_table: FirstFusion[FirstRecapture[GroupTables]]
+
+
+@theirs("vllm_ascend.spec_decode.llm_base_proposer.AscendSpecDecodeBaseProposer", Feature.FIRST_FUSION)
+class Drafter(Protocol):
+    """The first runner's drafter."""
+
+    def dummy_run(self) -> None: ...
 
 
 @theirs("vllm.compilation.cuda_graph.CUDAGraphStat")
@@ -496,6 +554,14 @@ class ModelRunner(Protocol):
     compilation_config: CompilationConfig
     observability_config: ObservabilityConfig
     cudagraph_dispatcher: First[Dispatcher]
+    input_batch: FirstFusion[FirstRecapture[RunningRequests]]
+    input_ids: FirstFusion[MirroredBuffer]
+    inputs_embeds: FirstFusion[MirroredBuffer]
+    positions: FirstFusion[Tensor]
+    mrope_positions: FirstFusion[MirroredBuffer]
+    uses_mrope: FirstFusion[bool]
+    drafter: FirstFusion[Drafter | None]
+    use_compress: FirstRecapture[bool]
     input_buffers: Second[InputBuffers]
     model_state: Second[ModelState]
     speculator: Second[object]
@@ -517,6 +583,7 @@ class ModelRunner(Protocol):
     def get_model(self) -> nn.Module: ...
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None: ...
     def capture_model(self) -> int: ...
+    def _capture_cudagraphs(self) -> First[None]: ...
     def pool(self) -> Second[PoolingOutput]: ...
     def needs_cudagraph_capture(self) -> Host[bool]: ...
     def _dummy_run(self, num_tokens: int, *, skip_attn: bool, is_profile: bool) -> Host[object]: ...

@@ -11,7 +11,9 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from ascend_compile.platform import compat, metrics
 from ascend_compile.platform.ascend.integration import AscendIntegration
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.graphs import full, full_v1, guard, visitors
+from ascend_compile.platform.first_runner import fusion, wrapper
+from ascend_compile.platform.first_runner.recapture import WrappedGraphs
+from ascend_compile.platform.graphs import full, guard, visitors
 from ascend_compile.platform.graphs.step_check import StepChecker
 from ascend_compile.platform.patching import apply
 from ascend_compile.platform.selection import active_platform
@@ -31,9 +33,11 @@ def __getattr__(name: str) -> type:
             # What is alive now is mostly modules, which the collector would walk again and again.
             gc.freeze()
             super().init_device()
-            self.ascend_compile = guard.GraphGuard(
-                Session(self.vllm_config, _integration(self)), self.model_runner
+            session, runner = Session(self.vllm_config, _integration(self)), self.model_runner
+            graphs = (
+                guard.ManagedGraphs(session) if compat.has_graph_managers(runner) else WrappedGraphs(runner)
             )
+            self.ascend_compile = guard.GraphGuard(session, runner, graphs)
             # Each step's mode and padding then reach the front end, for our metrics.
             self.model_runner.observability_config.cudagraph_metrics = True
             apply([visitors.note_direct_calls, visitors.note_queued_calls])
@@ -66,11 +70,9 @@ def _attach_to_the_model(graphs: guard.GraphGuard) -> None:
     config = session.vllm_config
     session.integration.observe_kernel_libraries()
     if not graphs.has_managers:
-        apply([full_v1.checked_call])
-        reasons = user_settings(config).reasons
-        reasons["check"] = "this model runner allows it only for PIECEWISE pieces"
-        if session.options.level == 3 and session.options.capture_fusion:
-            reasons["capture_fusion"] = "this model runner has no forward that we could rehearse"
+        apply([wrapper.checked_call])
+        apply([fusion.fused_captures], session, runner, to=runner)
+        user_settings(config).reasons["check"] = "this model runner allows it only for PIECEWISE pieces"
         return
     if config.model_config.pooler_config:
         apply([metrics.keep_step_statistics], runner, to=runner)

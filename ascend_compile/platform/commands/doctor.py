@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.files import Json
 from ascend_compile.ops import Layout
-from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
 from ascend_compile.platform.commands.traffic import SCHEDULE
@@ -82,7 +81,7 @@ def _shapes(check: KernelCheck) -> dict[str, list[int]]:
 
 
 def _graphs_run(worker: Worker) -> list[Json] | None:
-    """Since the first call. None where we are off, or vLLM's first model runner is in use."""
-    if not (hasattr(worker, "ascend_compile") and compat.has_graph_managers(worker.model_runner)):
+    """Since the first call. None where we are off."""
+    if not hasattr(worker, "ascend_compile"):
         return None
-    return [{"mode": mode, "tokens": tokens} for mode, tokens in sorted(switch(worker, "graphs")[0])]
+    return [{"mode": mode, "tokens": tokens} for mode, tokens, *_ in sorted(switch(worker, "take_used"))]

@@ -37,8 +37,6 @@ class VerifiedEngine(OfflineEngine):
         super().__init__(args)
         if not self.in_workers(_computes):
             raise InputError(f"there are no logits to compare: {COMPUTES_NOTHING}")
-        if not self.in_workers(_has_graph_managers):
-            raise InputError("verify needs vLLM's second model runner, which this vllm-ascend does not use")
 
     def adjust_config(self) -> None:
         model = self.config.model_config
@@ -52,6 +50,7 @@ class VerifiedEngine(OfflineEngine):
             "level": int(self.config.optimization_level),
             "limits": (scheduler.max_num_seqs, model.max_model_len, scheduler.max_num_batched_tokens),
             "finest_dtype": "float16" if active_platform() == "ascend" else "float32",
+            "has_decode_sizes": compat.has_decode_sizes(self.config.compilation_config),
             "compiled_sizes": self._compiled_sizes,
             "tokens_per_decode": compat.query_length(self.config),
             "config": model.hf_config.to_json_string(use_diff=False),
@@ -70,10 +69,6 @@ class VerifiedEngine(OfflineEngine):
     def switch(self, action: str, *args: Collection[object] | None) -> object:
         """Calls a method of every worker's `Switches`."""
         return self.in_workers(switch, action, *args)
-
-
-def _has_graph_managers(worker: Worker) -> bool:
-    return compat.has_graph_managers(worker.model_runner)
 
 
 def _computes(worker: Worker) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import cast
 
 from vllm.config import CUDAGraphMode
+from vllm.forward_context import BatchDescriptor
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from ascend_compile.backend.catalogue import catalogue
@@ -28,6 +29,25 @@ class Switches:
         for manager, model in session.managers.items():
             if model == "target":
                 apply([switched_dispatch], self, to=manager)
+        if not guard.has_managers:
+            apply([switched_first_dispatch], self, to=guard.runner.cudagraph_dispatcher)
+
+    def admits(self, mode: CUDAGraphMode, batch: BatchExecutionDescriptor) -> bool:
+        """Notes a step's choice of graph, and says whether it stands."""
+        self.step_sizes.add(batch.num_tokens)
+        if mode == CUDAGraphMode.NONE:
+            return True
+        name = self._name(mode.name, batch)
+        if is_allowed := self.allowed is None or name in self.allowed:
+            self.used[name] = None
+        return is_allowed
+
+    def _name(self, mode: str, batch: BatchExecutionDescriptor) -> GraphName:
+        if self._guard.has_managers:
+            per_request = batch.uniform_token_count or batch.max_query_len or 0
+        else:
+            per_request = batch.uniform * compat.query_length(self._session.vllm_config)
+        return mode, batch.num_tokens, batch.num_active_loras, per_request if mode == "FULL" else 0
 
     def allow_graphs(self, allowed: Collection[GraphName] | None) -> None:
         """Lets only these graphs replay, or all for None. Other batches run uncaptured and unpadded."""
@@ -35,7 +55,7 @@ class Switches:
 
     def captured(self) -> list[GraphName]:
         sizes = self._session.observers()
-        return sorted({_name(mode, batch) for mode, batch, model in sizes if model == "target"})
+        return sorted({self._name(mode, batch) for mode, batch, model in sizes if model == "target"})
 
     def take_used(self) -> list[GraphName]:
         """The graphs that ran since the last call, in order of first use."""
@@ -69,6 +89,8 @@ class Switches:
         """The tokens of the mixed graphs and the requests of the decode graphs, of the kinds in use."""
         config = self._session.vllm_config.compilation_config
         mode, (mixed, decode) = config.cudagraph_mode, compat.capture_sizes(config)
+        if not compat.has_decode_sizes(config):  # one list serves both kinds
+            return mixed, [n // compat.query_length(self._session.vllm_config) for n in mixed]
         return (
             [] if mode.mixed_mode() == CUDAGraphMode.NONE else mixed,
             decode if mode.separate_routine() else [],
@@ -114,23 +136,25 @@ class Switches:
         return sorted(self._session.options.disable)
 
 
-def _name(mode: str, batch: BatchExecutionDescriptor) -> GraphName:
-    per_request = (batch.uniform_token_count or batch.max_query_len or 0) if mode == "FULL" else 0
-    return mode, batch.num_tokens, batch.num_active_loras, per_request
+_NO_SETTING = "No setting leaves out one graph of a running engine."
 
 
-@patch(":dispatch", "No setting leaves out one graph of a running engine.")
+@patch(":dispatch", _NO_SETTING)
 def switched_dispatch(switches: Switches, original: Method) -> Method:
     def dispatch(num_reqs: int, num_tokens: int, *args: object, **kwargs: object) -> object:
         batch = original(num_reqs, num_tokens, *args, **kwargs)
-        name = _name(batch.cg_mode.name, batch)
-        switches.step_sizes.add(batch.num_tokens)
-        if batch.cg_mode == CUDAGraphMode.NONE:
-            return batch
-        if switches.allowed is None or name in switches.allowed:
-            switches.used[name] = None
+        if switches.admits(batch.cg_mode, batch):
             return batch
         kept = {"num_active_loras": batch.num_active_loras, "num_ubatches": batch.num_ubatches}
         return BatchExecutionDescriptor(CUDAGraphMode.NONE, num_tokens, num_reqs, **kept)
+
+    return dispatch
+
+
+@patch(":dispatch", _NO_SETTING)
+def switched_first_dispatch(switches: Switches, original: Method) -> Method:
+    def dispatch(num_tokens: int, *args: object, **kwargs: object) -> object:
+        chosen = original(num_tokens, *args, **kwargs)
+        return chosen if switches.admits(*chosen) else (CUDAGraphMode.NONE, BatchDescriptor(num_tokens))
 
     return dispatch

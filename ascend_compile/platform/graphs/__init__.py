@@ -1,6 +1,6 @@
 """Captures vLLM's FULL, PIECEWISE and breakable graphs, and keeps each replay safe.
 
-`guard.GraphGuard` is the entry point. `full`, `full_v1`, `piecewise` and `breakable` each take one kind of
+`guard.GraphGuard` is the entry point. `full`, `piecewise` and `breakable` each take one kind of
 graph, and `fusion` has a capture run fused, after a self-check on a `trial_batch`.
 
 Suppose that a remote call replaces a weight. `visitors` notes the call. Before the next step, the guard has

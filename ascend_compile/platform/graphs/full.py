@@ -8,12 +8,14 @@ from typing import Any
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
 from ascend_compile.graph_capture.errors import StaleGraphError
+from ascend_compile.platform import compat
 from ascend_compile.platform.graphs import fusion, step_check
 from ascend_compile.platform.graphs.breakable import our_breakable_graphs
 from ascend_compile.platform.graphs.kv_connector import layer_hooks
 from ascend_compile.platform.patching import applied, apply, patch
+from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Session
-from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, Method, ModelRunner
+from ascend_compile.platform.vllm_types import BatchDescriptor, Feature, GraphManager, Method, ModelRunner
 
 MovedBuffers = Callable[[], list[str]]
 """Describes each per-step buffer that is no longer where the graphs read it."""
@@ -47,7 +49,8 @@ def adopt_manager(
             original(manager, create, *args, **kwargs)
 
         with applied([observed_capture], session):
-            if not (runner and fusion.fuses_at_capture(session, runner)):
+            why_not = functools.partial(compat.why_without, Feature.FUSION, active_platform())
+            if not (runner and fusion.fuses_at_capture(session, fusion.model_of(session, runner), why_not)):
                 return capture_with(create_forward_fn)
             fused_capture = fusion.FusedCapture(session, runner, manager, create_forward_fn)
             fused_capture.run(capture_with)

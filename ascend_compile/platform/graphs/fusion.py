@@ -3,36 +3,35 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.offloader.base import get_offloader
-from vllm.v1.worker.gpu import cudagraph_utils
 
 from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
 from ascend_compile.frontends.capture.following.guided import Guided
 from ascend_compile.frontends.capture.fuser import Forward, Guide
-from ascend_compile.platform import compat
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.graphs.fused_check import FusedGraph, run_unfused
-from ascend_compile.platform.graphs.trial_batch import TrialBatch
+from ascend_compile.platform.graphs.trial_batch import ManagersTrial, TrialBatch
 from ascend_compile.platform.patching import applied, patch
-from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Session, first_of_any_replica
-from ascend_compile.platform.vllm_types import BatchDescriptor, Feature, GraphManager, Method, ModelRunner
+from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, Method, ModelRunner
+
+B = TypeVar("B")
 
 
-def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
+def fuses_at_capture(session: Session, model: nn.Module, why_not: Callable[[], str | None]) -> bool:
     """Whether this model's graphs are to be rehearsed. The report names any obstacle."""
     options, config = session.options, session.vllm_config
-    is_compiled = _is_compiled(_model(session, runner))
+    is_compiled = _is_compiled(model)
     is_ours = not user_settings(config).config["backend"]
     if not (options.capture_fusion and is_ours and options.level >= (3 if is_compiled else 1)):
         return False
-    if lacking := compat.why_without(Feature.FUSION, active_platform()):
+    if lacking := why_not():
         user_settings(config).reasons["capture_fusion"] = lacking
         return False
     obstacles = {
@@ -47,12 +46,20 @@ def fuses_at_capture(session: Session, runner: ModelRunner) -> bool:
     return not why
 
 
+def departed(guided: Mapping[B, Guided], batches: Iterable[B], guesses: bool) -> dict[B, str]:
+    """The graphs that left their record's path on any rank, and how."""
+    mine = {batch: each.departure for batch, each in guided.items() if each.is_guess == guesses}
+    if not first_of_any_replica("some" if any(mine.values()) else None):
+        return {}
+    return {batch: how for batch in batches if (how := first_of_any_replica(mine.get(batch)))}
+
+
 def _is_compiled(model: nn.Module) -> bool:
-    # A vLLM that has dropped torch.compile has dropped this function too.
-    return bool(getattr(cudagraph_utils, "has_compiled_submodule", lambda model: False)(model))
+    """vLLM's decorator sets this on each module that it takes."""
+    return not all(getattr(module, "do_not_compile", True) for module in model.modules())
 
 
-def _model(session: Session, runner: ModelRunner) -> nn.Module:
+def model_of(session: Session, runner: ModelRunner) -> nn.Module:
     is_target = session.capturing_for == "target"
     return runner.model if is_target else getattr(runner.speculator, "model", runner.model)
 
@@ -128,8 +135,8 @@ class FusedCapture:
 
     def __init__(self, session: Session, runner: ModelRunner, manager: GraphManager, create: Method) -> None:
         self._session, self._manager, self._create = session, manager, create
-        self._model = _model(session, runner)
-        self._forward = functools.partial(_Forward, session, manager, create, TrialBatch(runner))
+        self._model = model_of(session, runner)
+        self._forward = functools.partial(_Forward, session, manager, create, ManagersTrial(runner))
         self._modes = [
             CUDAGraphMode.FULL,
             *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner else []),
@@ -198,12 +205,8 @@ class FusedCapture:
             self._guides |= fuser.plan(name, [*forwards.values()], self._model, self._is_thorough)
 
     def _departed(self, guesses: bool) -> dict[BatchDescriptor, str]:
-        """The graphs that left their record's path on any rank, and how."""
-        mine = {batch: each.departure for batch, each in self._departures.items() if each.is_guess == guesses}
-        if not first_of_any_replica("some" if mine else None):
-            return {}
         batches = (batch for mode in self._modes for batch in self._manager._capture_descs.get(mode, ()))
-        return {batch: how for batch in batches if (how := first_of_any_replica(mine.get(batch)))}
+        return departed(self._departures, batches, guesses)
 
     @contextlib.contextmanager
     def _again(self, batches: Collection[BatchDescriptor]) -> Iterator[None]:

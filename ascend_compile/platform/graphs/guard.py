@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from vllm.platforms import current_platform
 
@@ -25,11 +25,44 @@ from ascend_compile.report import Refusal
 logger = logging.getLogger(__name__)
 
 
+class RunnerGraphs(Protocol):
+    """What differs between vLLM's two model runners, when their graphs go stale."""
+
+    def why_only_once(self) -> str | None:
+        """Why they cannot be captured again."""
+
+    def stop_using(self) -> None: ...
+
+    def capturing_again(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a second capture, once our own graphs are released."""
+
+
+class ManagedGraphs:
+    """The second runner's, which its graph managers keep."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def why_only_once(self) -> None:
+        return None
+
+    def stop_using(self) -> None:
+        """A manager with no graphs chooses none."""
+
+    @contextlib.contextmanager
+    def capturing_again(self) -> Iterator[None]:
+        # A pool whose graphs have all gone may not be used again.
+        current_platform.reset_global_graph_pool()
+        for manager in self._session.managers:
+            manager.pool = current_platform.get_global_graph_pool()
+        yield
+
+
 class GraphGuard:
     """Checks before each step that the memory which the graphs read is still the engine's."""
 
-    def __init__(self, session: Session, runner: ModelRunner) -> None:
-        self.session, self.runner = session, runner
+    def __init__(self, session: Session, runner: ModelRunner, graphs: RunnerGraphs) -> None:
+        self.session, self.runner, self._graphs = session, runner, graphs
         self.has_managers = compat.has_graph_managers(runner)
         self.visitors, self._must_look = Visitors(), False
         self._packed, self._hoisted = session.integration.device.packed, session.compiler.hoisted
@@ -113,29 +146,25 @@ class GraphGuard:
         self._capture_again_or_give_up(cause, all_replicas_know=parallel.data_parallel_size == 1)
 
     def _capture_again_or_give_up(self, cause: str, all_replicas_know: bool) -> None:
-        if self.has_managers and all_replicas_know:
+        # vLLM has data-parallel ranks agree on each step's mode, so the others follow this one.
+        why = (
+            self._graphs.why_only_once()
+            if all_replicas_know
+            else "other data-parallel ranks would not join in"
+        )
+        if not why:
             logger.warning("Capturing the graphs again, because %s", cause)
             self.recapture()
             return
-        # vLLM has data-parallel ranks agree on each step's mode, so the others follow this one.
-        why = (
-            "other data-parallel ranks would not join in"
-            if self.has_managers
-            else "this vLLM captures only once"
-        )
         logger.warning("Serving without graphs until a restart, because %s, and %s", cause, why)
         self._release_graphs()
-        if not self.has_managers:
-            self.runner.cudagraph_dispatcher.keys_initialized = False
+        self._graphs.stop_using()
         self.session.write_report()
 
     def recapture(self) -> None:
         self._release_graphs()
-        # A pool whose graphs have all gone may not be used again.
-        current_platform.reset_global_graph_pool()
-        for manager in self.session.managers:
-            manager.pool = current_platform.get_global_graph_pool()
-        self.runner.capture_model()
+        with self._graphs.capturing_again():
+            self.runner.capture_model()
         self.session.write_report()
 
     def _release_graphs(self) -> None:

@@ -1,7 +1,9 @@
 """Turns vLLM's capture batch, which is all padding, into one that the self-check can learn from."""
 
 import contextlib
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +19,19 @@ _MOST_SLOTS = 16
 """No backend's block is smaller."""
 
 
-class TrialBatch:
+class TrialBuffers(NamedTuple):
+    """A runner's buffers, each with the batch's tokens in its first dimension."""
+
+    numbers: Sequence[Tensor]
+    """Token ids and positions."""
+    states: object
+    """What may reach a model in place of token ids: embeddings, or another model's or stage's states."""
+    padding_flags: Sequence[Tensor]
+    slots: Sequence[Tensor]
+    vocabulary: int
+
+
+class TrialBatch(ABC):
     """Gives the rows tokens, positions and slots in block 0, which vLLM lends to no request."""
 
     def __init__(self, runner: ModelRunner) -> None:
@@ -34,38 +48,48 @@ class TrialBatch:
     @contextlib.contextmanager
     def filled(self, tokens: int, seed: int) -> Iterator[None]:
         """Must follow vLLM's own preparation of the batch. Afterwards every buffer is as that left it."""
-        runner, random = self._runner, torch.Generator().manual_seed(seed)
-        owners = runner, runner.speculator
-        buffers = [owner.input_buffers for owner in owners if hasattr(owner, "input_buffers")]
-        numbers = [each.input_ids[:tokens] for each in buffers] + [
-            each.positions[:tokens] for each in buffers
+        given, random = self._buffers(tokens), torch.Generator().manual_seed(seed)
+        states = [x[:tokens] for x in tensors_in(given.states) if x.is_floating_point() and len(x) >= tokens]
+        changed = [
+            *given.numbers,
+            *states,
+            *given.padding_flags,
+            *given.slots,
+            *map(self.visible, self._caches),
         ]
-        if rope := getattr(runner.model_state, "rope_state", None):
-            numbers.append(rope.get_positions(tokens).movedim(-1, 0))
-        activations = [x[:tokens] for x in self._activations(tokens)]
-        flags, slots = runner.input_buffers.is_padding[:tokens], runner.block_tables.slot_mappings[:, :tokens]
-        changed = [*numbers, *activations, flags, slots, *map(self.visible, self._caches)]
         before = Snapshot({str(i): tensor for i, tensor in enumerate(changed)})
         rows = torch.arange(tokens) % _DISTINCT_ROWS
-        most = min(_LOW_TOKEN_IDS, runner.vocab_size, runner.max_model_len // 2)
+        most = min(_LOW_TOKEN_IDS, given.vocabulary, self._runner.max_model_len // 2)
         try:
-            for x in numbers:
+            for x in given.numbers:
                 x.copy_(torch.randint(1, most, (_DISTINCT_ROWS, *x.shape[1:]), generator=random)[rows])
-            for x in activations:
+            for x in states:
                 x.copy_(torch.randn(_DISTINCT_ROWS, *x.shape[1:], generator=random)[rows])
-            flags.fill_(False)
-            slots[:, :_MOST_SLOTS] = torch.arange(min(tokens, _MOST_SLOTS)).to(slots)
+            for flags in given.padding_flags:
+                flags.fill_(False)
+            for slots in given.slots:
+                slots[:_MOST_SLOTS] = torch.arange(min(tokens, _MOST_SLOTS)).to(slots)
             yield
         finally:
             before.restore()
 
-    def _activations(self, tokens: int) -> list[Tensor]:
-        """What reaches a model in place of token ids: embeddings, or another model's or stage's states."""
+    @abstractmethod
+    def _buffers(self, tokens: int) -> TrialBuffers: ...
+
+
+class ManagersTrial(TrialBatch):
+    """The second runner's buffers, and its drafter's."""
+
+    def _buffers(self, tokens: int) -> TrialBuffers:
         runner = self._runner
-        found: list[object] = [
-            getattr(runner.speculator, name, None) for name in ("hidden_states", "inputs_embeds")
-        ]
-        found.append(getattr(runner.intermediate_tensors, "tensors", None))
+        owners = [each for each in (runner, runner.speculator) if hasattr(each, "input_buffers")]
+        buffers = [owner.input_buffers for owner in owners]
+        numbers = [x[:tokens] for x in (*(b.input_ids for b in buffers), *(b.positions for b in buffers))]
+        if rope := getattr(runner.model_state, "rope_state", None):
+            numbers.append(rope.get_positions(tokens).movedim(-1, 0))
+        states = [getattr(runner.speculator, name, None) for name in ("hidden_states", "inputs_embeds")]
+        states.append(getattr(runner.intermediate_tensors, "tensors", None))
         if runner.model_config.supports_multimodal_inputs and runner.is_first_pp_rank:
-            found.append(runner.model_state.dummy_inputs_embeds(tokens))
-        return [x for x in tensors_in(found) if x.is_floating_point() and len(x) >= tokens]
+            states.append(runner.model_state.dummy_inputs_embeds(tokens))
+        flags, slots = runner.input_buffers.is_padding[:tokens], runner.block_tables.slot_mappings[:, :tokens]
+        return TrialBuffers(numbers, states, [flags], list(slots), runner.vocab_size)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from ascend_compile.platform.commands.weightless.launch_trace import decode_laun
 from ascend_compile.platform.commands.weightless.question import Deployment, Question
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.patching import applied
+from ascend_compile.platform.their_source import TheirSource
 from ascend_compile.report import Launches, Setting
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
@@ -120,7 +120,7 @@ def _play_the_first_rank(args: EngineArgs, scratch: Path) -> list[Setting]:
         ignored.append(Setting("kv_connector", transfer.kv_connector, None, why))
     vars(args).update(load_format="dummy", pipeline_parallel_size=1, kv_transfer_config=None)
     args.additional_config = {**(args.additional_config or {}), "enable_cpu_binding": False}
-    if importlib.util.find_spec("vllm_ascend.observability"):
+    if TheirSource().has("vllm_ascend.ascend_config.AscendConfig.runtime_config_path"):
         # vllm-ascend would write over the file in the working folder, which a running server may be reading.
         args.additional_config["runtime_config_path"] = str(scratch / "runtime_config.json")
     args.compilation_config.debug_dump_path = None

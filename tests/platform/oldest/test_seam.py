@@ -1,4 +1,4 @@
-"""vllm-ascend's last stable line, 0.23, which has vLLM's first model runner."""
+"""The oldest vllm-ascend that we support, 0.23, which has vLLM's first model runner."""
 
 import contextlib
 

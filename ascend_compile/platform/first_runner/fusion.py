@@ -1,0 +1,241 @@
+"""Has the first runner capture its model's FULL graphs fused. A drafter's are not rehearsed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.offloader.base import get_offloader
+
+from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
+from ascend_compile.frontends.capture.following.guided import Guided
+from ascend_compile.frontends.capture.fuser import Forward, Guide
+from ascend_compile.platform import compat
+from ascend_compile.platform.ascend import fences
+from ascend_compile.platform.graphs import fusion
+from ascend_compile.platform.graphs.trial_batch import TrialBatch, TrialBuffers
+from ascend_compile.platform.patching import applied, incompatibility, patch
+from ascend_compile.platform.session import Session
+from ascend_compile.platform.vllm_types import (
+    AttentionTasks,
+    Feature,
+    GraphMode,
+    GraphWrapper,
+    Method,
+    ModelRunner,
+    PaddedBatch,
+)
+
+_NAME = "the FULL graphs"
+_ONLY_IN_A_CAPTURE = "Attention calls this on the path of a capture, and outside one it would wait for ever."
+
+
+def why_not(session: Session) -> str | None:
+    if compat.uses_breakable_graphs(session.vllm_config.compilation_config):
+        return "this model runner's breakable graphs are not rehearsed"
+    return compat.why_without(Feature.FIRST_FUSION, "ascend") or incompatibility(fences.PATCHES)
+
+
+@patch(":_capture_cudagraphs", "Only here are all the sizes of one mode known, before the first is captured.")
+def fused_captures(session: Session, runner: ModelRunner, original: Method) -> Method:
+    def capture(
+        batch_descriptors: list[PaddedBatch], cudagraph_runtime_mode: GraphMode, **how: object
+    ) -> None:
+        def capture_only(batches: Sequence[PaddedBatch]) -> None:
+            original(list(batches), cudagraph_runtime_mode, **how)
+
+        is_full = cudagraph_runtime_mode == CUDAGraphMode.FULL
+        if is_full and fusion.fuses_at_capture(session, runner.get_model(), lambda: why_not(session)):
+            _capture_fused(session, runner, batch_descriptors, capture_only)
+        else:
+            capture_only(batch_descriptors)
+
+    return capture
+
+
+def _capture_fused(
+    session: Session,
+    runner: ModelRunner,
+    batches: Sequence[PaddedBatch],
+    capture: Callable[[Sequence[PaddedBatch]], None],
+) -> None:
+    """A size that is unlike its neighbours gets its own rehearsal, and if it leaves that, no fusion."""
+    unfused, old, rest = dict[PaddedBatch, str](), list[object](), batches
+
+    def again(some: Collection[PaddedBatch]) -> list[PaddedBatch]:
+        """The graphs of one size share their notes, and the old ones keep the pool usable meanwhile."""
+        alike = [batch for batch in batches if batch.num_tokens in {each.num_tokens for each in some}]
+        old.extend(_forget(runner, alike))
+        return alike
+
+    for thorough in False, True:
+        guided = {batch: guide() for batch, guide in _plan(session, runner, rest, thorough).items()}
+        with applied([_in_place_of_the_model], runner, functools.partial(_capture_guided, session, guided)):
+            capture(rest)
+        unfused |= fusion.departed(guided, rest, guesses=False)
+        if not (rest := again(fusion.departed(guided, rest, guesses=True))):
+            break
+    for batch, how in unfused.items():
+        session.fuser.refuse(_NAME, (batch.num_tokens, batch.num_tokens), how)
+    capture(again(unfused))
+
+
+def _plan(
+    session: Session, runner: ModelRunner, batches: Sequence[PaddedBatch], thorough: bool
+) -> dict[PaddedBatch, Guide]:
+    trial, guides = _WrappersTrial(runner), dict[Forward, Guide]()
+    forwards = {batch: _DummyRun(session, runner, trial, batch) for batch in batches}
+    for adapters in dict.fromkeys(batch.num_active_loras for batch in batches):
+        alike = [each for batch, each in forwards.items() if batch.num_active_loras == adapters]
+        guides |= session.fuser.plan(_NAME, alike, runner.get_model(), thorough)
+    return {batch: guides[each] for batch, each in forwards.items() if each in guides}
+
+
+Interceptor = Callable[[GraphWrapper, Method, Method], object]
+"""Takes the wrapper, the wrapper's own call and the model's, both with this step's arguments."""
+
+
+@patch(
+    "vllm_ascend.compilation.acl_graph:ACLGraphWrapper.__call__",
+    "The wrapper opens the capture, and calls the model, with no hook between.",
+)
+def _in_place_of_the_model(runner: ModelRunner, intercept: Interceptor, original: Method) -> Method:
+    def call(wrapper: GraphWrapper, *args: object, **kwargs: object) -> object:
+        is_full = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.FULL
+        if not (is_full and wrapper is runner.model):
+            return original(wrapper, *args, **kwargs)
+        theirs = functools.partial(original, wrapper, *args, **kwargs)
+        model = functools.partial(wrapper.runnable, *args, **kwargs)
+        return intercept(wrapper, theirs, model)
+
+    return call
+
+
+def _capture_guided(
+    session: Session, guided: dict[PaddedBatch, Guided], wrapper: GraphWrapper, theirs: Method, model: Method
+) -> object:
+    if not (follower := guided.get(get_forward_context().batch_descriptor)):
+        return theirs()
+
+    def followed(*args: object, **kwargs: object) -> object:
+        try:
+            with _following(session, follower):
+                return model()
+        except Exception:
+            if not follower.departure:
+                raise
+        return model()  # the graph will be captured again, but this dummy run needs a result
+
+    plain, wrapper.runnable = wrapper.runnable, followed
+    try:
+        return theirs()
+    finally:
+        wrapper.runnable = plain
+
+
+@contextlib.contextmanager
+def _following(session: Session, follower: Follower) -> Iterator[None]:
+    with (
+        session.integration.fencing(),
+        applied([fusion.fenced_address, _fenced_weak_ref]),
+        follower.following(),
+    ):
+        yield
+
+
+@patch("torch_npu:_C._weak_ref_tensor", "Attention keeps its arguments' addresses through this.")
+def _fenced_weak_ref(original: Method) -> Method:
+    def weak_ref(tensor: Tensor) -> object:
+        with fence("a weak reference", Crossing.ADDRESS, tensor, is_sealed=True):
+            return original(tensor)
+
+    return weak_ref
+
+
+def _does_nothing(original: Method) -> Method:
+    return functools.wraps(original)(lambda *args, **kwargs: None)
+
+
+_AS_IF_CAPTURED = [
+    patch(f"torch_npu:npu.{name}", _ONLY_IN_A_CAPTURE)(_does_nothing)
+    for name in (
+        "ExternalEvent.wait",
+        "ExternalEvent.reset",
+        "graph_task_group_begin",
+        "graph_task_group_end",
+    )
+]
+_WITHOUT_THE_DRAFTER = patch(":drafter.dummy_run", "It would capture the drafter's graph.")(_does_nothing)
+
+
+@dataclass(eq=False)
+class _DummyRun:
+    """One size's forward, as `Forward` describes it."""
+
+    session: Session
+    runner: ModelRunner
+    trial: TrialBatch
+    batch: PaddedBatch
+
+    def __post_init__(self) -> None:
+        self.tokens, self.visible = self.batch.num_tokens, self.trial.visible
+
+    def warm_up(self) -> None:
+        """It also gives every token the slot -1, which a capture's dummy run counts on."""
+        self._dummy_run(cudagraph_runtime_mode=CUDAGraphMode.NONE, force_attention=True)
+
+    def run(self, follower: Follower, seed: int | None = None) -> None:
+        def rehearse(wrapper: GraphWrapper, theirs: Method, model: Method) -> object:
+            get_forward_context().capturing = True
+            torch.accelerator.synchronize()  # since no external event is waited for
+            with contextlib.ExitStack() as stack:
+                stack.callback(_forget, self.runner, [self.batch])
+                if seed is not None:
+                    stack.enter_context(self.trial.filled(self.tokens, seed))
+                get_offloader().sync_prev_onload()
+                stack.enter_context(self.session.integration.rehearsing())
+                stack.enter_context(applied(_AS_IF_CAPTURED))
+                stack.callback(get_offloader().join_after_forward)
+                with _following(self.session, follower):
+                    return model()
+
+        with (
+            applied([_in_place_of_the_model], self.runner, rehearse),
+            applied([_WITHOUT_THE_DRAFTER] if compat.drafter(self.runner) else [], to=self.runner),
+        ):
+            self._dummy_run(cudagraph_runtime_mode=CUDAGraphMode.FULL, is_graph_capturing=True)
+
+    def _dummy_run(self, **how: object) -> None:
+        batch = self.batch
+        alike = {"uniform_decode": batch.uniform, "num_active_loras": batch.num_active_loras}
+        dummy_run: Method = self.runner._dummy_run
+        dummy_run(batch.num_tokens, skip_eplb=True, remove_lora=False, **alike, **how)
+
+
+class _WrappersTrial(TrialBatch):
+    """The first runner's buffers."""
+
+    def _buffers(self, tokens: int) -> TrialBuffers:
+        runner = self._runner
+        numbers = [runner.input_ids.gpu[:tokens], runner.positions[:tokens]]
+        numbers += [runner.mrope_positions.gpu[:, :tokens].T] if runner.uses_mrope else []
+        states = [runner.inputs_embeds.gpu, getattr(runner.intermediate_tensors, "tensors", None)]
+        slots = [table.slot_mapping.gpu[:tokens] for table in runner.input_batch.block_table.block_tables]
+        return TrialBuffers(numbers, states, [], slots, runner.model_config.get_vocab_size())
+
+
+def _forget(runner: ModelRunner, batches: Sequence[PaddedBatch]) -> list[object]:
+    """Takes these graphs from the wrapper, and drops what attention noted for their updates."""
+    from vllm_ascend.compilation.acl_graph import get_graph_params
+
+    tasks: AttentionTasks = get_graph_params()
+    wrapper: GraphWrapper = runner.model  # type: ignore[assignment]
+    for batch in batches:
+        for notes in tasks.events, tasks.handles, tasks.attn_params:
+            notes[batch.num_tokens] = []
+        tasks.workspaces[batch.num_tokens] = None
+    return [wrapper.concrete_aclgraph_entries.pop(batch, None) for batch in batches]
