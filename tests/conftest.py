@@ -1,4 +1,4 @@
-"""Folders named `ascend` run in npu, `stable` and `oldest` in their environments, and the rest on the host."""
+"""Folders named `ascend` run in npu, `stable` and `oldest` in their own, and the rest on the host."""
 
 import os
 import sys

@@ -17,6 +17,7 @@ from ascend_compile.files import InputError
 WHEELS = {"torch_npu": "**/*.so", "vllm_ascend": "*.so"}
 """The packages that call CANN, and the files that do."""
 DEVICE = Path(__file__).parent / "cann" / "library.c"
+LEGACY = Path(__file__).parent / "kernels" / "legacy.py"
 LINKED = re.compile(
     r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)"
 )
@@ -31,7 +32,7 @@ NO_WORK = re.compile(
     r"|HcclGroup|HcclComm(?!Init))"
 )
 # Opaque objects that nothing here reads.
-HANDLES = {"aclCreateDataBuffer", "aclCreateGraphDumpOpt", "aclCreateTensorDesc", "aclopCreateAttr"}
+HANDLES = {"aclCreateGraphDumpOpt", "aclopCreateAttr"}
 # Every handler's name must be in the library, though an older torch_npu never asks for some.
 HANDLED = re.compile(r'(?:^def |")((?:acl|Hccl)[A-Za-z0-9]+)[("]', re.MULTILINE)
 # GE, which torchair drives, is a compiler of its own. It gets just enough to refuse to start.
@@ -65,7 +66,9 @@ def require_tools() -> None:
 def libraries(packages: Mapping[str, Path], parent: Path) -> Path:
     """The folder of libraries for these wheels, which is built at first use."""
     objects = sorted(path for name, pattern in WHEELS.items() for path in packages[name].glob(pattern))
-    handled = {name for path in DEVICE.parent.glob("*.py") for name in HANDLED.findall(path.read_text())}
+    handled = {
+        name for path in (*DEVICE.parent.glob("*.py"), LEGACY) for name in HANDLED.findall(path.read_text())
+    }
     inputs = [(path, path.stat().st_size, path.stat().st_mtime) for path in objects], sorted(handled)
     sources = repr(inputs).encode() + DEVICE.read_bytes() + Path(__file__).read_bytes()
     folder = parent / f"cann-{hashlib.sha256(sources).hexdigest()[:12]}"

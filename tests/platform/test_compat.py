@@ -32,7 +32,9 @@ def test_every_kind_of_version_in_the_range_works_in_silence(version):
     )
 
 
-@pytest.mark.parametrize("version", ["0.33.0", "0.36.0", "1.0.0rc1", "0.35.1.dev3", "0.1.dev9999+gabc", "dev"])
+@pytest.mark.parametrize(
+    "version", ["0.33.0", "0.36.0", "1.0.0rc1", "0.35.1.dev3", "0.1.dev9999+gabc", "dev"]
+)
 def test_an_untested_or_unnumbered_one_works_with_a_warning(version):
     assert compat.obstacle("ascend", version) is None and version in compat.caution(version)
 

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def listing(ours, stock_launches):
     lines = [
         f"All graphs together: {ours.captured()} launches, and {stock_launches} under vllm-ascend alone."
     ]
-    for graph, count in Counter(tuple(kernels(graph)) for graph in ours.graphs()).items():
+    for graph, count in Counter(tuple(map(_plain, kernels(graph))) for graph in ours.graphs()).items():
         lines += ["", f"{count} graph{'s' * (count > 1)} of {len(graph)} launches", *_folded(graph, "  ")]
     return "\n".join(lines) + "\n"
 
@@ -48,3 +49,8 @@ def _repeats(launches, size):
     while launches[size * times : size * (times + 1)] == launches[:size]:
         times += 1
     return times
+
+
+def _plain(launch):
+    """A generated kernel's name ends in a digest of its constants, which differ between ranks."""
+    return re.sub(r"_[0-9a-f]{8}$", "", launch)

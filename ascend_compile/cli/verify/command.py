@@ -218,7 +218,11 @@ class _Trial:
         decode = [size for size in decode if size * self._facts["tokens_per_decode"] != tokens]
         other_modes = [graph for graph in used if graph[0] != mode]
         if (mixed or decode) and not fails([graph for graph in used if graph[1] != tokens]):
-            flag = sizes_flag.of(mixed, decode) if self._facts["has_decode_sizes"] else sizes_flag.of_one_list(mixed)
+            flag = (
+                sizes_flag.of(mixed, decode)
+                if self._facts["has_decode_sizes"]
+                else sizes_flag.of_one_list(mixed)
+            )
         elif other_modes and not fails(other_modes):
             flag = f"-cc.cudagraph_mode={'PIECEWISE' if mode == 'FULL' else 'FULL_DECODE_ONLY'}"
         else:

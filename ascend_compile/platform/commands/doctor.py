@@ -1,14 +1,13 @@
 """Starts a model as a server would, and runs overlapping requests, for `ascend-compile doctor MODEL`."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 
 from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.files import Json
 from ascend_compile.ops import Layout
 from ascend_compile.platform.commands.engine import OfflineEngine
-from ascend_compile.platform.commands.flags import our_options, parse_engine_flags
+from ascend_compile.platform.commands.flags import our_options, parse_engine_flags, without_caches
 from ascend_compile.platform.commands.traffic import SCHEDULE
 from ascend_compile.platform.commands.verify import switch
 from ascend_compile.platform.commands.vllm_types import Worker
@@ -19,7 +18,7 @@ class ExaminedModel:
     """Checks the flags at once, and touches the device only when it is started."""
 
     def __init__(self, model: str, flags: Sequence[str]) -> None:
-        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a stored verdict would shorten the self-check
+        without_caches()  # a stored verdict would shorten the self-check
         self._args = parse_engine_flags(model, flags)
         self._engine: OfflineEngine | None = None
 

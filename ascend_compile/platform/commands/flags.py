@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -9,6 +10,7 @@ from typing import NoReturn
 from ascend_compile.files import InputError
 from ascend_compile.options import Options, SelfCheck
 from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig
+from ascend_compile.platform.their_source import TheirSource
 
 _LONGEST_MESSAGE = 400
 _DESCRIPTIONS = "config.json", "quant_model_description.json"
@@ -43,6 +45,14 @@ def engine_config(engine_args: EngineArgs) -> VllmConfig:
         if (ranks := config.parallel_config.world_size_across_dp) > _MOST_RANKS:
             raise ValueError(f"the flags ask for {ranks} ranks, and this command takes up to {_MOST_RANKS}")
     return config
+
+
+def without_caches() -> None:
+    """Call this before vLLM is imported."""
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    if TheirSource().has("vllm_ascend.worker.model_runner_v1"):
+        # With no cache, vLLM would inspect Dynamo's bytecode, and refuse 0.30's DeepSeek, which does serve.
+        os.environ.setdefault("VLLM_USE_BYTECODE_HOOK", "0")
 
 
 def our_options(engine_args: EngineArgs) -> dict[str, object]:

@@ -57,6 +57,7 @@ def fused_captures(session: Session, runner: ModelRunner, original: Method) -> M
     return capture
 
 
+@torch.inference_mode()  # as every dummy run is, whose captures leave inference tensors in the generator
 def _capture_fused(
     session: Session,
     runner: ModelRunner,

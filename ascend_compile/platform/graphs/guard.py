@@ -168,6 +168,7 @@ class GraphGuard:
         self.session.write_report()
 
     def _release_graphs(self) -> None:
+        self.session.integration.device.synchronize()  # with async scheduling, a replay may still be running
         self.inputs, self.session.has_skipped_a_graph = None, False
         self.session.wrapped.clear()
         if self._hoisted:

@@ -21,7 +21,7 @@ HIDDEN_COPY = "cann:Copy"
 _MOST_WORDS = 16
 """No launch outside aclnn has more parameters."""
 _LAUNCHES = re.compile(
-    r"aclopCompileAndExecute|aclrtLaunch|aclrtlaunch|rtKernelLaunch|aclrtMemcpyBatch"
+    r"aclrtLaunch|aclrtlaunch|rtKernelLaunch|aclrtMemcpyBatch"
     r"|Hccl(All|Reduce|Batch|Scatter)"
 )
 Arguments = Sequence[tuple[Parameter, Any]]
@@ -57,8 +57,7 @@ def receive(name: str, words: Any, reals: Any) -> None:
 
 def _count_or_refuse(name: str, words: Any) -> None:
     require(_LAUNCHES.match(name), f"{name} has no stand-in")
-    kernel = ctypes.string_at(words[0]).decode() if name.startswith("aclop") else name
-    require(not settings.computes(), f"{kernel} has no reference")
+    require(not settings.computes(), f"{name} has no reference")
     streams = (value for word in words[:_MOST_WORDS] if isinstance(value := objects.get(word), Stream))
     start(next(streams, None), [kernel_task(name, None)])
 

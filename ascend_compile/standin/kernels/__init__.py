@@ -11,7 +11,8 @@ from ascend_compile.standin.kernels import (
     experts,
     fused,
     indexing,
+    legacy,
     matmuls,
 )
 
-__all__ = ["attention", "collectives", "elementwise", "experts", "fused", "indexing", "matmuls"]
+__all__ = ["attention", "collectives", "elementwise", "experts", "fused", "indexing", "legacy", "matmuls"]

@@ -68,7 +68,7 @@ def _convolution(
 
 
 @computes("NpuFormatCast(strided source, out to)", takes_descriptors=True)
-def _format_cast(source: Descriptor, to: Descriptor) -> None:
+def change_format(source: Descriptor, to: Descriptor) -> None:
     """NZ really is stored in tiles, so code that reads such memory as rows gets a wrong answer."""
     x = as_tensors(source, may_be_nz=True)
     if not to.nz_sizes:

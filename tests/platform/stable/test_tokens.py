@@ -24,10 +24,13 @@ from tools.null_npu.traffic import serve_traffic
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-w8a8", "qwen3-moe", "deepseek-v3", "mtp", "tensor_parallel"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3-w8a8", "qwen3-moe", "deepseek-v3", "mtp", "tensor_parallel"]
+)
 def test_tokens(tmp_path, name):
     write, modes = CASES[name]
-    served, verdict = serve_and_judge(tmp_path, write)
+    # torch 2.10 cannot fork a process that has written a checkpoint.
+    served, verdict = serve_and_judge(tmp_path, write, env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})
     assert_right(verdict)
     assert_replayed(served, modes)
     assert_no_kernel_failed_its_check(tmp_path / "auto")
@@ -64,8 +67,9 @@ def test_a_weight_that_moves_while_requests_run_is_captured_again(llm, tmp_path)
     with warnings_logged() as warnings:
         served = serve_traffic(llm)
     assert len(warnings) == 1 and "Capturing the graphs again, because model.norm.weight" in warnings[0]
-    assert_right(judge(tmp_path / "model", served.answers))
-    assert serve_traffic(llm).sizes("FULL")
+    later = serve_traffic(llm)
+    verdicts = [judge(tmp_path / "model", each.answers) for each in (served, later)]
+    assert [verdict.wrong for verdict in verdicts] == [0, 0] and later.sizes("FULL"), verdicts
 
 
 def test_verify(tmp_path):

@@ -4,7 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ascend_compile.platform.commands.flags import engine_config, our_options, parse_engine_flags
+from ascend_compile.platform.commands.flags import (
+    engine_config,
+    our_options,
+    parse_engine_flags,
+    without_caches,
+)
 from ascend_compile.platform.selection import require_our_platform
 from ascend_compile.report import Setting
 
@@ -16,7 +21,8 @@ class DryRun:
 
     def __init__(self, model: str, flags: Sequence[str], preview: str | None, folder: Path) -> None:
         """`preview` is a chip that the stand-in cannot play, whose limits then hold in place of its own."""
-        os.environ |= {"VLLM_DISABLE_COMPILE_CACHE": "1", "VLLM_USE_AOT_COMPILE": "0"}
+        without_caches()
+        os.environ["VLLM_USE_AOT_COMPILE"] = "0"
         args = parse_engine_flags(model, flags)
         require_our_platform()
         from ascend_compile.platform.commands.weightless.dump_model import WeightlessModel

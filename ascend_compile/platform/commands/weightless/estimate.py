@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,12 @@ from torch import nn
 
 from ascend_compile.platform import compat, selection
 from ascend_compile.platform.commands.engine import OfflineEngine
-from ascend_compile.platform.commands.flags import our_options, parse_engine_flags, trust_the_kernels
+from ascend_compile.platform.commands.flags import (
+    our_options,
+    parse_engine_flags,
+    trust_the_kernels,
+    without_caches,
+)
 from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig, Worker
 from ascend_compile.platform.commands.weightless import layer_kinds, lone_rank
 from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
@@ -32,7 +36,7 @@ class CountedEngine(OfflineEngine):
     """The first rank of a deployment, with one layer of each kind unless the question wants all."""
 
     def __init__(self, model: str, flags: Sequence[str], question: Question, scratch: Path) -> None:
-        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a server must never load a part of its model
+        without_caches()  # a server must never load a part of its model
         args = parse_engine_flags(
             model, flags, optimization_level=3, skip_tokenizer_init=True, language_model_only=True
         )
