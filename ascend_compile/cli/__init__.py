@@ -39,7 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.add_argument("--json", action="store_true", help="print JSON")
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    args, unknown = parser.parse_known_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[1:3] == ["vllm", "serve"]:  # a whole command was pasted
+        del words[1:3]
+    args, unknown = parser.parse_known_args(words)
     args.engine_flags = unknown
     if args.engine_flags and "model" not in args:
         parser.error(f"unrecognized arguments: {' '.join(args.engine_flags)}")

@@ -29,6 +29,12 @@ def for_kernel(name: str, kernel: AclnnKernel, args: Sequence[Any]) -> Fill | No
         t.dtype == torch.int32 and len(t.sizes) == 1 for t in tensors
     ):
         return functools.partial(kernel.compute, args)  # Mamba splits a batch by differences of its offsets
+    if (
+        name == "aclnnIsClose"
+    ):  # vllm-ascend compares two ways to compute its shared experts, as it loads them
+        return functools.partial(_fill, tensors[-1:], [1])
+    if name == "aclnnAll":
+        return functools.partial(kernel.compute, args)
     if name == "aclnnUniqueConsecutive":
         tensors[1].sizes[0] = tensors[3].sizes[0] = 1  # one distinct value
     return None

@@ -54,10 +54,8 @@ def copies(tmp_path_factory):
 
 
 def test_the_real_vllm_lacks_nothing():
-    assert (
-        probe.missing(TheirSource(), set(Feature) - {Feature.NONE, Feature.FIRST_RUNNER, Feature.ASCEND})
-        == []
-    )
+    first = {Feature.FIRST_RUNNER, Feature.FIRST_FUSION, Feature.FIRST_RECAPTURE}
+    assert probe.missing(TheirSource(), set(Feature) - first - {Feature.NONE, Feature.ASCEND}) == []
 
 
 def test_the_obstacle_names_each_name_that_has_gone_and_none_that_serving_can_do_without(copies):

@@ -1,6 +1,7 @@
 """From a command's MODEL and vLLM's own flags to an engine's arguments and config."""
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -11,18 +12,27 @@ from ascend_compile.files import InputError
 from ascend_compile.options import Options, SelfCheck
 from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig
 from ascend_compile.platform.their_source import TheirSource
+from ascend_compile.report import Setting
 
 _LONGEST_MESSAGE = 400
 _DESCRIPTIONS = "config.json", "quant_model_description.json"
 # The largest models' descriptions of their quantisation take about 20 MiB.
 _LARGEST_DESCRIPTION = 128 << 20
 _MOST_LAYERS, _MOST_RANKS = 1024, 4096
+_NOT_IN_A_STEP = (
+    *("reasoning_parser", "reasoning_parser_plugin", "tokenizer", "tokenizer_mode", "profiler_config"),
+    *("model_loader_extra_config", "safetensors_load_strategy", "allowed_local_media_path"),
+    *("distributed_executor_backend", "nnodes", "node_rank", "master_addr", "master_port"),
+    *(f"data_parallel_{name}" for name in ("rank", "start_rank", "size_local", "address", "rpc_port")),
+    *(f"data_parallel_{name}" for name in ("hybrid_lb", "external_lb", "backend")),
+)
 
 
 def parse_engine_flags(model: str, flags: Sequence[str], **defaults: object) -> EngineArgs:
-    """Parses vLLM's flags into its engine arguments. The flags may override `defaults`."""
+    """Parses the flags of `vllm serve` into an engine's arguments. The flags may override `defaults`."""
     refuse_broken_folder(model)
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     class Parser(FlexibleArgumentParser):
@@ -31,10 +41,23 @@ def parse_engine_flags(model: str, flags: Sequence[str], **defaults: object) -> 
         def error(self, message: str) -> NoReturn:
             raise InputError(message)
 
-    parser = EngineArgs.add_cli_args(Parser())
+    parser = make_arg_parser(Parser())
     parser.set_defaults(**defaults)
     with refusals_of(model):
         return EngineArgs.from_cli_args(parser.parse_args([*flags, f"--model={model}"]))
+
+
+def skip_what_no_step_needs(engine_args: EngineArgs) -> list[Setting]:
+    """Puts these back to their defaults, so that any node's command line stands for the first rank's."""
+    fields = {each.name: each for each in dataclasses.fields(engine_args) if each.name in _NOT_IN_A_STEP}
+    skipped = []
+    for name, field in fields.items():
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        if getattr(engine_args, name) not in (default, None, ""):
+            skipped.append(f"--{name.replace('_', '-')}")
+            vars(engine_args)[name] = default
+    why = "they do not bear on a step of the first rank"
+    return [Setting("skipped flags", " ".join(skipped), None, why)] if skipped else []
 
 
 def engine_config(engine_args: EngineArgs) -> VllmConfig:

@@ -87,7 +87,7 @@ def test_a_vllm_ascend_without_its_compiler_starts_and_fuses(tmp_path):
     with serve(["vllm", "serve", write_model("qwen3", tmp_path / "model"), *flags], tmp_path, env) as server:
         serve_traffic_over_http(server, logprobs=False)
         assert server.metric('ascend_compile_steps_total{mode="FULL"}') > 0
-    assert len(LaunchLog.read(tmp_path).layer()) == 10
+    assert len(LaunchLog.read(tmp_path).layer()) == 9
     assert "no torch.compile path" in settings_in(report_in(tmp_path))["mode"][2]
 
 

@@ -70,6 +70,21 @@ def test_three_draft_tokens_are_counted(tmp_path):
 
 
 @slow
+def test_a_second_nodes_whole_command_gives_a_table(tmp_path):
+    command = f"""vllm serve {write_model("deepseek-v3", tmp_path / "model", num_nextn_predict_layers=1)}
+        --host 127.0.0.1 --port 8000 --headless --served-model-name a --max-num-seqs 16 -tp 2 -ep
+        --data-parallel-size 4 --data-parallel-start-rank 2 --data-parallel-size-local 2
+        --reasoning-parser deepseek_r1 --tool-call-parser hermes --enable-auto-tool-choice
+        --model-loader-extra-config '{{"enable_multithread_load": true}}' -cc.cudagraph_mode=FULL_DECODE_ONLY
+        --additional-config '{{"multistream_overlap_shared_expert": true}}'
+        --speculative-config '{{"num_speculative_tokens": 3, "method": "mtp", "enforce_eager": true}}'"""
+    done = ascend_compile("estimate", *shlex.split(command), "--batches=8")
+    assert done.status == 0 and "on each of 8 NPUs" in done.out, done.err
+    (note,) = (line for line in done.out.splitlines() if line.startswith("skipped flags"))
+    assert "--data-parallel-start-rank" in note and "--reasoning-parser" in note
+
+
+@slow
 def test_one_process_counts_what_the_first_of_two_real_ranks_captures(tmp_path):
     model = write_model("qwen3-moe", tmp_path / "model")
     step, _ = count(tmp_path, model, "-tp=2", "-ep", choice="off")

@@ -66,7 +66,7 @@ def llm(tmp_path):
 
 
 @pytest.mark.parametrize("moved", ["positions", "model.norm.weight"])
-def test_after_a_tensor_moves_the_engine_serves_without_graphs(llm, tmp_path, moved):
+def test_after_a_tensor_moves_the_graphs_are_captured_again(llm, tmp_path, moved):
     runner = runner_of(llm)
     assert serve_traffic(llm, logprobs=False).sizes("FULL")
     tensor = runner.positions if moved == "positions" else runner.get_model().model.norm.weight
@@ -74,5 +74,5 @@ def test_after_a_tensor_moves_the_engine_serves_without_graphs(llm, tmp_path, mo
     before = LaunchLog.read(tmp_path).lines.count("aclmdlRIExecuteAsync")
     with warnings_logged() as warnings:
         assert len(generate(llm, [[1] * 9], 3)[0]) == 3
-    assert len(warnings) == 1 and f"without graphs until a restart, because {moved} changed" in warnings[0]
-    assert LaunchLog.read(tmp_path).lines.count("aclmdlRIExecuteAsync") == before
+    assert len(warnings) == 1 and f"Capturing the graphs again, because {moved} changed" in warnings[0]
+    assert LaunchLog.read(tmp_path).lines.count("aclmdlRIExecuteAsync") > before

@@ -8,6 +8,7 @@ from ascend_compile.platform.commands.flags import (
     engine_config,
     our_options,
     parse_engine_flags,
+    skip_what_no_step_needs,
     without_caches,
 )
 from ascend_compile.platform.selection import require_our_platform
@@ -28,6 +29,7 @@ class DryRun:
         from ascend_compile.platform.commands.weightless.dump_model import WeightlessModel
 
         ignored = {name: getattr(args, name) for name in _ONE_RANK if getattr(args, name) > 1}
+        self._skipped = skip_what_no_step_needs(args)
         vars(args).update(dict.fromkeys(ignored, 1), load_format="dummy")
         args.compilation_config.debug_dump_path = None
         our_options(args).pop("dump_dir", None)
@@ -40,7 +42,8 @@ class DryRun:
     def compile(self) -> None:
         self._model.compile()
         self._model.report.caveat = self._caveat
-        self._model.write([Setting("target", None, "a preview", self._caveat)] if self._caveat else [])
+        preview = [Setting("target", None, "a preview", self._caveat)] if self._caveat else []
+        self._model.write([*self._skipped, *preview])
 
     def close(self) -> None:
         """No clean-up is needed."""

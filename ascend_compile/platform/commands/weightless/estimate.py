@@ -13,6 +13,7 @@ from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import (
     our_options,
     parse_engine_flags,
+    skip_what_no_step_needs,
     trust_the_kernels,
     without_caches,
 )
@@ -115,7 +116,7 @@ class CountedEngine(OfflineEngine):
 
 def _play_the_first_rank(args: EngineArgs, scratch: Path) -> list[Setting]:
     """Changes what one process with no weights cannot honour, and returns the changes that bear on a step."""
-    ignored = []
+    ignored = skip_what_no_step_needs(args)
     if (stages := args.pipeline_parallel_size) > 1:
         why = "the stages run one after the other, so one rank counts them all, without the transfers"
         ignored.append(Setting("pipeline_parallel_size", stages, 1, why))
