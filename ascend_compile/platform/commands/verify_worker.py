@@ -43,11 +43,13 @@ class Switches:
         return is_allowed
 
     def _name(self, mode: str, batch: BatchExecutionDescriptor) -> GraphName:
-        if self._guard.has_managers:
+        if mode != "FULL":
+            per_request = 0
+        elif self._guard.has_managers:
             per_request = batch.uniform_token_count or batch.max_query_len or 0
         else:
             per_request = batch.uniform * compat.query_length(self._session.vllm_config)
-        return mode, batch.num_tokens, batch.num_active_loras, per_request if mode == "FULL" else 0
+        return mode, batch.num_tokens, batch.num_active_loras, per_request
 
     def allow_graphs(self, allowed: Collection[GraphName] | None) -> None:
         """Lets only these graphs replay, or all for None. Other batches run uncaptured and unpadded."""
