@@ -1,17 +1,22 @@
 """Starts vllm-ascend alone and with us on the null NPU, and compares their decode steps."""
 
+import argparse
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ascend_compile.cli.remote import EngineError, Remote
+from ascend_compile.files import InputError
 from ascend_compile.platform.commands.weightless.question import Deployment, Question
+from ascend_compile.platform.commands.weightless.schemes import SCHEMES
 from ascend_compile.standin.environment import Python
 from ascend_compile.timing.step import DecodeStep, StepComparison, compare
 
 CONTEXT = 1024
+_FROM_THE_STAND_IN = re.compile(r"(?:null NPU: |the null NPU has (?=no stand-in for \w))(.+)")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,15 @@ class Counted:
     steps: list[StepComparison]
     facts: Deployment
     ours: Remote
+
+
+def add_scheme_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--scheme",
+        type=str.upper,
+        choices=SCHEMES,
+        help="how the model is quantised, if you have its config but not its quant_model_description.json",
+    )
 
 
 @contextlib.contextmanager
@@ -43,17 +57,17 @@ def count(python: Python, model: str, flags: Sequence[str], question: Question) 
         counted_engine(python, model, flags, replace(question, dump_dir=None), "off") as stock,
         counted_engine(python, model, flags, mine, "auto") as ours,
     ):
-        theirs, own = (
-            _steps_of(stock, "vllm-ascend alone"),
-            _steps_of(ours, "vllm-ascend with ascend-compile"),
-        )
+        theirs, own = steps_of(stock, "without ascend-compile"), steps_of(ours, "with ascend-compile")
         facts = ours.call("describe")
         steps = [compare(n * facts.tokens_per_request, n, theirs[n], own[n]) for n in own]
         yield Counted(steps, facts, ours)
 
 
-def _steps_of(engine: Remote, name: str) -> dict[int, DecodeStep]:
+def steps_of(engine: Remote, side: str) -> dict[int, DecodeStep]:
     try:
         return dict(engine.call("steps"))
     except EngineError as error:
-        raise EngineError(f"under {name}, {error}") from error
+        if lack := _FROM_THE_STAND_IN.search(error.trace):
+            raise InputError(f"our stand-in for the NPU cannot play this deployment: {lack[1]}") from error
+        doubt = "The stand-in computes nothing, which can itself be the cause. A real NPU may serve this."
+        raise EngineError(f"on our stand-in for the NPU, {side}, {error}\n{doubt}") from error

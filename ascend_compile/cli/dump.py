@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", type=str.upper, choices=_CHIPS, help="show what would fuse on this Ascend chip"
     )
+    counting.add_scheme_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if is_on_the_host and not args.target:
         _compile_only(Python.ours(), args, None, folder.path)
     else:
-        question = Question(args.target or usual_chip(), [_REQUESTS], counting.CONTEXT)
+        question = Question(args.target or usual_chip(), [_REQUESTS], counting.CONTEXT, scheme=args.scheme)
         if choice == "off" and question.chip not in CHIPS:
             raise InputError(f"a dump of stock needs a chip that the stand-in plays: {' or '.join(CHIPS)}")
         with stand_in(question.chip) as python:
@@ -57,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _compile_only(python: Python, args: argparse.Namespace, preview: str | None, folder: Path) -> None:
+    if args.scheme:
+        raise InputError(f"--scheme needs a model that generates text, and --target {' or '.join(CHIPS)}")
     with progress("Building the model from its config"):
         remote = Remote(
             "weightless.dump:DryRun", args.model, args.engine_flags, preview, folder, python=python
@@ -88,7 +91,8 @@ def _count_stock(python: Python, args: argparse.Namespace, question: Question, f
         progress("Starting vllm-ascend alone on the null NPU"),
         counting.counted_engine(python, args.model, args.engine_flags, question, "off") as engine,
     ):
-        steps, length = engine.call("steps"), engine.call("describe").tokens_per_request
+        steps = counting.steps_of(engine, "without ascend-compile")
+        length = engine.call("describe").tokens_per_request
     folder.clear()
     by_batch = {(n * length, n): step for n, step in steps.items()}
     Report.of_stock(args.model, f"Ascend {question.chip}", by_batch).write(folder.path)

@@ -56,13 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the tokens that each request has so far (default: {counting.CONTEXT})",
     )
     parser.add_argument("--all-layers", action="store_true", help="run every layer, and not one of each kind")
+    counting.add_scheme_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     import rich  # noqa: F401  (the tables need it, so fail before the slow part)
 
     refuse_broken_folder(args.model)
-    question = Question(args.target, args.batches, args.context, args.all_layers)
+    question = Question(args.target, args.batches, args.context, args.all_layers, scheme=args.scheme)
     with (
         stand_in(args.target) as python,
         progress("Counting the launches of vllm-ascend alone, and ours"),

@@ -27,6 +27,10 @@ _SECONDS_TO_EXIT = 20
 class EngineError(InputError):
     """vLLM accepted the model and the flags, and then failed."""
 
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message)
+        self.trace = trace
+
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -100,7 +104,7 @@ class Remote:
             raise result[0]
         if outcome == "failed":
             self._keeps_log = True
-            raise EngineError(f"the engine failed: {result[0]}\nIts log is {self._log}")
+            raise EngineError(f"the engine failed: {result[0]}\nIts log is {self._log}", result[-1])
         return result
 
     def close(self) -> None:

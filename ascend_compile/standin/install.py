@@ -5,7 +5,7 @@ from types import ModuleType
 
 from ascend_compile.standin import kernels, settings
 from ascend_compile.standin.cann import abi, atb, direct, events, hccl, launch, memory
-from ascend_compile.standin.packages import fla_npu, triton_ascend
+from ascend_compile.standin.packages import fla_npu, ops_transformer, triton_ascend
 from ascend_compile.standin.packages.modules import PartialPackage, add_package
 
 __all__ = [
@@ -22,6 +22,7 @@ def install() -> None:
     abi.connect(launch.receive)
     triton_ascend.install()
     fla_npu.install()
+    ops_transformer.install()
     if (chip := settings.chip()) in ("A2", "A3"):
         # vllm-ascend's builds for the A2 and the A3 differ in their compiled kernels, and in this one word.
         sys.modules["vllm_ascend._build_info"] = build = ModuleType("vllm_ascend._build_info")

@@ -23,15 +23,17 @@ _INDICES_AND_COUNTS = ("aclnnGather", "aclnnArgMax", "aclnnReduceSum", "aclnnMin
 
 def for_kernel(name: str, kernel: AclnnKernel, args: Sequence[Any]) -> Fill | None:
     tensors = [tensor for value in args for tensor in descriptors_in(value)]
+    if name == "aclnnHistc":  # the experts' all-to-all is sized by counts of tokens, and by their sums
+        return functools.partial(_spread_evenly, *tensors)
+    if name == "aclnnReduceSum" and len(tensors[0].sizes) == 2 and tensors[0].dtype == torch.int32:
+        return functools.partial(kernel.compute, args)
     if name in _INDICES_AND_COUNTS and tensors[-1].dtype == torch.int64:
         return functools.partial(_fill, tensors[-1:], [0])
     if name in ("aclnnSub", "aclnnSubs") and all(
         t.dtype == torch.int32 and len(t.sizes) == 1 for t in tensors
     ):
         return functools.partial(kernel.compute, args)  # Mamba splits a batch by differences of its offsets
-    if (
-        name == "aclnnIsClose"
-    ):  # vllm-ascend compares two ways to compute its shared experts, as it loads them
+    if name == "aclnnIsClose":  # vllm-ascend compares two ways to compute its shared experts
         return functools.partial(_fill, tensors[-1:], [1])
     if name == "aclnnAll":
         return functools.partial(kernel.compute, args)
@@ -44,6 +46,11 @@ def for_triton(name: str, args: Sequence[Any]) -> Fill | None:
     if values := _TRITON.get(name):
         return functools.partial(_fill, [Descriptor.of(tensor) for tensor in args[: len(values)]], values)
     return None
+
+
+def _spread_evenly(choices: Descriptor, counts: Descriptor) -> None:
+    total, bins = choices.view.numel(), counts.view.numel()
+    counts.view.copy_((total + torch.arange(bins).flip(0)) // bins)
 
 
 def _fill(tensors: Sequence[Descriptor], values: Sequence[int]) -> None:

@@ -29,7 +29,9 @@ class Case:
     model: Path
     engine_args: dict = field(default_factory=dict)
     serve: Callable = serve_traffic
-    judge: Callable = judge
+    judge: Callable | None = judge
+    """Without one, a test gets the engine's answers and no verdict."""
+    prepare: Callable | None = None
 
 
 def plain(name, **engine_args):
@@ -188,7 +190,7 @@ def serve_and_judge(folder, write, choice="auto", env=None, prepare=None, option
 
 def _serve_and_judge(folder, write, prepare, options, engine_args):
     case = write(folder / "model")
-    if prepare:
-        prepare()
+    for each in filter(None, [case.prepare, prepare]):
+        each()
     served = case.serve(start(folder, case.model, options=options, **case.engine_args | engine_args))
-    return served, case.judge(case.model, served.answers)
+    return served, case.judge and case.judge(case.model, served.answers)

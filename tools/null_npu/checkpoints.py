@@ -35,7 +35,11 @@ def randomise(model: Any, seed: int = 0, mixing: float = 1) -> Any:
     torch.manual_seed(seed)
     is_tied = model.config.tie_word_embeddings
     for name, weight in model.state_dict().items():
-        if "norm" in name:
+        if not weight.is_floating_point():  # a table of each token's experts
+            weight.copy_(
+                torch.rand(len(weight), model.config.n_routed_experts).argsort()[:, : weight.shape[1]]
+            )
+        elif "norm" in name or name.endswith(("scalar", "scale")):
             weight.add_(torch.rand_like(weight) - 0.5)  # some norms start at 1, and some at 0
         elif "embed_tokens" in name or (is_tied and "lm_head" in name):
             weight.normal_(0, 0.02 if is_tied else 1)  # any larger, and a tied model repeats its input

@@ -109,6 +109,10 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
     source = folder / UNQUANTISED if (folder / UNQUANTISED).exists() else folder
     architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
     model = architecture.from_pretrained(source, dtype=dtype, experts_implementation="eager")
+    if model._keep_in_fp32_modules_strict and any(
+        "norm" in name for name in model._keep_in_fp32_modules_strict
+    ):
+        model.to(dtype)  # transformers would feed such a norm's fp32 to a bf16 matmul, which torch refuses
     for name, scheme in schemes(folder).items():
         linear = model.get_submodule(name)
         parts = quantise(linear.weight.float(), scheme)

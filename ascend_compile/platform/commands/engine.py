@@ -4,14 +4,13 @@ import math
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ascend_compile.files import InputError
 from ascend_compile.platform.commands import traffic
 from ascend_compile.platform.commands.flags import engine_config
 from ascend_compile.platform.commands.vllm_types import EngineArgs
-from ascend_compile.platform.vllm_types import Method
 
 _WATCHED_TOKENS = 128
 
@@ -102,7 +101,7 @@ class OfflineEngine:
             answers.append([(token, [step[i].logprob for i in (*watched, token)]) for token, step in steps])
         return answers
 
-    def in_workers(self, function: Method, *args: object) -> Any:
+    def in_workers(self, function: Callable[..., object], *args: object) -> Any:
         """The first rank's result of `function(worker, *args)`."""
         return self.engine.collective_rpc(function, args=args)[0]
 

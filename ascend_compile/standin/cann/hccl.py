@@ -31,6 +31,7 @@ _DTYPES = (
 )  # fmt: skip
 _REDUCTIONS: tuple[Callable[..., Tensor], ...] = torch.sum, torch.prod, torch.amax, torch.amin
 _SECONDS_TO_CONNECT = 120
+_MOST_COUNTS = 2048
 Parts = Callable[[], Mapping[int, Tensor]]
 communicators: dict[str, "Peers"] = {}
 
@@ -209,7 +210,14 @@ def HcclAllReduce(
 def HcclAllGather(source: int, to: int, count: int, dtype: int32, group: Peers, stream: Stream) -> None:
     finish = _store([_buffer(to, count, dtype, rank * count) for rank in group.ranks])
     parts, whole = group.to_all(_buffer(source, count, dtype)), _whole(to, count * len(group.ranks), dtype)
-    start(stream, group.exchange("HcclAllGather", parts, group.ranks, finish, whole))
+    tasks = group.exchange("HcclAllGather", parts, group.ranks, finish, whole)
+    if not settings.computes() and _DTYPES[dtype] == torch.int32 and count <= _MOST_COUNTS:
+        # The CPU may size a tensor by these, so every rank seems to have this one's.
+        def repeat() -> None:
+            finish([_buffer(source, count, dtype)().view(torch.uint8)] * len(group.ranks))
+
+        tasks = [kernel_task("HcclAllGather", repeat, 0, whole, len(group.ranks))]
+    start(stream, tasks)
 
 
 @handles()

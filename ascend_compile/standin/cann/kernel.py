@@ -62,6 +62,13 @@ class AclnnKernel:
     takes_descriptors: bool
     sizes_its_results: bool
     """The CPU reads its results' sizes, so the call waits for it."""
+    other_form: "AclnnKernel | None" = None
+    """The same kernel with the parameters that another release of vllm-ascend gives it."""
+
+    def taking(self, words: int) -> "AclnnKernel":
+        """The form that has this many parameters besides its real numbers."""
+        own = sum(each.kind not in (float, float32) for each in self.parameters)
+        return self if own == words or not self.other_form else self.other_form.taking(words)
 
     @property
     def exchanges(self) -> bool:
@@ -110,7 +117,7 @@ def kernel(
     wanted = frozenset(inspect.signature(reference).parameters if reference else ())
     for name in names.split():
         KERNELS[f"aclnn{name}"] = AclnnKernel(
-            parameters, reference, wanted, takes_descriptors, sizes_its_results
+            parameters, reference, wanted, takes_descriptors, sizes_its_results, KERNELS.get(f"aclnn{name}")
         )
 
 

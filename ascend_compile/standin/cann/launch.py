@@ -102,7 +102,7 @@ def _tasks_of_copy(main: Task, to: Descriptor, source: Descriptor) -> list[Task]
 
 
 def _plan_known(name: str, words: Any, reals: Any) -> tuple[_Planned, int]:
-    known = KERNELS[name]
+    known = KERNELS[name].taking(_count_words(words)) if KERNELS[name].other_form else KERNELS[name]
     args, used = abi.decode([parameter.kind for parameter in known.parameters], words, reals)
     require(
         _is_end(words, used), f"{name} has other parameters than its declaration. {_describe(words, reals)}"

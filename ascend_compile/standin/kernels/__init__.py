@@ -7,12 +7,27 @@ them. For `aclnnSwiGlu`, `cann/launch` decodes the call by that declaration, and
 from ascend_compile.standin.kernels import (
     attention,
     collectives,
+    compressed_attention,
     elementwise,
     experts,
     fused,
     indexing,
     legacy,
     matmuls,
+    residuals,
+    sparse_attention,
 )
 
-__all__ = ["attention", "collectives", "elementwise", "experts", "fused", "indexing", "legacy", "matmuls"]
+__all__ = [
+    "attention",
+    "collectives",
+    "elementwise",
+    "experts",
+    "fused",
+    "indexing",
+    "legacy",
+    "matmuls",
+    "compressed_attention",
+    "residuals",
+    "sparse_attention",
+]

@@ -28,6 +28,12 @@ def _scatter(
     scatter_mode: str | None = None,
 ) -> None:
     require(scatter_mode in (None, "None"), "its reference does not cover scatter_mode")
+    require(key.ndim == 3 and key_cache.ndim == 4, "it takes keys of three dimensions, and a cache of four")
+    require(len(key) <= key_cache.shape[:2].numel(), "the cache has no room for the tokens")
+    _store(key, key_cache, slots, value, value_cache)
+
+
+def _store(key: Tensor, key_cache: Tensor, slots: Tensor, value: Tensor, value_cache: Tensor) -> None:
     require_dtype("the key", key, *HALF, torch.int8)
     require_dtype("the cache", key_cache, key.dtype)
     require_dtype("the slots", slots, torch.int32, torch.int64)
@@ -50,9 +56,10 @@ def _norm_rope_cache(
     require(mode in ("PA", "PA_BNSD"), f"its reference does not cover the cache mode {mode}")
     require(kv.ndim == 4 and kv.shape[-1] == 576, "kv must be [batch, 1, tokens, 576]")
     require_dtype("the slots", slots, torch.int64)
+    require(slots.numel() == kv.shape[0] * kv.shape[2], "it needs exactly one slot for each token")
     latent = ref.rms_norm(kv[..., : len(gamma)], gamma, epsilon)[0]
     rope = rotate_pairs(kv[..., len(gamma) :], cos, sin).to(kv.dtype)
-    _scatter(rope.flatten(0, 1), rope_cache, slots, latent.flatten(0, 1), latent_cache)
+    _store(rope.flatten(0, 1), rope_cache, slots, latent.flatten(0, 1), latent_cache)
     return (rope, latent) if with_outputs else None
 
 
@@ -67,7 +74,7 @@ def _gather(
     starts = [0] * len(lengths) if offsets is None else offsets.tolist()
     spans = list(zip(blocks, starts, lengths.tolist(), strict=False))
     return [
-        torch.cat([_paged(cache, row, start + length)[start:] for row, start, length in spans])
+        torch.cat([paged(cache, row, start + length)[start:] for row, start, length in spans])
         for cache in (key_cache, value_cache)
     ]
 
@@ -79,7 +86,7 @@ def _merge(log_sums: list[Tensor], parts: list[Tensor], with_log_sum: int) -> An
     return merged, stacked.logsumexp(0) if with_log_sum else None
 
 
-def _paged(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
+def paged(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     """A sequence's rows of a cache that is [blocks, tokens, ...]."""
     blocks = blocks[: -(-length // cache.shape[1])].long()
     is_covered = len(blocks) * cache.shape[1] >= length and bool((blocks >= 0).all())
@@ -102,11 +109,29 @@ def _hidden_keys(
     return ahead > 0 if sparse_mode == 3 else (ahead > after) | (ahead < -before)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, hidden: Tensor) -> tuple[Tensor, Tensor]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, hidden: Tensor, sink: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """One sequence, as [tokens, heads, size]. It also gives the logarithm of each softmax's sum."""
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = (torch.einsum("qhd,khd->hqk", q.float(), k) * scale).masked_fill(hidden, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v), scores.logsumexp(-1).T[..., None]
+    result, sums = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v), scores.logsumexp(-1).T[..., None]
+    return result if sink is None else result * (sums - sink.float()[:, None]).sigmoid(), sums
+
+
+@computes(
+    "FlashAttentionVarLenScore(q, k, v, shift, dropped, padding, table mask, prefix, q_ends, kv_ends, double scale, "
+    "double kept=1, int before, int after, unused int heads, str layout='TND', unused int precise, "
+    "int sparse_mode, out maximum, out total, out unused softmax, out result)"
+)
+def _uncached_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_ends: list[int], kv_ends: list[int], scale: float,
+    before: int, after: int, sparse_mode: int, result: Tensor,
+) -> None:  # fmt: skip
+    spans = ([slice(*span) for span in itertools.pairwise([0, *ends])] for ends in (q_ends, kv_ends))
+    for rows, keys in zip(*spans, strict=True):
+        hidden = _hidden_keys(len(q[rows]), len(k[keys]), mask, sparse_mode, before, after)
+        result[rows] = attend(q[rows], k[keys], v[keys], scale, hidden)[0]
 
 
 _TENSORS = """q, strided table keys, strided table values, shift, table mask, q_lengths, kv_lengths, dequant1,
@@ -125,7 +150,7 @@ def _attention(
     q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor | None, q_lengths: list[int],
     kv_lengths: list[int], blocks: Tensor | None, q_rope: Tensor | None, k_rope: Tensor | None, heads: int,
     scale: float, before: int, after: int, layout: str, kv_heads: int, sparse_mode: int, block_size: int,
-    with_log_sum: bool, result: Tensor, log_sum: Tensor,
+    with_log_sum: bool, result: Tensor, log_sum: Tensor, sink: Tensor | None = None,
 ) -> None:  # fmt: skip
     require_dtype("the query", q, *HALF)
     require_dtype("the block table", blocks, torch.int32)
@@ -148,14 +173,14 @@ def _attention(
             return cache[[0, *kv_lengths][i] : kv_lengths[i]]
         cache = cache.transpose(1, 2) if cache.ndim == 4 else cache  # four dimensions put heads first
         require(cache.shape[1] == block_size, "the cache's blocks are not of block_size")
-        return _paged(cache, blocks[i], kv_lengths[i]).reshape(kv_lengths[i], kv_heads, -1)
+        return paged(cache, blocks[i], kv_lengths[i]).reshape(kv_lengths[i], kv_heads, -1)
 
     for i, (query, attended, sums) in enumerate(sequences):
         outcome: tuple[Any, Any] = 0, -torch.inf
         if len(query) and kv_lengths[i]:
             key = rows(k, i) if k_rope is None else torch.cat([rows(k, i), rows(k_rope, i)], -1)
             hidden = _hidden_keys(len(query), len(key), mask, sparse_mode, before, after)
-            outcome = _attend(query, key, rows(v, i), scale, hidden)
+            outcome = attend(query, key, rows(v, i), scale, hidden, sink)
         attended[:] = outcome[0]
         if sums is not None:
             sums[:] = outcome[1]

@@ -53,6 +53,9 @@ _FORMS: list[tuple[str, str, Function]] = [
     ("Maximum ClampMin ClampMinTensor", "y", torch.clamp_min),
     ("Minimum ClampMax ClampMaxTensor", "y", torch.clamp_max),
     ("GeluV2", "int y", lambda x, tanh: F.gelu(x, approximate="tanh" if tanh else "none")),
+    ("RightShift", "y", torch.bitwise_right_shift),
+    ("LeftShift LeftShifts", "y", torch.bitwise_left_shift),
+    ("Softplus", "y, z", F.softplus),
     ("Softmax", "int y", torch.softmax),
     ("LogSoftmax", "int y", torch.log_softmax),
     ("Triu", "int y", torch.triu),
@@ -132,6 +135,12 @@ kernel("InplaceCopy(out to, source)", lambda to, source: to.copy_(source.clone()
 kernel(
     "Arange(start, end, step, out result)",
     lambda start, end, step: torch.arange(start, end, step, dtype=torch.float64),
+)
+
+
+kernel(
+    "Linspace(start, end, int steps, out result)",
+    lambda start, end, steps: torch.linspace(start, end, steps, dtype=torch.float64),
 )
 
 

@@ -37,6 +37,20 @@ kernel(
 )
 
 
+@computes("RmsNormCast(x, gamma, double epsilon, out y, out wide)")
+def _norm_cast(x: Tensor, gamma: Tensor, epsilon: float) -> Any:
+    y = ref.rms_norm(x, gamma, epsilon)[0]
+    return y, y.float()
+
+
+@computes(
+    "RmsNormDynamicQuant(x, gamma, smooth, smooth2, beta, double epsilon, unused mask, unused int dtype, out y, "
+    "out y2, out scale, out scale2)"
+)
+def _norm_then_dynamic_quant(x: Tensor, gamma: Tensor, smooth: Any, beta: Any, epsilon: float) -> Any:
+    return _norm_dynamic_quant(x, torch.zeros_like(x), gamma, smooth, beta, epsilon, None, with_total=False)
+
+
 @computes(
     "AddRmsNormQuantV2(x1, x2, gamma, scales, scales2, zeros, zeros2, beta, int axis=-1, double epsilon, "
     "bool divides, out y, out y2, out total, unquantised)"
@@ -60,12 +74,19 @@ def _norm_quant(
     "out total, out scale, out scale2)"
 )
 def _norm_dynamic_quant(
-    x1: Tensor, x2: Tensor, gamma: Tensor, smooth: Any, beta: Any, epsilon: float, mask: Any
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    smooth: Any,
+    beta: Any,
+    epsilon: float,
+    mask: Any,
+    with_total: bool = True,
 ) -> Any:
     require_dtype("x", x1, *HALF)
     require(x1.ndim >= 2, "x needs at least two dimensions")
     y, _, total, scale, _ = ref.add_rms_norm_dynamic_quant(x1, x2, gamma, smooth, beta, epsilon, mask)
-    return y, None, total, scale, None
+    return (y, None, total, scale, None) if with_total else (y, None, scale, None)
 
 
 @computes(
@@ -118,11 +139,40 @@ _DEQUANT = "x, weight_scale, x_scale, bias, smooth, offset, groups, bool activat
 @computes(
     f"DequantSwigluQuantV2({_DEQUANT}, unused int dtype, unused str rounding, unused int dim, int "
     "swiglu_mode, "
-    "unused double limit, unused double alpha, unused double glu_bias, out y, out scale)"
+    "double limit, double alpha, double glu_bias, out y, out scale)"
 )
-def _dequant_swiglu_quant(x: Tensor, activate_left: bool, mode: str) -> Any:
-    require_dtype("x", x, *HALF)
-    return ref.dequant_swiglu_quant(x, activate_left, mode == "dynamic")
+def _dequant_swiglu_quant(
+    x: Tensor, weight_scale: Tensor | None, x_scale: Tensor | None, groups: Tensor | None, activate_left: bool,
+    mode: str, y: Tensor, scale: Tensor, swiglu_mode: int = 0, limit: float = 0, alpha: float = 1,
+    glu_bias: float = 0,
+) -> None:  # fmt: skip
+    require_dtype("x", x, *HALF, torch.int32)
+    require(x.shape[-1] % 64 == 0, "the last dimension must be a multiple of 64")
+    require(x.ndim == 2 and mode == "dynamic", "its reference covers dynamic quantisation of a matrix")
+    counts = torch.tensor([len(x)]) if groups is None else groups
+    wide = x[: int(counts.sum())].float()
+    if weight_scale is not None:
+        wide = wide * weight_scale.view(len(counts), -1).repeat_interleave(counts, 0)
+    if x_scale is not None:
+        wide = wide * x_scale.view(-1, 1)[: len(wide)]
+    gate, up = wide.chunk(2, -1)[:: 1 if activate_left else -1]
+    hidden = clamped_swiglu(gate, up, limit, alpha, glu_bias) if swiglu_mode else clamped_swiglu(gate, up)
+    y[: len(wide)], scale[: len(wide)] = ref.dynamic_quant(hidden, None)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = 0, alpha: float = 1, bias: float = 0) -> Tensor:
+    """A limit of 0 is none."""
+    gate, up = gate.float().clamp(max=limit or None, min=-torch.inf), up.float()
+    return gate * (alpha * gate).sigmoid() * ((up.clamp(-limit, limit) if limit else up) + bias)
+
+
+@computes(
+    "ClippedSwiglu(x, groups, int dim=-1, double alpha, double limit, double bias, bool interleaved, out y)"
+)
+def _clipped_swiglu(x: Tensor, alpha: float, limit: float, bias: float, interleaved: bool) -> Tensor:
+    require_dtype("x", x, *FLOATS)
+    gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    return clamped_swiglu(gate, up, limit, alpha, bias)
 
 
 @computes("GeluMul(x, str approximate, out y)")
@@ -157,5 +207,6 @@ def _rope_lookup(
 def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Reads interleaved pairs, and writes them as two halves."""
     require(x.ndim == 4 and x.shape[-1] == 64, "it takes four dimensions, and a head size of 64")
+    require(cos.shape[:2] == (len(x), 1), "the angles need x's batch, and one head")
     first, second = x[..., ::2].float(), x[..., 1::2].float()
     return torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin

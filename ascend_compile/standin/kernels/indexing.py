@@ -40,6 +40,9 @@ kernel(
 )
 kernel("InplaceMaskedScatter(inout x, mask, source)", lambda x, mask, source: x.masked_scatter_(mask, source))
 kernel(
+    "Histc(x, int bins, low, high, out counts)", lambda x, bins, low, high: x.float().histc(bins, low, high)
+)
+kernel(
     "Sort(x, unused bool stable, int dim, bool descending, out values, out indices)",
     lambda x, dim, descending: x.sort(stable=True, dim=dim, descending=descending),
 )
@@ -66,6 +69,20 @@ def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
 @computes("IndexPutImpl(inout table x, indices, values, bool accumulate, unused bool unsafe)")
 def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> None:
     torch.ops.aten.index_put_(x, _optional(indices), values, accumulate)
+
+
+@computes("ScatterNdUpdate(inout strided table x, indices, updates)")
+@computes("ScatterNdUpdateSk(inout strided table x, indices, updates, unused strides)")
+def _scatter_rows(x: Tensor, indices: Tensor, updates: Tensor) -> None:
+    """It skips an index that lies before the tensor's start, which is how padding is marked."""
+    indices = indices.reshape(-1, indices.shape[-1]).long()
+    is_kept = (indices >= 0).all(1)
+    x[tuple(indices[is_kept].T)] = updates.reshape(len(indices), *x.shape[indices.shape[1] :])[is_kept]
+
+
+@computes("UpsampleBicubic2dAA(x, size, bool align, double height_scale, double width_scale, out result)")
+def _resize(x: Tensor, size: list[int], align: bool) -> Tensor:
+    return F.interpolate(x.float(), size, mode="bicubic", align_corners=align, antialias=True)
 
 
 @computes("InplaceScatter InplaceScatterValue(inout table x, int dim, index, source, int reduction)")

@@ -1,4 +1,4 @@
-"""Stands in for `fla_npu`, whose kernels run gated delta networks such as Qwen3-Next.
+"""Stands in for `fla_npu`, whose kernels run gated delta networks such as Qwen3.5's and Kimi's.
 
 The arguments and the arithmetic follow flash-linear-attention-npu's Python wrappers and operator pages.
 """
@@ -13,13 +13,8 @@ from torch import Tensor
 
 from ascend_compile.standin import settings
 from ascend_compile.standin.cann.abi import require
-from ascend_compile.standin.cann.descriptors import Descriptor
-from ascend_compile.standin.cann.kernel import Parameter, as_tensors, require_dtype
-from ascend_compile.standin.cann.launch import tasks_of
-from ascend_compile.standin.cann.streams import start
-from ascend_compile.standin.packages.modules import PartialPackage, add_package, current_stream
-
-_STATES = Parameter("states", words=frozenset({"strided", "table"}))
+from ascend_compile.standin.cann.kernel import require_dtype
+from ascend_compile.standin.packages.modules import PartialPackage, add_package, launch
 
 
 def install() -> None:
@@ -32,21 +27,15 @@ def install() -> None:
         causal_conv1d_update,
         recurrent_gated_delta_rule,
         chunk_gated_delta_rule_fwd,
+        recurrent_kda,
+        chunk_kda_fwd,
     ):
         entry.__module__ = kernels.__name__
         setattr(kernels, entry.__name__, entry)
 
 
 def _launch(name: str, reference: Callable[..., None], **given: Any) -> None:
-    frozen = {
-        key: Descriptor.of(value) if isinstance(value, Tensor) else value for key, value in given.items()
-    }
-
-    def compute() -> None:
-        reference(**{key: as_tensors(value) for key, value in frozen.items()})
-
-    arguments = [(_STATES if key == "states" else Parameter(key), value) for key, value in frozen.items()]
-    start(current_stream(), tasks_of(f"fla_npu:{name}", arguments, compute if settings.computes() else None))
+    launch(f"fla_npu:{name}", reference, {"states"}, **given)
 
 
 def causal_conv1d_fn(
@@ -88,7 +77,7 @@ def _convolve(
     require_dtype("the weight", weight, x.dtype)
     by_token, kept = out.transpose(0, 1) if out.ndim == 3 else out, len(weight) - 1
     for i, (first, last) in enumerate(itertools.pairwise(starts.tolist())):
-        if first == last or (slot := int(slots[i])) in skipped:
+        if first == last or (slot := int(slots[i].flatten()[0])) in skipped:
             continue
         # After speculation the state still holds the rejected drafts, so the history starts further in.
         shift = 0 if accepted is None else int(accepted[i]) - 1
@@ -161,7 +150,7 @@ def _prefill(
 ) -> None:  # fmt: skip
     q, k, v = ((x[0].transpose(0, 1) if heads_first else x[0]).float() for x in (q, k, v))
     if normalises:
-        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+        q, k = _unit(q), _unit(k)
     for i, (first, last) in enumerate(itertools.pairwise(starts)):
         state = initial[i].float()
         for t in range(first, last):
@@ -169,12 +158,81 @@ def _prefill(
         final[i] = state
 
 
+def recurrent_kda(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *, cu_seqlens: Tensor,
+    ssm_state_indices: Tensor, num_accepted_tokens: Tensor | None, scale: float, A_log: Tensor, dt_bias: Tensor,
+    safe_gate: bool, lower_bound: float, use_beta_sigmoid_in_kernel: bool, **how: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """Kimi's delta rule, in which each column of a key decays at its own rate."""
+    _require_kimis_form(how)
+    out = v.new_empty(v.shape)
+    _launch(
+        "recurrent_kda", _recur_by_column, q=q, k=k, v=v, g=g, beta=beta, states=state, starts=cu_seqlens,
+        slots=ssm_state_indices, accepted=num_accepted_tokens, scale=scale, rates=A_log, bias=dt_bias,
+        bound=lower_bound if safe_gate else None, squashes=use_beta_sigmoid_in_kernel, out=out,
+    )  # fmt: skip
+    return out, None
+
+
+def _recur_by_column(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, starts: Tensor, slots: Tensor,
+    accepted: Tensor | None, scale: float, rates: Tensor, bias: Tensor, bound: float | None, squashes: bool,
+    out: Tensor,
+) -> None:  # fmt: skip
+    """`slots` has one for each token, or a row for each sequence."""
+    q, k, g = _unit(q[0]) * scale, _unit(k[0]), _decays(g[0], rates, bias, bound)
+    beta = beta[0].float().sigmoid() if squashes else beta[0]
+    for i, (first, last) in enumerate(itertools.pairwise(starts.tolist())):
+        own = slots[i] if slots.ndim == 2 else slots[first:last]
+        if first < last and (resumed := own[0 if accepted is None else int(accepted[i]) - 1]) >= 0:
+            state = states[resumed].float()
+            for t in range(first, last):
+                state, out[0, t] = _delta_step(state, q[t], k[t], v[0, t], beta[t], g[t])
+                states[own[t - first]] = state
+
+
+def chunk_kda_fwd(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, chunk_size: int, *,
+    initial_state: Tensor, cu_seqlens: Sequence[int], A_log: Tensor, dt_bias: Tensor, safe_gate: bool,
+    lower_bound: float, use_qk_l2norm_in_kernel: bool = False, **how: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    _require_kimis_form(how)
+    out, final = v.new_empty(v.shape), initial_state.new_empty(initial_state.shape)
+
+    def prefill(g: Tensor, rates: Tensor, bias: Tensor, **given: Any) -> None:
+        _prefill(g=_decays(g, rates, bias, lower_bound if safe_gate else None), heads_first=False, **given)
+
+    _launch(
+        "chunk_kda_fwd", prefill, q=q, k=k, v=v, g=g, beta=beta, initial=initial_state, scale=scale,
+        starts=tuple(cu_seqlens), rates=A_log, bias=dt_bias, normalises=use_qk_l2norm_in_kernel, out=out,
+        final=final,
+    )  # fmt: skip
+    return out, final
+
+
+def _require_kimis_form(how: dict[str, Any]) -> None:
+    is_covered = how["layout"] == "BSND" and how["state_v_first"] and how["use_gate_in_kernel"]
+    require(
+        is_covered and not how.get("allow_neg_eigval"), "the reference covers only the form that Kimi uses"
+    )
+
+
+def _decays(g: Tensor, rates: Tensor, bias: Tensor, bound: float | None) -> Tensor:
+    """The logarithm of what each column of the state keeps."""
+    x, rate = g.float() + bias.float().view(g.shape[-2:]), rates.float().exp()[:, None]
+    return -rate * F.softplus(x) if bound is None else bound * (rate * x).sigmoid()
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
+
+
 def _delta_step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One token. The state is [value heads, value size, key size]; several value heads share a key head."""
     q, k = (x.float().repeat_interleave(len(v) // len(x), 0)[:, :, None] for x in (q, k))
-    state = state * g.exp()[:, None, None]
+    state = state * g.exp().view(len(state), 1, -1)
     correction = (v.float()[:, :, None] - state @ k) * beta.float()[:, None, None]
     state = state + correction @ k.mT
     return state, (state @ q)[:, :, 0]

@@ -100,6 +100,24 @@ def get_element(src: Any, indice: Any) -> Any:
     return tl.tensor(TensorHandle(np.array([element]), src.dtype), src.dtype)
 
 
+def sort(ptr: Any, dim: Any = -1, descending: Any = False) -> Any:
+    data = ptr.handle.data
+    order = _widen(ptr.handle).data.argsort(axis := _number(dim), kind="stable")
+    return _block(
+        np.take_along_axis(data, np.flip(order, axis) if _number(descending) else order, axis), ptr.dtype
+    )
+
+
+def nearbyint(x: Any) -> Any:
+    return tl.tensor(
+        TensorHandle(np.rint(x.to(tl.float32).handle.data), tl.float32), x.to(tl.float32).type
+    ).to(x.dtype)
+
+
+def isnan(x: Any) -> Any:
+    return x != x
+
+
 def _block(data: Any, dtype: Any) -> Any:
     return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 

@@ -31,8 +31,11 @@ def install() -> None:
     triton.runtime.Autotuner.run = _launch_first_config
     add_package("triton.language.extra.cann")
     extension = add_package("triton.language.extra.cann.extension", PartialPackage)
-    for name in "extract_slice", "insert_slice", "get_element":
+    for name in "extract_slice", "insert_slice", "get_element", "sort":
         setattr(extension, name, _from_the_interpreter(name))
+    libdevice = add_package("triton.language.extra.cann.libdevice", PartialPackage)
+    for name in "nearbyint", "isnan":
+        setattr(libdevice, name, _from_the_interpreter(name))
 
 
 def _from_the_interpreter(name: str) -> Any:
@@ -44,9 +47,21 @@ def _from_the_interpreter(name: str) -> Any:
     return call
 
 
-def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+class _Compiled:
+    """What a warm-up returns. vllm-ascend launches some kernels through it, with every argument in order."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        kinds = {each.name: "constexpr" if each.is_constexpr else "value" for each in kernel.params}
+        self.src = SimpleNamespace(signature=kinds)
+
+    def __getitem__(self, grid: Any) -> Any:
+        return self._kernel[grid]
+
+
+def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
     if warmup:
-        return
+        return _Compiled(kernel)
     name = kernel.fn.__name__
     tensors = [Descriptor.of(x).operand() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
     if settings.computes():
@@ -60,6 +75,7 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: 
     else:
         task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), 0, tensors)
     start(current_stream(), [task])
+    return None
 
 
 def _launch_first_config(tuner: Any, *args: Any, **kwargs: Any) -> None:

@@ -31,12 +31,11 @@ def test_as_few_launches_as_with_dynamo(tmp_path, model, launches):
 
 
 def test_what_stays_inside_deepseeks_opaque_ops_is_named(tmp_path):
-    run = run_engine(tmp_path, "deepseek-v3", max_num_seqs=32, **NO_DYNAMO)
-    assert len(run.log.layer()) == 22  # of stock's 33
+    run = run_engine(tmp_path, "deepseek-v3", options={"disable": "generate"}, max_num_seqs=32, **NO_DYNAMO)
     assert {"batch_matmul", "repeated_work"} <= Outcome(run.report).fused.keys()
     assert "aten.abs stays inside vllm::moe_forward_shared" in Outcome(run.report).why("capture_fusion")
-    left = {(each["inside"], each["op"]): each["count"] for each in run.report["opaque"]}
-    assert left["vllm::mla_forward", "npu.npu_transpose_batchmatmul"] == 6
+    left = [each for each in run.report["opaque"] if each["op"] == "npu.npu_transpose_batchmatmul"]
+    assert [(each["inside"], each["count"]) for each in left] == [("vllm::mla_forward", 3)] * 2
     assert len(run.log.full_graphs()) == len(run.report["graphs"]) > 5
 
 

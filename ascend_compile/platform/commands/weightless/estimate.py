@@ -18,12 +18,13 @@ from ascend_compile.platform.commands.flags import (
     without_caches,
 )
 from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig, Worker
-from ascend_compile.platform.commands.weightless import layer_kinds, lone_rank
+from ascend_compile.platform.commands.weightless import layer_kinds, lone_rank, schemes
 from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
 from ascend_compile.platform.commands.weightless.question import Deployment, Question
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.patching import applied
+from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.their_source import TheirSource
+from ascend_compile.platform.vllm_types import Method
 from ascend_compile.report import Launches, Setting
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
@@ -43,7 +44,15 @@ class CountedEngine(OfflineEngine):
         )
         self._question, self._layer_counts, self._stack = question, list[int](), contextlib.ExitStack()
         self._ignored = _play_the_first_rank(args, scratch)
-        self._fewer_sizes: list[Setting] = []
+        self._model, self._fewer_sizes = model, list[Setting]()
+        self._stack.enter_context(applied([_showing_skipped_towers]))
+        if scheme := question.scheme:
+            vars(args).update(model=str(schemes.quantised_copy(model, scratch)), quantization="ascend")
+            self._stack.enter_context(applied([schemes.by_kind_of_layer], scheme))
+            why = "the experts and the large linear layers are taken to be quantised, and nothing else"
+            self._ignored.append(Setting("scheme", scheme, "assumed", why))
+        elif args.quantization == "ascend":
+            schemes.require_a_description(model)
         if selection.choice() == "off":
             args.compilation_config.inductor_compile_config.pop("ascend_compile", None)
         else:
@@ -108,10 +117,18 @@ class CountedEngine(OfflineEngine):
         return list(self.in_workers(_unconfirmed_kernels))
 
     def write_dump(self, steps: Sequence[StepComparison]) -> None:
-        self.in_workers(_write_dump, steps, [*self._ignored, *self._fewer_sizes])
+        self.in_workers(_write_dump, self._model, steps, [*self._ignored, *self._fewer_sizes])
 
     def close(self) -> None:
         """The process ends next, and no other holds anything of this engine's."""
+
+
+@patch(
+    "vllm.model_executor.models.utils:StageMissingLayer.named_children",
+    "We skip a model's vision tower. vllm-ascend may still convert its layers, and then expects the result.",
+)
+def _showing_skipped_towers(original: Method) -> Method:
+    return lambda skipped: (vars(skipped).get("module") or nn.Module()).named_children()
 
 
 def _play_the_first_rank(args: EngineArgs, scratch: Path) -> list[Setting]:
@@ -166,10 +183,12 @@ def _unconfirmed_kernels(worker: Worker) -> list[str]:
     return sorted({check.kernel for check, _ in session.compiler.verdicts()} - confirmed)
 
 
-def _write_dump(worker: Worker, steps: Sequence[StepComparison], ignored: Sequence[Setting]) -> None:
+def _write_dump(
+    worker: Worker, model: str, steps: Sequence[StepComparison], ignored: Sequence[Setting]
+) -> None:
     session = worker.ascend_compile.session
     request = user_settings(worker.vllm_config)
     request.options = dataclasses.replace(request.options, dump_dir=session.options.dump_dir.resolve())
-    session.report.steps = list(steps)
+    session.report.model, session.report.steps = model, list(steps)
     session.report.launches = Launches(steps[0].baseline.launches, steps[0].ours.launches)
     session.write_report(ignored=ignored)

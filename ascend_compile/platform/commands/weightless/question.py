@@ -16,6 +16,8 @@ class Question:
     context: int
     runs_all_layers: bool = False
     dump_dir: Path | None = None
+    scheme: str | None = None
+    """How the model is quantised, where its folder does not say."""
 
 
 @dataclass(frozen=True)
