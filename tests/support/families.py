@@ -12,7 +12,7 @@ from tests.support.simulated import Case, change_config
 from tools.null_npu.checkpoints import UNQUANTISED, randomise
 from tools.null_npu.families import FAMILIES, write_config
 
-_PUBLISHED_NAMES = {"hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm."}
+_PUBLISHED_NAMES = {"hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm.", **{f"block_sparse_moe.{name}_proj": f"mlp.{name}_proj" for name in ("gate", "up", "down")}}
 _TEXT_ONLY = {"language_model_only": True, "kv_cache_memory_bytes": 256 << 20}
 
 

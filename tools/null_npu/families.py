@@ -90,7 +90,7 @@ def _minimax_m3(layers: int) -> Config:
     sparse = {
         "use_sparse_attention": True, "sparse_attention_freq": later, "sparse_disable_index_value": later,
         "sparse_block_size": 128, "sparse_index_dim": 128, "sparse_num_index_heads": 4 if layers > 8 else 2,
-        "sparse_topk_blocks": 16 if layers > 8 else 2, "sparse_init_block": 0, "sparse_local_block": 1, "sparse_score_type": "max",
+        "sparse_topk_blocks": 16, "sparse_init_block": 0, "sparse_local_block": 1, "sparse_score_type": "max",
     }  # fmt: skip
     text = _text(
         layers, 6144, 64, 4, 200064, architectures=["MiniMaxM3SparseForCausalLM"], head_dim=128, rotary_dim=64,

@@ -94,9 +94,12 @@ class Follower(TorchDispatchMode, ABC):
         if treatment is not Treatment.STEP or types or devices != {self._device_type}:
             is_sealed = not types and (treatment is not Treatment.FENCE or is_sealed_launch(op, kwargs))
             self.cross(str(getattr(op, "overloadpacket", op)), Crossing.OP, tensors, is_sealed)
-            return op(*args, **kwargs)
-        self._follow_the_stream()
-        return self._step(op, args, kwargs, tensors)
+            result = op(*args, **kwargs)
+        else:
+            self._follow_the_stream()
+            result = self._step(op, args, kwargs, tensors)
+        self._has_run(op, args, kwargs, result)
+        return result
 
     def cross(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
         """Ends the segment, so that a fence may use these tensors. If `is_sealed`, it writes to no others."""
@@ -109,6 +112,9 @@ class Follower(TorchDispatchMode, ABC):
 
     def note_watched_call(self) -> None:
         """The next fence is one that only `watched` sees."""
+
+    def _has_run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, result: object) -> None:
+        """Is shown each step, and each op that is a fence, with its result."""
 
     @abstractmethod
     def _watching(self) -> contextlib.AbstractContextManager[None]: ...

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ascend_compile.checks.forward import unwritten
+from ascend_compile.checks.written_rows import WrittenRows
 from ascend_compile.frontends.capture.following.follower import (
     Crossing,
     Follower,
@@ -57,7 +58,7 @@ class Lockstep(Follower):
     ) -> None:
         super().__init__(device_type, treatment)
         self._record, self._script, self._witness = record, script, witness
-        self._next = 0
+        self._next, self._rows = 0, WrittenRows()
         self._held: dict[int, Tensor] = {}
         self._buffers: dict[int, int] = {}
         """The record's buffer for each storage that no step allocated, or that holds shared work."""
@@ -71,6 +72,10 @@ class Lockstep(Follower):
         """A fence since the last step that may have written to any memory."""
         self.departure: str | None = None
         """How this run left the record's path. From there on, it simply runs."""
+
+    def _has_run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, result: object) -> None:
+        if self._witness and isinstance(op, OpOverload):
+            self._rows.note(op, args, kwargs, result)
 
     def _watching(self) -> contextlib.AbstractContextManager[None]:
         return watched() if self._record.needs_watching else contextlib.nullcontext()
@@ -160,7 +165,8 @@ class Lockstep(Follower):
         if not self.departure:
             self._launch()
         if not self.departure and self._witness:
-            self._witness(self._segment, [self._held[v] for v in self._script.parts[self._segment].results])
+            results = self._script.parts[self._segment].results
+            self._witness(self._segment, [self._rows.blanked(self._held[value]) for value in results])
         self._held = {value: self._held[value] for value in self._held.keys() & self._script.shared}
         self._buffers |= {self._storage(x): self._record.buffers[value] for value, x in self._held.items()}
 
@@ -209,6 +215,9 @@ class Guided(Lockstep):
         if any(map(self._stand_ins.__contains__, tensors)):
             self._depart(f"{name} at {model_line()} {_TAKES_ANOTHER}")
             self._stand_ins.give_memory(tensors)
+
+    def _has_run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, result: object) -> None:
+        """A step's result is not there yet, and a comparison takes its rows from the unfused run."""
 
     def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
         self._stand_ins.give_memory(tensors_in((args, kwargs)))
