@@ -19,8 +19,10 @@ def source_of_vllm_ascend() -> Path:
     if not tree.exists():
         with tempfile.TemporaryDirectory(dir=sys.prefix) as scratch:
             how = "--no-deps", "--no-build-isolation", "--no-binary=vllm-ascend", f"--dest={scratch}"
-            command = sys.executable, "-m", "pip", "-q", "download", *how, f"vllm-ascend=={version}"
-            subprocess.run(command, env=os.environ | _WITHOUT_CANN, check=True)
+            pip, path = (sys.executable, "-m", "pip", "-q"), f"{scratch}:{os.environ.get('PYTHONPATH', '')}"
+            subprocess.run([*pip, "install", f"--target={scratch}", "setuptools-scm"], check=True)
+            env = os.environ | _WITHOUT_CANN | {"PYTHONPATH": path}
+            subprocess.run([*pip, "download", *how, f"vllm-ascend=={version}"], env=env, check=True)
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 archive.extractall(scratch, filter="data")
             Path(scratch, tree.name).rename(tree)

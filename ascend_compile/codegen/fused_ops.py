@@ -101,6 +101,13 @@ def swiglu(reader: Reader, x: Node, up: None) -> Values:
     return [_gated(reader, x, formulas.silu)]
 
 
+@computes(ops.clamped_swiglu, "swiglu")
+def clamped_swiglu(reader: Reader, x: Node, limit: float, alpha: float, shift: float) -> Values:
+    gate, up = (half.map("minimum", limit) for half in reader.vectors(x, "gate_up").halves())
+    gate, up = gate.named("gate"), up.map("maximum", -limit).named("up")
+    return [(gate * (gate * alpha).map("sigmoid") * (up + shift)).named("gated")]
+
+
 @computes(ops.swiglu_quant, "swiglu_quant")
 def swiglu_quant(reader: Reader, x: Node, up: None, **scheme: Any) -> Values:
     return _quantised(reader, _gated(reader, x, formulas.silu), **scheme)

@@ -19,6 +19,13 @@ def swiglu(x: Tensor, up: Tensor | None = None) -> Results:
     return (F.silu(gate) * up,)
 
 
+@op({"x": _ROWS, "limit": 1.5}, {"x": _ROWS, "limit": 2.0, "alpha": 1.702, "shift": 1.0})
+def clamped_swiglu(x: Tensor, limit: float, alpha: float = 1.0, shift: float = 0.0) -> Results:
+    gate, up = (half.float() for half in gate_and_up(x, None))
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return ((gate * (alpha * gate).sigmoid() * (up + shift)).to(x.dtype),)
+
+
 @op({"x": _ROWS}, {"x": _ROWS, "approximate": "tanh"}, {"x": _ROWS, "up": _ROWS})
 def geglu(x: Tensor, up: Tensor | None = None, approximate: str = "none") -> Results:
     gate, up = gate_and_up(x, up)

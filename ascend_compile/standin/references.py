@@ -237,6 +237,17 @@ def swiglu(input: Tensor) -> Any:
     return _glu(input, F.silu, True).to(input.dtype)
 
 
+@reference("npu::npu_clipped_swiglu", basis="torch_npu/_op_plugin_docs.py")
+def clipped_swiglu(x: Tensor, alpha: float, limit: float, bias: float, interleaved: bool) -> Any:
+    gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    return clamped_swiglu(gate, up, limit, alpha, bias).to(x.dtype)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = math.inf, alpha: float = 1, bias: float = 0) -> Tensor:
+    gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+    return gate * (alpha * gate).sigmoid() * (up + bias)
+
+
 @reference("npu::npu_swiglu_quant", basis="docs; tests for the offset and for the dynamic scale's direction")
 def swiglu_quant(
     x: Tensor, smooth_scales: Tensor, offsets: Tensor, activate_left: bool, quant_mode: int

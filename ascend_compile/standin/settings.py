@@ -31,6 +31,11 @@ def chip() -> str:
     return chip_of(os.environ.get("NULL_NPU_SOC", CHIPS["A2"].soc))
 
 
+def memory_bytes() -> int:
+    """What the device says that it has."""
+    return int(os.environ.get("NULL_NPU_GIB", 64)) << 30
+
+
 def trace_path() -> Path | None:
     return Path(path) if (path := os.environ.get("NULL_NPU_TRACE")) else None
 

@@ -42,6 +42,14 @@ def _plain(name, engine_args, folder):
     return Case(write_checkpoint(name, folder), dict(engine_args))
 
 
+def quantised_experts(name, **engine_args):
+    return functools.partial(_quantised_experts, name, engine_args)
+
+
+def _quantised_experts(name, engine_args, folder):
+    return Case(write_checkpoint(name, folder, experts="W8A8_DYNAMIC"), dict(engine_args))
+
+
 def change_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | changes))
@@ -148,14 +156,17 @@ def sleep_and_wake(folder):
 
 
 def images_and_text(folder):
-    """An image gives each of RoPE's three rows of positions other values."""
 
     def write(make, config, folder):
         model = randomise(make(config))
         model.lm_head.weight.data[-4:] = 0  # so that no answer holds a token that stands for an image
         model.save_pretrained(folder)
 
-    placeholder = qwen2_5_vl(folder, 128, write, max_position_embeddings=256)
+    return with_images(folder, qwen2_5_vl(folder, 128, write, max_position_embeddings=256))
+
+
+def with_images(folder, placeholder):
+    """An image gives each of RoPE's three rows of positions other values."""
     noise, processor = np.random.default_rng(0), transformers.AutoProcessor.from_pretrained(folder)
     images = {
         i: Image.fromarray(noise.integers(0, 256, (56, width, 3), np.uint8))

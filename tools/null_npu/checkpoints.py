@@ -16,13 +16,19 @@ UNQUANTISED = "unquantised"
 _INPUT_SCALE, _INPUT_OFFSET = 0.046875, 3
 
 
-def write_checkpoint(name: str, folder: Path, seed: int = 0, mixing: float = 1, **changes: Any) -> Path:
-    """`name` is one of `models.py`, whose config `changes` alters. `mixing` scales what each layer adds."""
+def write_checkpoint(name: str, folder: Path, seed: int = 0, mixing: float = 1, experts: str | None = None, **changes: Any) -> Path:
+    """`name` is one of `models.py`, whose config `changes` alters. `mixing` scales what each layer adds.
+
+    `experts` is a scheme for the routed and the shared experts.
+    """
     write_model(name, folder, **changes)
     config = transformers.AutoConfig.from_pretrained(folder)
     model = randomise(transformers.AutoModelForCausalLM.from_config(config), seed, mixing)
     model.save_pretrained(folder / UNQUANTISED)
     weights = load_file(folder / UNQUANTISED / "model.safetensors")
+    if experts:
+        described = {key: experts if "experts." in key else "FLOAT" for key in weights}
+        (folder / "quant_model_description.json").write_text(json.dumps(described))
     for linear, scheme in schemes(folder).items():
         parts = quantise(weights[f"{linear}.weight"].float(), scheme)
         weights |= {f"{linear}.{part}": value for part, value in parts.items()}

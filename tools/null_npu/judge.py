@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tools.null_npu.checkpoints import UNQUANTISED, quantise, round_trip, schemes
 from tools.null_npu.traffic import Answer
@@ -105,6 +106,30 @@ def _with_shaken_routers(model: Any) -> Any:
         yield
 
 
+class _QuantisedInputs(TorchFunctionMode):
+    def __init__(self, scheme: str) -> None:
+        self.scheme = scheme
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear:
+            args = round_trip(args[0], self.scheme), *args[1:]
+        return function(*args, **(kwargs or {}))
+
+
+def _quantise_experts(experts: Any, scheme: str) -> None:
+    """transformers stacks their weights, and has no module for each."""
+    for weight in *experts.gate_up_proj, *experts.down_proj:
+        parts = quantise(weight.float(), scheme)
+        weight.copy_(parts["weight"] * parts["weight_scale"].float())
+    plain = experts.forward
+
+    def forward(*args: Any) -> Any:
+        with _QuantisedInputs(scheme):
+            return plain(*args)
+
+    experts.forward = forward
+
+
 def _load(folder: Path, dtype: torch.dtype) -> Any:
     source = folder / UNQUANTISED if (folder / UNQUANTISED).exists() else folder
     architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
@@ -113,7 +138,12 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
         "norm" in name for name in model._keep_in_fp32_modules_strict
     ):
         model.to(dtype)  # transformers would feed such a norm's fp32 to a bf16 matmul, which torch refuses
+    routed = {name.partition(".experts.")[0]: x for name, x in schemes(folder).items() if ".experts." in name}
+    for name, scheme in routed.items():
+        _quantise_experts(model.get_submodule(name).experts, scheme)
     for name, scheme in schemes(folder).items():
+        if ".experts." in name:
+            continue
         linear = model.get_submodule(name)
         parts = quantise(linear.weight.float(), scheme)
         linear.weight.copy_(parts["weight"] * parts["weight_scale"].float())

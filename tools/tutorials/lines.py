@@ -10,6 +10,10 @@ _BLOCK = re.compile(r"^( *)```(?:bash|shell|sh)? *\n(.*?)^ *```|^ *```\w+ *\n.*?
 _TITLE = re.compile(r'^ *(?:#{2,6} |=== ").*', re.M)
 _CHIPS = {"950": r"950|\bA5\b", "310P": r"310|300I|200I", "A3": r"\bA3\b", "A2": r"\bA2\b"}
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)")
+_REQUIRED = re.compile(r":\?[^}]*\}")
+_LEFT_OPEN = re.compile(r"\$\(\(.*?\)\)|<\w*(?:PORT|IP|RANK)\w*>")
+_ARRAY = re.compile(r'"?\$\{\w+\[@\]\}"?')
+_PRINTED = re.compile(r"""^ *(\w+)="?\$\(\s*printf(?:\s|\\)*'([^']*)'""", re.M)
 _ASSIGNMENT = re.compile(
     r"""^ *(export +)?(\w+)=(?:\$\(\s*cat <<-? ?'?(\w+)'?\n(.*?)\n *\3|('[^']*'|"(?:\\.|[^"\\])*"|\S*))""",
     re.M | re.S,
@@ -33,7 +37,7 @@ class Line:
 def lines_of(page: str) -> Iterator[Line]:
     prose = _BLOCK.sub(lambda block: re.sub(r"[^\n]", " ", block[0]), page)
     for block in _BLOCK.finditer(page):
-        script = textwrap.dedent(block[2] or "")
+        script = _LEFT_OPEN.sub(_ANY_NUMBER, _REQUIRED.sub("}", textwrap.dedent(block[2] or "")))
         for start in re.finditer(r"^ *(?:exec |nohup )?vllm serve ", script, re.M):
             values = _launcher_arguments(page[block.end() :]) or _launcher_arguments(page) or {}
             exported = _assign(script[: start.start()], values)
@@ -59,6 +63,7 @@ def _assign(script: str, values: dict[str, str]) -> dict[str, str]:
             values[name] = _expand(document or word.strip('"').replace('\\"', '"'), values)
         if is_exported:
             exported[name] = values[name]
+    values |= {name: re.sub("%[sd]", _ANY_NUMBER, form) for name, form in _PRINTED.findall(script)}
     return exported
 
 
@@ -70,7 +75,8 @@ def _words(script: str, values: dict[str, str]) -> list[str]:
     """Up to the first line break outside quotes, or to a redirection."""
     command = re.match(r"""(?:\\ *\n|'[^']*'|"(?:\\.|[^"\\])*"|<\w+>|[^\n|&>#])*""", script, re.S)
     assert command
-    words = shlex.split(re.sub(r"\\ *\n", " ", command[0]).removesuffix(" 2"))
+    text = _ARRAY.sub("", re.sub(r"\\ *\n", " ", command[0]).removesuffix(" 2"))
+    words = shlex.split(text)
     return [_expand(word, values) for word in words]
 
 

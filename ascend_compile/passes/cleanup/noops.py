@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ascend_compile.fx.facts import facts, note
-from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, val
+from ascend_compile.fx.facts import facts, note, note_origin
+from ascend_compile.fx.nodes import arguments, erase_unused, first_input, is_aten, is_item, is_last, val
 from ascend_compile.fx.sizes import is_dense, same_layout, same_shape
 from ascend_compile.passes import aliasing
 from ascend_compile.passes.aliasing import Memory
@@ -25,11 +25,13 @@ from ascend_compile.passes.matching import (
 )
 
 aten = torch.ops.aten
+_CONTIGUOUS = torch.contiguous_format
 _FUNCTIONAL = {
     aten.add_.Tensor: aten.add.Tensor,
     aten.mul_.Tensor: aten.mul.Tensor,
     aten.silu_.default: aten.silu.default,
 }
+_WITHOUT_A_MODEL = {aten.new_zeros.default: aten.zeros.default, aten.new_empty.default: aten.empty.memory_format}
 
 
 def remove_noops(graph: Graph, exact_results: bool = False) -> None:
@@ -38,6 +40,10 @@ def remove_noops(graph: Graph, exact_results: bool = False) -> None:
         if node.target in _FUNCTIONAL and _is_private(first_input(node), node) and _keeps_dtype(node):
             node.target = _FUNCTIONAL[node.target]
             note(node, is_view=False)
+        elif node.target in _WITHOUT_A_MODEL:
+            _forget_the_model(node)
+        elif is_aten(node, "chunk", "split"):
+            _clamp_out_of_place(node)
     if copies := graph.find_nodes(op="call_function", target=aten.copy_.default):
         memory = Memory(graph, exact_results)
         for node in copies:
@@ -59,6 +65,41 @@ def remove_noops(graph: Graph, exact_results: bool = False) -> None:
         elif is_aten(node, "view") and _is_plain_view(node) and _is_plain_view(inner := first_input(node)):
             node.update_arg(0, first_input(inner))
             erase_unused([inner])
+
+
+def _forget_the_model(node: Node) -> None:
+    """`x.new_zeros(n)` -> `zeros(n)`, so that it does not count as a reader of `x`."""
+    like = val(node)
+    node.target, node.args = _WITHOUT_A_MODEL[node.target], node.args[1:]  # type: ignore[index]
+    node.kwargs = {**node.kwargs, "dtype": like.dtype, "device": like.device}
+
+
+def _clamp_out_of_place(split: Node) -> None:
+    """`a, b = split(x); a.clamp_(); b.clamp_(); f(x)` -> `f(cat(a.clamp(), b.clamp()))`, for a rule to read.
+
+    An NPU copies each such strided part out and back, so this is fewer launches even where no rule follows.
+    """
+    whole, parts = first_input(split), sorted(split.users, key=lambda item: item.args[1:])
+    writes: list[Any] = [only_user(part) for part in parts]
+    if len(parts) != len(val(split)) or len(whole.users) != 2 or not is_last(arguments(split)["dim"], whole):
+        return
+    (reader,) = whole.users.keys() - {split}
+    if not all(x and x.target is aten.clamp_.default and not x.users and x < reader for x in writes):
+        return
+    call = first_input(whole) if is_item(whole) else whole
+    is_fresh = call.op == "call_function" and aliasing.has_trusted_schema(call) and not aliasing.aliased(call)
+    if not (is_fresh and val(whole).is_contiguous()) or aliasing.aliased(reader) or reader.op == "output":
+        return
+    if not aliasing.has_trusted_schema(reader) or aliasing.written(reader):
+        return
+    for write in writes:
+        write.target, write.meta["val"] = aten.clamp.default, aten.clone(val(write), memory_format=_CONTIGUOUS)
+        note(write, is_view=False, storage=None)
+    with split.graph.inserting_before(reader):
+        joined = split.graph.call_function(aten.cat.default, (writes, -1))
+    joined.meta["val"] = val(whole)
+    note_origin(joined, writes[0], is_view=False)
+    reader.replace_input_with(whole, joined)
 
 
 def _is_plain_view(node: Node) -> bool:

@@ -8,12 +8,13 @@ from torch.fx import Node
 
 from ascend_compile import ops
 from ascend_compile.fx.facts import facts
-from ascend_compile.fx.nodes import arguments, describe, first_input, is_aten, op_name, results, val
+from ascend_compile.fx.nodes import arguments, describe, first_input, is_aten, is_last, op_name, results, val
 from ascend_compile.fx.sizes import same_shape
 from ascend_compile.ops.kernel import Declined, require
 from ascend_compile.passes.matching import (
     Columns,
     columns,
+    halves_of,
     is_cast,
     is_number,
     is_reshape,
@@ -51,6 +52,24 @@ def add_layer_norm(norm: Node, context: Context) -> Rewrite | None:
     if not (terms := _residual_terms(total)):
         return None
     return rewrite(ops.add_layer_norm, [*results(norm), total], x=terms[0], residual=terms[1], **named)
+
+
+@fuse("clamped_swiglu", ops.swiglu, level=1)
+def clamped_swiglu(swiglu: Node, context: Context) -> Rewrite | None:
+    """`swiglu(clamp(gate, max=n), clamp(up, -n, n))` -> `clamped_swiglu(x, n)`, for the halves of `x`"""
+    named = arguments(swiglu)
+    is_joined = is_aten(named["x"], "cat") and is_last(arguments(named["x"])["dim"], named["x"])
+    parts = arguments(named["x"])["tensors"] if is_joined and not named["up"] else [named["x"], named["up"]]
+    if not context.target.offers(ops.clamped_swiglu):
+        return None
+    if len(parts) != 2 or not all(is_aten(part, "clamp") for part in parts):
+        return None
+    gate, up = map(arguments, parts)
+    if not (is_number(limit := gate["max"]) and (x := halves_of(*map(first_input, parts)))):
+        return None
+    is_usual = limit > 0 and (gate["min"], up["min"], up["max"]) == (None, -limit, limit)
+    require(is_usual, "the gate and the other factor have different limits")
+    return rewrite(ops.clamped_swiglu, results(swiglu), x=x, limit=float(limit))
 
 
 @fuse("qk_norm_rope", ops.rope_lookup, level=1)

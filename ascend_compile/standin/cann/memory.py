@@ -21,7 +21,6 @@ from ascend_compile.standin.cann.streams import (
     submit,
 )
 
-TOTAL_BYTES = 64 << 30
 _OUT_OF_MEMORY, _MAP_FIXED, _MAP_NORESERVE, _POISON_BYTES = 207001, 0x10, 0x4000, 16 << 20
 _TO_DEVICE, _TO_HOST = 1, 2
 _mmap = ctypes.CDLL(None).mmap
@@ -99,8 +98,8 @@ def _wipe(address: int, size: int) -> None:
 
 @handles()
 def aclrtGetMemInfo(kind: int32, free: int, total: int) -> None:
-    put(free, max(TOTAL_BYTES - sum(_mapped.sizes.values()), 0))
-    put(total, TOTAL_BYTES)
+    put(free, max(settings.memory_bytes() - sum(_mapped.sizes.values()), 0))
+    put(total, settings.memory_bytes())
 
 
 @handles()

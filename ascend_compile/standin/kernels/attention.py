@@ -163,8 +163,9 @@ def _attention(
         spans = [slice(*span) for span in itertools.pairwise([0, *q_lengths])]
         sequences = [(q[span], result[span], log_sum[span] if with_log_sum else None) for span in spans]
     else:
-        require(layout == "BNSD" and not with_log_sum, f"its reference does not cover the layout {layout}")
-        sequences = [(a, b, None) for a, b in zip(q.transpose(1, 2), result.transpose(1, 2), strict=True)]
+        require(layout == "BNSD", f"its reference does not cover the layout {layout}")
+        by_token = (x.transpose(1, 2) for x in (q, result, log_sum if with_log_sum else q))
+        sequences = [(a, b, c if with_log_sum else None) for a, b, c in zip(*by_token, strict=True)]
     require(len(kv_lengths) >= len(sequences), "there are fewer key lengths than sequences")
     require(blocks is None or len(blocks) >= len(sequences), "the block table has fewer rows than sequences")
 

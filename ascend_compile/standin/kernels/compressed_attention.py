@@ -149,15 +149,21 @@ def _quantised_indexer(
 def _shared_kv_attention(
     q: Tensor, latest: Tensor, compressed: Tensor | None, indices: Tensor | None, blocks: Tensor,
     compressed_blocks: Tensor, starts: Tensor, lengths: Tensor, sinks: Tensor, scale: float, ratio: int,
-    before: int, result: Tensor,
+    before: int, after: int, latest_indices: Tensor | None, result: Tensor,
 ) -> None:  # fmt: skip
     """Each key is also the value. A head's sink takes its share of the softmax, and adds nothing."""
-    require(q.shape[-1] == 512 and before == 127, "it takes heads of 512, and a window of 128")
+    require(q.shape[-1] == 512, "it takes heads of 512")
+    require(latest_indices is not None or (before, after) == (127, 0), "it takes a window of 128")
     result.zero_()
     for i, rows, length, seen in causal_rows(starts[1:], lengths):
         window = torch.arange(max(0, int(seen[0]) - 1 - before), length)
         keys = latest[_places(blocks[i], window, latest.shape[1])][:, 0]
         hidden = (window >= seen[:, None]) | (window < seen[:, None] - 1 - before)
+        if latest_indices is not None:  # slots of the cache, in place of the window
+            slots = latest_indices[rows].flatten(1).long()
+            used = slots[slots >= 0].unique()
+            keys = latest[used // latest.shape[1], used % latest.shape[1], 0]
+            hidden = ~(slots[..., None] == used).any(1)
         if compressed is not None and (groups := length // ratio):
             unseen = torch.arange(groups) >= seen[:, None] // ratio
             keys = torch.cat([keys, paged(compressed, compressed_blocks[i], groups)[:, 0]])

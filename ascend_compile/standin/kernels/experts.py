@@ -9,7 +9,6 @@ from torch import Tensor
 from ascend_compile.standin import references as ref
 from ascend_compile.standin.cann.abi import require
 from ascend_compile.standin.cann.kernel import computes, require_dtype
-from ascend_compile.standin.kernels.fused import clamped_swiglu
 
 
 @computes(
@@ -133,7 +132,7 @@ def _grouped_swiglu_quant(
         require_dtype("the weights", weight := _own(weights, expert), torch.int8)
         wide = (x[rows].double() @ weight.double()).float() * _own(scale, expert) * x_scale[rows, None]
         gate, up = wide.chunk(2, -1)
-        y[rows], y_scale[rows] = ref.dynamic_quant(clamped_swiglu(gate, up, limit), None)
+        y[rows], y_scale[rows] = ref.dynamic_quant(ref.clamped_swiglu(gate, up, limit or torch.inf), None)
 
 
 @computes("MoeTokenPermute(x, experts, unused int count, bool padded, out rows, out places)")

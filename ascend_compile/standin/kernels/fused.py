@@ -156,23 +156,14 @@ def _dequant_swiglu_quant(
     if x_scale is not None:
         wide = wide * x_scale.view(-1, 1)[: len(wide)]
     gate, up = wide.chunk(2, -1)[:: 1 if activate_left else -1]
-    hidden = clamped_swiglu(gate, up, limit, alpha, glu_bias) if swiglu_mode else clamped_swiglu(gate, up)
+    hidden = ref.clamped_swiglu(gate, up, *([limit or torch.inf, alpha, glu_bias] if swiglu_mode else []))
     y[: len(wide)], scale[: len(wide)] = ref.dynamic_quant(hidden, None)
 
 
-def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = 0, alpha: float = 1, bias: float = 0) -> Tensor:
-    """A limit of 0 is none."""
-    gate, up = gate.float().clamp(max=limit or None, min=-torch.inf), up.float()
-    return gate * (alpha * gate).sigmoid() * ((up.clamp(-limit, limit) if limit else up) + bias)
-
-
-@computes(
-    "ClippedSwiglu(x, groups, int dim=-1, double alpha, double limit, double bias, bool interleaved, out y)"
+kernel(
+    "ClippedSwiglu(x, groups, int dim=-1, double alpha, double limit, double bias, bool interleaved, out y)",
+    ref.clipped_swiglu,
 )
-def _clipped_swiglu(x: Tensor, alpha: float, limit: float, bias: float, interleaved: bool) -> Tensor:
-    require_dtype("x", x, *FLOATS)
-    gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    return clamped_swiglu(gate, up, limit, alpha, bias)
 
 
 @computes("GeluMul(x, str approximate, out y)")

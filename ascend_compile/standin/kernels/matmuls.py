@@ -39,7 +39,7 @@ def _transpose_bmm(x: Tensor, y: Tensor, x_order: list[int], y_order: list[int],
     "y_offset, bias, bool x_transposed, bool transposed, int group_size, out result)"
 )
 def quant_matmul(
-    x: Tensor, weight: Tensor, x_scale: Tensor | None, scale: Tensor, bias: Tensor | None
+    x: Tensor, weight: Tensor, x_scale: Tensor | None, scale: Tensor, bias: Tensor | None, result: Tensor
 ) -> Tensor:
     require_dtype("x", x, torch.int8)
     require_dtype("the weight", weight, torch.int8)
@@ -51,6 +51,8 @@ def quant_matmul(
     y = x.double() @ weight.double()
     if bias is not None and bias.dtype == torch.int32:  # a float bias comes after the scales
         y, bias = y + bias, None
+    if result.dtype == torch.int32:  # it then leaves the scales to the next kernel
+        return y
     y = y.float() * scale * (1 if x_scale is None else x_scale[:, None])
     return y if bias is None else y + bias
 

@@ -111,17 +111,21 @@ def _recur(
     q: Tensor, k: Tensor, v: Tensor, states: Tensor, beta: Tensor, g: Tensor, scale: float, lengths: Tensor,
     slots: Tensor, accepted: Tensor | None, out: Tensor,
 ) -> None:  # fmt: skip
-    """The first length counts tokens to pass over. Each token's state goes to that token's slot."""
+    """The first length counts tokens to pass over. Each token's state goes to that token's slot.
+
+    The slots come in one list, or in a row for each sequence.
+    """
     require_dtype("the query", q, torch.bfloat16)
     require_dtype("g", g, torch.float32)
     require_dtype("the slots", slots, torch.int32)
-    require(len(slots) == len(q), "it needs one slot for each token")
+    require(slots.ndim == 2 or len(slots) == len(q), "it needs one slot for each token")
     for i, (first, last) in enumerate(itertools.pairwise(lengths.cumsum(0).tolist())):
         if first < last:
-            state = states[slots[first + (0 if accepted is None else int(accepted[i]) - 1)]].float()
+            own = slots[i] if slots.ndim == 2 else slots[first:]
+            state = states[own[0 if accepted is None else int(accepted[i]) - 1]].float()
             for t in range(first, last):
                 state, out[t] = _delta_step(state, q[t].float() * scale, k[t], v[t], beta[t], g[t])
-                states[slots[t]] = state
+                states[own[t - first]] = state
 
 
 def chunk_gated_delta_rule_fwd(

@@ -44,6 +44,7 @@ def _from_the_interpreter(name: str) -> Any:
 
         return getattr(interpreter, name)(*args, **kwargs)
 
+    call.__triton_builtin__ = True  # type: ignore[attr-defined]  # Triton then hashes no source for it
     return call
 
 

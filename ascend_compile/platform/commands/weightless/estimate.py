@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
 
 # The null NPU backs no page that nothing writes, so this costs no memory.
 _KV_CACHE_BYTES = 32 << 30
+_DEVICE_GIB = 1024
+_IDLE_CONNECTOR = f"{__package__}.idle_connector"
 _MOST_SIZES_IN_A_DUMP = 16
 
 
@@ -39,6 +42,7 @@ class CountedEngine(OfflineEngine):
 
     def __init__(self, model: str, flags: Sequence[str], question: Question, scratch: Path) -> None:
         without_caches()  # a server must never load a part of its model
+        os.environ["NULL_NPU_GIB"] = str(_DEVICE_GIB)  # one rank may hold every pipeline stage
         args = parse_engine_flags(
             model, flags, optimization_level=3, skip_tokenizer_init=True, language_model_only=True
         )
@@ -138,9 +142,10 @@ def _play_the_first_rank(args: EngineArgs, scratch: Path) -> list[Setting]:
         why = "the stages run one after the other, so one rank counts them all, without the transfers"
         ignored.append(Setting("pipeline_parallel_size", stages, 1, why))
     if transfer := args.kv_transfer_config:
-        why = "there is no peer or store to connect to, so its launches are not counted"
+        why = "there is no peer or store to connect to, so the node keeps its role and moves no cache"
         ignored.append(Setting("kv_connector", transfer.kv_connector, None, why))
-    vars(args).update(load_format="dummy", pipeline_parallel_size=1, kv_transfer_config=None)
+        transfer.kv_connector, transfer.kv_connector_module_path = "IdleConnector", _IDLE_CONNECTOR
+    vars(args).update(load_format="dummy", pipeline_parallel_size=1)
     args.additional_config = {**(args.additional_config or {}), "enable_cpu_binding": False}
     if TheirSource().has("vllm_ascend.ascend_config.AscendConfig.runtime_config_path"):
         # vllm-ascend would write over the file in the working folder, which a running server may be reading.

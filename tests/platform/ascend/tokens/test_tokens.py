@@ -139,7 +139,8 @@ def test_latent_attention_on_two_ranks_without_dynamo(tmp_path):
 
 
 def served_over_http(folder, name, choice, *flags, env=None):
-    model = CASES[name][0](folder / "model").model
+    """`name` is one of the cases, or else a function that writes one."""
+    model = (CASES[name][0] if name in CASES else name)(folder / "model").model
     words_tokenizer([], 1024).save_pretrained(model)
     env = {**SIMULATED, "ASCEND_COMPILE": choice, **(env or {})}
     return serve(["vllm", "serve", model, *FLAGS, *flags], folder, env)

@@ -1,0 +1,98 @@
+"""Today's model families, and what their tutorials turn on, give the right tokens on the simulated NPU."""
+
+import json
+import statistics
+from functools import partial
+
+import pytest
+
+from tests.platform.ascend.tokens.test_tokens import assert_no_kernel_failed_its_check, assert_right, over_http
+from tools.null_npu.log import LaunchLog
+from tests.support import families
+from tests.support.compiling import Outcome
+from tests.support.engines import report_in
+from tests.support.families import family
+from tests.support.simulated import plain, quantised_experts, serve_and_judge
+from tests.support.workloads import slow
+
+FAMILIES = {
+    **{name: family(name) for name in ("deepseek-v4", "glm-5.2", "minimax-m3", "qwen3.6-27b", "qwen3.6-35b")},
+    "qwen3-vl": families.qwen3_vl,
+    "gemma-4": families.gemma4,
+}
+# torch 2.10 cannot fork a process that has written a checkpoint, and a fork cannot change its chip.
+SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+TWO_EXPERT_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+OVERLAP = {"multistream_overlap_shared_expert": True, "enable_flashcomm1": True}
+
+
+def assert_fused_and_replayed(served, folder):
+    assert_no_kernel_failed_its_check(folder / "auto")
+    assert len(served.sizes("FULL")) > 1 and report_in(folder / "auto")["segments"]
+
+
+@pytest.mark.parametrize("name", [name if name == "deepseek-v4" else pytest.param(name, marks=slow) for name in FAMILIES])
+def test_tokens(tmp_path, name):
+    served, verdict = serve_and_judge(tmp_path, FAMILIES[name])
+    assert_right(verdict)
+    assert_fused_and_replayed(served, tmp_path)
+    assert name != "deepseek-v4" or Outcome(report_in(tmp_path / "auto")).fused["clamped_swiglu"]
+
+
+@slow
+def test_kimi_k3_gives_the_tokens_of_stock_at_o0(tmp_path):
+    stock, _ = serve_and_judge(tmp_path, families.kimi_k3, "off", optimization_level=0)
+    served, _ = serve_and_judge(tmp_path, families.kimi_k3)
+    assert_fused_and_replayed(served, tmp_path)
+    errors = []
+    for ours, theirs in zip(served.answers, stock.answers, strict=True):
+        for token, wanted, got, want in zip(ours.tokens, theirs.tokens, ours.logprobs, theirs.logprobs, strict=True):
+            errors += [abs(got[each] - want[each]) for each in got.keys() & want.keys()]
+            if token != wanted:  # only in a near tie, after which the two have other inputs
+                assert want[wanted] - want[token] < 0.2
+                break
+    print(len(errors), statistics.median(errors), max(errors))
+    assert len({token for answer in stock.answers for token in answer.tokens}) > 40
+    assert len(errors) > 300 and statistics.median(errors) < 0.04 and max(errors) < 0.3
+
+
+@slow
+def test_embeddings(tmp_path):
+    served, (error, bf16_error) = serve_and_judge(tmp_path, families.embedder)
+    assert error <= 1.25 * bf16_error
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+    assert Outcome(report_in(tmp_path / "auto")).fused["qk_norm_rope"]
+
+
+@slow
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_three_drafts(tmp_path, is_eager):
+    served, verdict = serve_and_judge(tmp_path, partial(families.three_drafts, enforce_eager=is_eager))
+    assert_right(verdict)
+    assert_fused_and_replayed(served, tmp_path)
+    assert 0 < served.drafts["accepted"] < served.drafts["proposed"]
+
+
+@slow
+def test_w8a8_experts_on_two_ranks_with_flashcomm_and_overlap(tmp_path):
+    case = quantised_experts("deepseek-v3", **TWO_EXPERT_RANKS, additional_config=OVERLAP)
+    served, verdict = serve_and_judge(tmp_path, case, env=SPAWN)
+    assert_right(verdict)
+    assert_fused_and_replayed(served, tmp_path)
+
+
+@slow
+def test_mc2_and_all_to_all_on_an_a3(tmp_path):
+    flags = "-tp=2", "-ep", f"--additional-config={json.dumps({**OVERLAP, 'enable_cpu_binding': False})}"
+    env = {"NULL_NPU_SOC": "Ascend910_9382", "NULL_NPU_LOG": str(tmp_path)}
+    assert_right(over_http(tmp_path, quantised_experts("deepseek-v3"), "auto", *flags, env=env))
+    assert {"aclnnMoeDistributeDispatchV4", "HcclAlltoAllV"} <= set(LaunchLog.read(tmp_path).lines)
+
+
+@slow
+def test_context_parallelism(tmp_path):
+    case = plain("deepseek-v3", tensor_parallel_size=2, decode_context_parallel_size=2)
+    served, verdict = serve_and_judge(tmp_path, case, env=SPAWN)
+    assert_right(verdict)
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+    assert served.sizes("FULL")

@@ -1,0 +1,62 @@
+"""Counts a deployment's decode step as `ascend-compile estimate` does, but forked, to save the imports."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ascend_compile.cli.counting import CONTEXT
+from ascend_compile.files import as_type, write_atomically
+from ascend_compile.platform.commands.weightless.question import Question
+from ascend_compile.standin import settings
+from ascend_compile.timing.chips import CHIPS
+from ascend_compile.timing.step import DecodeStep
+from tools.forked import private_vllm_cache, run_forked
+from tools.null_npu.families import FAMILIES, write_config
+
+BATCH = 8
+
+
+@dataclass(frozen=True)
+class Served:
+    """One of `families` at its real size, and how it is served."""
+
+    family: str
+    chip: str
+    flags: Sequence[str]
+    scheme: str | None = None
+    exported: Mapping[str, str] = field(default_factory=dict)
+
+
+def count(served: Served, choice: str, kept: Path) -> DecodeStep:
+    """`choice` is the value of ASCEND_COMPILE. The result goes to `kept`, or comes from it."""
+    if not kept.exists():
+        assert served.chip == settings.chip(), "a fork has the chip of its parent"
+        with tempfile.TemporaryDirectory() as scratch:
+            cache = private_vllm_cache(Path(scratch, "cache"))
+            env = {**served.exported, "ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": cache, "TMPDIR": scratch}
+            step = run_forked(_count, served, Path(scratch), env=env).result
+        write_atomically(kept, json.dumps(dataclasses.asdict(step)))
+    return as_type(DecodeStep, json.loads(kept.read_text()), str(kept))
+
+
+def _count(served: Served, scratch: Path) -> DecodeStep:
+    from ascend_compile.platform.commands.weightless.estimate import CountedEngine
+
+    os.chdir(scratch)
+    model = write_config(FAMILIES[served.family].real(), scratch / "model")
+    question = Question(served.chip, [BATCH], CONTEXT, scheme=served.scheme)
+    (step,) = CountedEngine(str(model), served.flags, question, scratch).steps().values()
+    return step
+
+
+def again_for_other_chips(module: str, chips: Iterable[str], results: Path) -> None:
+    """Runs this same command with `--only-count` for each chip that this process does not play."""
+    for chip in sorted({*chips} - {settings.chip()}):
+        command = sys.executable, "-m", module, *sys.argv[1:], f"--results={results}", "--only-count"
+        subprocess.run(command, env=os.environ | {"NULL_NPU_SOC": CHIPS[chip].soc}, check=True)
