@@ -1,118 +1,118 @@
-"""Prints the README's table: `ascend-compile estimate` for models that people serve, at their full size.
+"""Prints the README's table for this vllm-ascend: today's models at their real size, with their tutorials' flags.
 
-tools/run npu python -m tools.estimate_fleet [NAME ...] [--results FOLDER]
+tools/run stable|npu python -m tools.estimate_fleet [NAME ...] [--results FOLDER]
 """
 
 import argparse
-import dataclasses
+import importlib.metadata
 import json
-import re
 import shlex
+import subprocess
+import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from ascend_compile.cli.counting import CONTEXT
 from ascend_compile.cli.step_tables import milliseconds, step_time
-from ascend_compile.files import as_type, write_atomically
-from ascend_compile.platform.commands.weightless.question import Question
+from ascend_compile.standin import settings
 from ascend_compile.timing.step import DecodeStep, compare
-from tools.forked import private_vllm_cache, run_forked
-from tools.null_npu.models import fleet_folder
+from tools.null_npu.counting import BATCH, Served, count, on_chip
+from tools.null_npu.families import FAMILIES
 
-_BATCH = 8
-_MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
-_QWEN3 = {"vocab_size": 151936}
+_DECODE_ONLY = "-cc.cudagraph_mode=FULL_DECODE_ONLY"
+_OVERLAP = {"multistream_overlap_shared_expert": True}
+_FLASHCOMM = {"enable_flashcomm1": True}
+_W8A8 = "W8A8_DYNAMIC"
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """A config of the fleet, with the sizes that it cuts down, and flags that fit it in 64 GB NPUs."""
+    """The flags are those of the tutorial's line that bear on a step."""
 
-    title: str
-    flags: str
-    layers: int
-    sizes: dict[str, int] = field(default_factory=dict)
+    how: str
+    served: Served
+
+    @property
+    def title(self) -> str:
+        return f"{FAMILIES[self.served.family].title}, {self.how}, {self.served.chip}"
 
 
-DEPLOYMENTS = {
-    "qwen3-32b": Deployment("Qwen3-32B, TP4", "-tp 4", 64, _QWEN3),
-    "qwen3-32b-w8a8": Deployment("Qwen3-32B W8A8, TP4", "-tp 4 --quantization ascend", 64, _QWEN3),
-    "qwen3-235b-w8a8": Deployment(
-        "Qwen3-235B W8A8, TP8, EP", "-tp 8 -ep --quantization ascend", 94, {**_QWEN3, "num_experts": 128}
+def _deployment(family: str, how: str, chip: str, flags: str, scheme: str | None = None, **configs: object) -> Deployment:
+    given = [f"--{name}-config={json.dumps(config)}" for name, config in configs.items()]
+    return Deployment(how, Served(family, chip, [*shlex.split(flags), *given], scheme))
+
+
+def _drafts(method: str, count: int, is_eager: bool = True) -> dict[str, object]:
+    return {"method": method, "num_speculative_tokens": count, "enforce_eager": is_eager}
+
+
+_ROWS = [
+    _deployment(
+        "deepseek-v4", "W8A8, TP8, DSpark", "A2",
+        f"-tp 8 -ep --max-model-len 800000 --max-num-batched-tokens 8192 --max-num-seqs 32 --block-size 128 "
+        f"--attention_config.indexer_kv_dtype int8 {_DECODE_ONLY}", _W8A8, speculative=_drafts("dspark", 7),
     ),
-    "qwen3-vl-30b": Deployment("Qwen3-VL-30B, text, TP2", "-tp 2", 48, {**_QWEN3, "num_experts": 128}),
-    "qwen3.5-27b": Deployment("Qwen3.5-27B, TP2, MTP", f"-tp 2 {_MTP}", 64, {"vocab_size": 248320}),
-    "gpt-oss-120b": Deployment(
-        "gpt-oss-120b, TP8", "-tp 8", 36, {"vocab_size": 201088, "num_local_experts": 128}
+    _deployment(
+        "glm-5.2", "W8A8, DP4, TP8, MTP", "A2",
+        "-dp 4 -tp 8 -ep --max-model-len 135000 --max-num-batched-tokens 8192 --max-num-seqs 128 "
+        f"--kv-cache-dtype int8 --attention_config.indexer_kv_dtype int8 {_DECODE_ONLY}", _W8A8,
+        speculative=_drafts("mtp", 3), additional=_OVERLAP | _FLASHCOMM,
     ),
-    "glm-4.7": Deployment(
-        "GLM-4.7, DP2, TP8, EP, MTP",
-        f"-dp 2 -tp 8 -ep {_MTP}",
-        92,
-        {"vocab_size": 151552, "n_routed_experts": 160, "first_k_dense_replace": 3},
+    _deployment(
+        "kimi-k3", "W4A8, DP8, TP8", "A2",
+        f"-dp 8 -tp 8 -ep --max-model-len 262144 -cc.cudagraph_capture_sizes=[1,2,4,8] {_DECODE_ONLY}",
+        "W4A8_DYNAMIC",
     ),
-    "deepseek-v3.2": Deployment(
-        "DeepSeek-V3.2, DP4, TP8, EP, MTP",
-        f"-dp 4 -tp 8 -ep {_MTP}",
-        61,
-        {
-            "vocab_size": 129280,
-            "n_routed_experts": 256,
-            "n_group": 8,
-            "topk_group": 4,
-            "first_k_dense_replace": 3,
+    _deployment(
+        "minimax-m3", "DP2, TP8", "A3", f"-dp 2 -tp 8 -ep --max-model-len 133000 --max-num-seqs 16 {_DECODE_ONLY}",
+        additional={
+            **_OVERLAP, **_FLASHCOMM, "weight_nz_mode": 2, "ascend_compilation_config": {"fuse_norm_quant": False}
         },
     ),
-}
+    _deployment(
+        "qwen3.6-35b", "W8A8, TP2, MTP", "A3",
+        "-tp 2 -ep --max-model-len 135168 --max-num-batched-tokens 4096 --max-num-seqs 128", _W8A8,
+        speculative=_drafts("mtp", 3, is_eager=False), additional=_OVERLAP,
+    ),
+    _deployment(
+        "qwen3.6-27b", "W8A8, TP2, MTP", "A3",
+        f"-tp 2 --max-model-len 262144 --max-num-batched-tokens 16384 --max-num-seqs 32 {_DECODE_ONLY}", _W8A8,
+        speculative=_drafts("mtp", 3, is_eager=False),
+    ),
+    _deployment(
+        "qwen3-vl", "text, TP2", "A3",
+        f"-tp 2 -ep --max-model-len 32768 --max-num-batched-tokens 16384 --max-num-seqs 32 {_DECODE_ONLY}",
+        additional={"enable_fused_mc2": 1},
+    ),
+    _deployment("gemma-4", "text, TP4", "A2", f"-tp 4 --max-model-len 32768 {_DECODE_ONLY}"),
+]  # fmt: skip
+DEPLOYMENTS = {row.served.family: row for row in _ROWS}
 
 
-def write_full_size(name: str, folder: Path) -> Path:
-    deployment, source = DEPLOYMENTS[name], fleet_folder(name)
-    config = json.loads((source / "config.json").read_text())
-    text = config.get("text_config", config)
-    text |= {**deployment.sizes, "num_hidden_layers": deployment.layers}
-    if kinds := text.get("layer_types"):
-        text["layer_types"] = kinds * (deployment.layers // len(kinds))
-    write_atomically(folder / "config.json", json.dumps(config))
-    if (path := source / "quant_model_description.json").exists():
-        described = json.loads(path.read_text())
-        first = {key: scheme for key, scheme in described.items() if ".layers.0." in key}
-        for layer in range(deployment.layers):
-            for key, scheme in first.items():
-                key = key.replace(".layers.0.", f".layers.{layer}.")
-                experts = range(text["num_experts"]) if ".experts.0." in key else [None]
-                described |= {
-                    key if i is None else re.sub(r"experts\.0", f"experts.{i}", key): scheme for i in experts
-                }
-        write_atomically(folder / path.name, json.dumps(described))
-    return folder
+def steps_of(name: str, results: Path) -> list[DecodeStep]:
+    """Stock's and ours."""
+    served = DEPLOYMENTS[name].served
+    kept = {choice: results / f"{name}-{choice}.json" for choice in ("off", "auto")}
+    if served.chip != settings.chip() and not all(map(Path.exists, kept.values())):
+        command = sys.executable, "-m", "tools.estimate_fleet", name, f"--results={results}"
+        subprocess.run(command, env=on_chip(served.chip), stdout=subprocess.DEVNULL, check=True)
+    return [count(served, choice, path) for choice, path in kept.items()]
 
 
-def estimate(name: str, choice: str, results: Path) -> DecodeStep:
-    """`choice` is the value of ASCEND_COMPILE. The engine is the command's, forked to save its imports."""
-    if not (kept := results / f"{name}-{choice}.json").exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            model = write_full_size(name, Path(scratch, name))
-            env = {"ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": private_vllm_cache(Path(scratch, "cache"))}
-            step = run_forked(_count, model, DEPLOYMENTS[name].flags, Path(scratch), env=env).result
-        write_atomically(kept, json.dumps(dataclasses.asdict(step)))
-    return as_type(DecodeStep, json.loads(kept.read_text()), str(kept))
-
-
-def _count(model: Path, flags: str, scratch: Path) -> DecodeStep:
-    from ascend_compile.platform.commands.weightless.estimate import CountedEngine
-
-    question = Question("A2", [_BATCH], CONTEXT)
-    return CountedEngine(str(model), shlex.split(flags), question, scratch).steps()[_BATCH]
+def launches_in_the_readme(name: str) -> list[int]:
+    """Stock's and ours, from the table under this vllm-ascend's version."""
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    table = readme.partition(f"| vllm-ascend {importlib.metadata.version('vllm-ascend')} |")[2]
+    cells = table.partition(f"| {DEPLOYMENTS[name].title} |")[2].split("|")
+    return [int(cell.replace(",", "")) for cell in cells[:2]]
 
 
 def row(name: str, theirs: DecodeStep, ours: DecodeStep) -> str:
-    both = compare(_BATCH, _BATCH, theirs, ours)
+    both = compare(BATCH, BATCH, theirs, ours)
     cells = [
         DEPLOYMENTS[name].title,
         *(f"{side.launches:,}" for side in (theirs, ours)),
-        *map(step_time, (theirs, ours)),
+        step_time(theirs),
         f"{milliseconds(both.saved_us, both.saved_range_us)}, or {both.saved_us / theirs.step_us:.0%}",
     ]
     return f"| {' | '.join(cells)} |"
@@ -126,13 +126,12 @@ def main() -> None:
     if unknown := set(args.names) - DEPLOYMENTS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
 
-    print("| Model | Launches, stock | Ours | Estimated ms, stock | Ours | Estimated ms saved |")
-    print("|---|---|---|---|---|---|")
-    names = args.names or list(DEPLOYMENTS)
+    release = importlib.metadata.version("vllm-ascend")
+    print(f"| vllm-ascend {release} | Launches, stock | Ours | Estimated ms, stock | Estimated ms saved |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        for name in names:
-            steps = (estimate(name, choice, args.results or Path(scratch)) for choice in ("off", "auto"))
-            print(row(name, *steps), flush=True)
+        for name in args.names or DEPLOYMENTS:
+            print(row(name, *steps_of(name, args.results or Path(scratch))), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ from ascend_compile.standin.environment import Python
 from ascend_compile.timing.step import DecodeStep, StepComparison, compare
 
 CONTEXT = 1024
-_FROM_THE_STAND_IN = re.compile(r"(?:null NPU: |the null NPU has (?=no stand-in for \w))(.+)")
+_FROM_THE_STAND_IN = re.compile(
+    r"^\w+Error: (?:the null NPU has |(?=.*'cann_ops_transformer))(.+)|null NPU: (.+)", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,6 @@ def steps_of(engine: Remote, side: str) -> dict[int, DecodeStep]:
         return dict(engine.call("steps"))
     except EngineError as error:
         if lack := _FROM_THE_STAND_IN.search(error.trace):
-            raise InputError(f"our stand-in for the NPU cannot play this deployment: {lack[1]}") from error
+            raise InputError(f"our stand-in for the NPU cannot play this deployment: {lack[1] or lack[2]}") from error
         doubt = "The stand-in computes nothing, which can itself be the cause. A real NPU may serve this."
         raise EngineError(f"on our stand-in for the NPU, {side}, {error}\n{doubt}") from error

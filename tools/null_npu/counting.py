@@ -3,10 +3,8 @@
 import dataclasses
 import json
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,8 +53,6 @@ def _count(served: Served, scratch: Path) -> DecodeStep:
     return step
 
 
-def again_for_other_chips(module: str, chips: Iterable[str], results: Path) -> None:
-    """Runs this same command with `--only-count` for each chip that this process does not play."""
-    for chip in sorted({*chips} - {settings.chip()}):
-        command = sys.executable, "-m", module, *sys.argv[1:], f"--results={results}", "--only-count"
-        subprocess.run(command, env=os.environ | {"NULL_NPU_SOC": CHIPS[chip].soc}, check=True)
+def on_chip(chip: str) -> dict[str, str]:
+    """The environment of a new process that plays this chip."""
+    return os.environ | {"NULL_NPU_SOC": CHIPS[chip].soc}

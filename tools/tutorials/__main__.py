@@ -6,6 +6,8 @@ tools/run npu python -m tools.tutorials [PAGE ...] [--results FOLDER]
 import argparse
 import json
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -16,7 +18,7 @@ from ascend_compile.files import write_atomically
 from ascend_compile.standin import settings
 from ascend_compile.timing.chips import CHIPS
 from tools.forked import ForkedError
-from tools.null_npu.counting import Served, again_for_other_chips, count
+from tools.null_npu.counting import Served, count, on_chip
 from tools.tutorials.lines import Line, lines_of
 from tools.vendor_source import source_of_vllm_ascend
 
@@ -93,7 +95,9 @@ def main() -> None:
             if served.chip == settings.chip():
                 print(f"{name} ({served.chip}): {outcome(name, served, results)}", flush=True)
         if not args.only_count:
-            again_for_other_chips("tools.tutorials", {x.chip for x in lines.values()} & CHIPS.keys(), results)
+            for chip in {x.chip for x in lines.values()} & CHIPS.keys() - {settings.chip()}:
+                again = sys.executable, "-m", "tools.tutorials", *args.pages, f"--results={results}", "--only-count"
+                subprocess.run(again, env=on_chip(chip), check=True)
             outcomes = Counter((x.chip, outcome(name, x, results).partition(":")[0]) for name, x in lines.items())
             print(*(f"{chip}, {kind}: {n}" for (chip, kind), n in sorted(outcomes.items())), sep="\n")
 

@@ -11,14 +11,14 @@ _TITLE = re.compile(r'^ *(?:#{2,6} |=== ").*', re.M)
 _CHIPS = {"950": r"950|\bA5\b", "310P": r"310|300I|200I", "A3": r"\bA3\b", "A2": r"\bA2\b"}
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)")
 _REQUIRED = re.compile(r":\?[^}]*\}")
-_LEFT_OPEN = re.compile(r"\$\(\(.*?\)\)|<\w*(?:PORT|IP|RANK)\w*>")
+_LEFT_OPEN = re.compile(r"\$\(\(.*?\)\)|<(?:\w*(?:PORT|IP|RANK)|\d)\w*>")
 _ARRAY = re.compile(r'"?\$\{\w+\[@\]\}"?')
 _PRINTED = re.compile(r"""^ *(\w+)="?\$\(\s*printf(?:\s|\\)*'([^']*)'""", re.M)
 _ASSIGNMENT = re.compile(
-    r"""^ *(export +)?(\w+)=(?:\$\(\s*cat <<-? ?'?(\w+)'?\n(.*?)\n *\3|('[^']*'|"(?:\\.|[^"\\])*"|\S*))""",
+    r"""^ *(export +)?(\w+)=(?:\$\(\s*cat <<-? ?'?(\w+)'?\n(.*?)\n *\3|((?:'[^']*'|"(?:\\.|[^"\\])*"|\S)*))""",
     re.M | re.S,
 )
-_LAUNCHER = re.compile(r"launch_online_dp\.py(?:\s|\\)+--dp-size[^`]*")
+_LAUNCHER = re.compile(r"launch_online_dp\.py(?:\s|\\)+--[^`]*?dp-size \d[^`]*")
 _ANY_NUMBER = "1"
 """Stands for a port, an address or a rank that the page leaves to its reader."""
 
@@ -39,7 +39,7 @@ def lines_of(page: str) -> Iterator[Line]:
     for block in _BLOCK.finditer(page):
         script = _LEFT_OPEN.sub(_ANY_NUMBER, _REQUIRED.sub("}", textwrap.dedent(block[2] or "")))
         for start in re.finditer(r"^ *(?:exec |nohup )?vllm serve ", script, re.M):
-            values = _launcher_arguments(page[block.end() :]) or _launcher_arguments(page) or {}
+            values = _connectors_sizes(script) or _launcher_arguments(page[block.end() :]) or {}
             exported = _assign(script[: start.start()], values)
             model, *flags = _words(script[start.end() :], values)
             number = page.count("\n", 0, block.start(2)) + script.count("\n", 0, start.start()) + 1
@@ -54,13 +54,18 @@ def _launcher_arguments(text: str) -> dict[str, str] | None:
     return {place: size[1] if size else "1" for place, size in zip("37", sizes, strict=True)} | {"4": "0"}
 
 
+def _connectors_sizes(script: str) -> dict[str, str]:
+    """The same two, from what the script tells its KV connector of its own side."""
+    side = "decode" if "kv_consumer" in script else "prefill"
+    found = re.search(rf'"{side}": *\{{\s*"dp_size": *(\d+),\s*"tp_size": *(\d+)', script)
+    return {"3": found[1], "7": found[2], "4": "0"} if found else {}
+
+
 def _assign(script: str, values: dict[str, str]) -> dict[str, str]:
     exported = {}
     for is_exported, name, _, document, word in (found.groups() for found in _ASSIGNMENT.finditer(script)):
-        if word and word.startswith("'"):
-            values[name] = word[1:-1]
-        else:
-            values[name] = _expand(document or word.strip('"').replace('\\"', '"'), values)
+        is_quoted = word and word[0] in "'\"" and "$(" not in word
+        values[name] = _expand(document or (shlex.split(word)[0] if is_quoted else word), values)
         if is_exported:
             exported[name] = values[name]
     values |= {name: re.sub("%[sd]", _ANY_NUMBER, form) for name, form in _PRINTED.findall(script)}

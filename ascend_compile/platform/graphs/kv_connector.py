@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 from ascend_compile.platform.vllm_types import VllmConfig
@@ -22,11 +22,13 @@ def layer_hooks(vllm_config: VllmConfig, metadata: dict[str, object] | None) -> 
         for name, layer in known.items()
         if name in metadata and isinstance(layer, Attention | MLAAttention)
     }
-    with set_forward_context(metadata, vllm_config):
+    # `set_forward_context` would have data-parallel ranks agree on a batch, and not all of them come here.
+    context = create_forward_context(metadata, vllm_config)
+    with override_forward_context(context):
         for name in layers:
             connector.wait_for_layer_load(name)
     yield
-    with set_forward_context(metadata, vllm_config):
+    with override_forward_context(context):
         for name, layer in layers.items():
             connector.save_kv_layer(name, layer.kv_cache, metadata[name])
 

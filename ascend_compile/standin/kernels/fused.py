@@ -3,6 +3,7 @@
 The limits are those of op-plugin's pages, and of the operators' sources in CANN's ops-nn and ops-transformer.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -180,9 +181,16 @@ kernel("GeGluV3(input, int dim=-1, int approximate, bool activate_left, out y, o
 def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Any:
     require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, "the head size must be even, and below 896")
     require_dtype("cos", cos, x.dtype)
+    # Any of the leading dimensions may be the tokens', and the others are the batch and the heads.
+    others = sorted(x.shape[:-1])[:-1]
+    require(
+        (math.prod(others) if mode else max(others, default=1)) < 1000, "the batch and the heads must be below 1000"
+    )
+    require(not mode or sum(n > 1 for n in cos.shape[:-1]) <= 1, "interleaved angles may differ by token alone")
     return ref.rotary_mul(x, cos, sin, ("half", "interleave")[mode])
 
 
+_SECTIONS = [16, 24, 24], [24, 20, 20], [8, 12, 12], [16, 16, 16, 16]
 _LOOKUP = "strided positions, strided q, strided k, table angles, sections, int head_size, bool neox"
 
 
@@ -191,6 +199,9 @@ _LOOKUP = "strided positions, strided q, strided k, table angles, sections, int 
 def _rope_lookup(
     positions: Tensor, q: Tensor, k: Tensor, angles: Tensor, sections: Any, head_size: int, neox: bool
 ) -> Any:
+    sizes = head_size * q.itemsize, angles.shape[-1] * q.itemsize
+    require(all(size % 64 == 0 for size in sizes), "the head and rotary sizes must be multiples of 64 bytes")
+    require(not any(sections or ()) or sections in _SECTIONS, f"the sections must be one of {_SECTIONS}")
     return ref.mrope(positions, q, k, angles, head_size, sections, "half" if neox else "interleave")
 
 

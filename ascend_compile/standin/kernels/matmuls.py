@@ -30,6 +30,10 @@ def _addmm(bias: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Ten
     "out result)"
 )
 def _transpose_bmm(x: Tensor, y: Tensor, x_order: list[int], y_order: list[int], order: list[int]) -> Tensor:
+    inner, width = y.permute(y_order).shape[1:]
+    require(inner % 16 == width % 16 == 0, "the inner size and the result's width must be multiples of 16")
+    is_too_long = max(inner, width) > 65535 or (x_order[0] != 0 and len(y) * inner > 65535)
+    require(not is_too_long, "no size may be above 65535, nor a row of a transposed x")
     return matmul(x.permute(x_order), y.permute(y_order)).permute(order)
 
 

@@ -248,6 +248,30 @@ def test_swiglu_quant(ascend, scheme, width, kernel, limit):
     assert outcome.kernels == [kernel] and outcome.why("swiglu_quant").partition(": ")[2] == limit
 
 
+def clamped(x, gate_limit=1.5, keeps=False):
+    doubled = x * 2
+    gate, up = doubled.chunk(2, -1)
+    gate.clamp_(max=gate_limit)
+    up.clamp_(min=-1.5, max=1.5)
+    return npu.npu_swiglu(doubled), *[doubled][: int(keeps)]
+
+
+def test_clamps_in_place_join_their_swiglu(ascend):
+    assert ascend(clamped, half(3, 256)).kernels == ["npu::npu_clipped_swiglu"]
+    assert "different limits" in ascend(lambda x: clamped(x, 1.0), half(3, 256)).why("clamped_swiglu")
+    assert not ascend(lambda x: clamped(x, keeps=True), half(3, 256)).fused["clamped_swiglu"]
+
+
+def test_a_buffer_made_like_a_result_does_not_count_as_its_reader(ascend):
+    quantise = quantiser("static")
+
+    def layer(x, residual, weight, _):
+        y, total = add_norm(x, residual, weight)
+        return y.new_zeros(3, 2), quantise(y), total
+
+    assert ascend(layer, *norm_args()).fused["norm_quant"] == 1
+
+
 def attention_front(heads=4, kv_heads=2, head=128, eps=(1e-6, 1e-6), v_norm=False, neox=True):
     def layer(qkv, positions, table, q_weight, k_weight):
         def norm(x, weight, eps):

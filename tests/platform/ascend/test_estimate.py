@@ -13,8 +13,9 @@ from ascend_compile.report import Report
 from tests.support.commands import ascend_compile
 from tests.support.compiling import Outcome
 from tests.support.workloads import slow
-from tools.estimate_fleet import DEPLOYMENTS, write_full_size
-from tools.forked import private_vllm_cache, run_forked
+from tools.estimate_fleet import DEPLOYMENTS, launches_in_the_readme, steps_of
+from tools.null_npu.families import FAMILIES, write_config
+from tools.forked import ForkedError, private_vllm_cache, run_forked
 from tools.null_npu.checkpoints import write_checkpoint
 from tools.null_npu.engine import SERVER_FLAGS, run_engine
 from tools.null_npu.models import FLEET, fleet_folder, write_model
@@ -100,7 +101,8 @@ def test_one_process_counts_what_the_first_of_two_real_ranks_captures(tmp_path):
 
 @slow
 def test_the_largest_model_takes_under_six_gigabytes_and_leaves_no_file(tmp_path):
-    model, flags = write_full_size("deepseek-v3.2", tmp_path / "model"), DEPLOYMENTS["deepseek-v3.2"].flags
+    model, served = write_config(FAMILIES["glm-5.2"].real(), tmp_path / "model"), DEPLOYMENTS["glm-5.2"].served
+    flags = shlex.join([*served.flags, f"--scheme={served.scheme}"])
     (cwd := tmp_path / "cwd").mkdir()
     with (tmp_path / "out").open("w") as out:
         command = psutil.Popen(
@@ -115,11 +117,44 @@ def test_the_largest_model_takes_under_six_gigabytes_and_leaves_no_file(tmp_path
     print(f"peak {peak / 1e9:.2f} GB")
     result = json.loads((tmp_path / "out").read_text())
     assert peak < 6e9 and not list(cwd.iterdir())
-    assert [batch["tokens"] for batch in result["batches"]] == [2, 16, 64, 128]
+    assert [batch["tokens"] for batch in result["batches"]] == [4, 32, 128, 256]
     for batch in result["batches"]:
         theirs, ours = batch["baseline"], batch["ours"]
         assert ours["launches"] <= theirs["launches"] and ours["kinds"]["experts"]["launches"] >= 58
         assert ours["range_us"][0] < ours["step_us"] < ours["range_us"][1]
+
+
+@slow
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_the_readmes_launches(tmp_path, name):
+    assert [step.launches for step in steps_of(name, tmp_path)] == launches_in_the_readme(name)
+
+
+def test_a_scheme_stands_for_the_description_that_a_config_lacks(tmp_path):
+    described, plain = (write_model(name, tmp_path / name) for name in ("qwen3-w8a8-dynamic", "qwen3"))
+    with pytest.raises(ForkedError, match="name the scheme with --scheme"):
+        count(tmp_path, plain, "--quantization=ascend")
+    (want, _), (got, facts) = count(tmp_path, described, choice="off"), count(tmp_path, plain, choice="off", scheme="W8A8_DYNAMIC")
+    assert got.kernels == want.kernels and got.kinds["int8 matmul"].launches == 12
+    assert [each.name for each in facts.ignored] == ["scheme"]
+
+
+def test_a_data_parallel_decode_node_keeps_its_role_without_a_peer(tmp_path):
+    flags = (
+        '--kv-transfer-config={"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer"}',
+        '--additional-config={"scheduler_config": {"recompute_scheduler_enable": true}}',
+        "-dp=2",
+    )
+    step, facts = count(tmp_path, write_model("qwen3-moe", tmp_path / "model"), *flags)
+    assert step.replayed > 0 and [each.name for each in facts.ignored] == ["kv_connector"]
+
+
+@slow
+def test_what_the_stand_in_lacks_is_not_blamed_on_vllm_ascend(tmp_path):
+    planted = "--worker-extension-cls=tests.planted.unknown_kernel.Extension"
+    done = ascend_compile("estimate", write_model("qwen3", tmp_path / "model"), planted, "--batches=1")
+    assert "our stand-in for the NPU cannot play" in done.refusal() and "no_such_kernel" in done.err
+    assert "vllm-ascend" not in done.err.splitlines()[-1]
 
 
 @slow

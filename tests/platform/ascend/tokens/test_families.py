@@ -90,6 +90,24 @@ def test_mc2_and_all_to_all_on_an_a3(tmp_path):
 
 
 @slow
+def test_dspark(tmp_path):
+    """The drafter's weights are random, so few of its drafts are taken."""
+    drafter = {"method": "dspark", "num_speculative_tokens": 5, "draft_load_config": {"load_format": "dummy"}}
+    served, verdict = serve_and_judge(tmp_path, family("deepseek-v4", speculative_config=drafter))
+    assert_right(verdict)
+    assert served.drafts["proposed"] > 100 and len(served.sizes("FULL")) > 1
+
+
+@slow
+def test_a_decode_node(tmp_path):
+    connector = {"kv_connector": "LayerHooks", "kv_connector_module_path": "tests.support.connectors"}
+    case = family("glm-5.2", kv_transfer_config={**connector, "kv_role": "kv_consumer"})
+    served, verdict = serve_and_judge(tmp_path, case)
+    assert_right(verdict)
+    assert_fused_and_replayed(served, tmp_path)
+
+
+@slow
 def test_context_parallelism(tmp_path):
     case = plain("deepseek-v3", tensor_parallel_size=2, decode_context_parallel_size=2)
     served, verdict = serve_and_judge(tmp_path, case, env=SPAWN)
