@@ -37,7 +37,9 @@ class Deployment:
         return f"{FAMILIES[self.served.family].title}, {self.how}, {self.served.chip}"
 
 
-def _deployment(family: str, how: str, chip: str, flags: str, scheme: str | None = None, **configs: object) -> Deployment:
+def _deployment(
+    family: str, how: str, chip: str, flags: str, scheme: str | None = None, **configs: object
+) -> Deployment:
     given = [f"--{name}-config={json.dumps(config)}" for name, config in configs.items()]
     return Deployment(how, Served(family, chip, [*shlex.split(flags), *given], scheme))
 

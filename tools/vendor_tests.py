@@ -26,7 +26,9 @@ from tools.vendor_source import source_of_vllm_ascend
 
 _FOLDER = "tests/e2e/nightly/single_node/ops/singlecard_ops"
 _FOR_OTHER_CHIPS = re.compile(r"310|_a5|950|tilelang|mxfp|_mx_|fp8")
-_STARTS_PROCESSES = re.compile(r"init_process_group|init_distributed|socket|subprocess|multiprocessing|\.spawn")
+_STARTS_PROCESSES = re.compile(
+    r"init_process_group|init_distributed|socket|subprocess|multiprocessing|\.spawn"
+)
 _LACKING = re.compile(
     r"\w+ has no reference|reference (?:does not cover|covers) [\w ]+|no stand-in[\w. ]*|cannot run \w+"
     r"|No module named \S+|cannot import name \S+ from 'cann\w+"
@@ -53,7 +55,9 @@ class _Recorder:
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         smallest: dict[str, Any] = {}
-        for item in sorted(items, key=lambda each: _size(each.callspec.params) if hasattr(each, "callspec") else 0):
+        for item in sorted(
+            items, key=lambda each: _size(each.callspec.params) if hasattr(each, "callspec") else 0
+        ):
             smallest.setdefault(item.originalname, item)
         items[:] = [item for item in items if item in smallest.values()][:_TESTS_OF_A_FILE]
 
@@ -85,14 +89,18 @@ def _size(value: object) -> float:
 
 def _run_file(path: Path, root: Path, kept: Path) -> None:
     recorder = _Recorder(kept)
-    if _FOR_OTHER_CHIPS.search(str(path.relative_to(root / _FOLDER))) or _STARTS_PROCESSES.search(path.read_text()):
+    if _FOR_OTHER_CHIPS.search(str(path.relative_to(root / _FOLDER))) or _STARTS_PROCESSES.search(
+        path.read_text()
+    ):
         recorder.note("the file", "skipped", "it is for another chip, or starts other processes")
     elif not (child := os.fork()):
         with kept.with_suffix(".txt").open("w") as output:
             os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
         signal.alarm(_SECONDS_OF_A_FILE)
         alone = "-c", os.devnull, f"--rootdir={root}", "--noconftest", "-p", "no:cacheprovider"
-        pytest.main([*alone, "--import-mode=importlib", "--assert=plain", "--tb=short", "-q", str(path)], [recorder])
+        pytest.main(
+            [*alone, "--import-mode=importlib", "--assert=plain", "--tb=short", "-q", str(path)], [recorder]
+        )
         sys.stdout.flush()
         os._exit(0)
     elif status := os.waitpid(child, 0)[1]:
@@ -118,7 +126,11 @@ def main() -> int:
     verdicts, vouched = Counter[str](), set[str]()
     with tempfile.TemporaryDirectory() as scratch:
         (results := (args.results or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)
-        os.environ |= {"NULL_NPU_LOG": str(results), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+        os.environ |= {
+            "NULL_NPU_LOG": str(results),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "HF_HUB_OFFLINE": "1",
+        }
         os.chdir(scratch)
         _import_once_for_all_forks(root)
         for path in sorted((root / _FOLDER).rglob("test_*.py")):

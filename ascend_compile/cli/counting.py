@@ -70,6 +70,8 @@ def steps_of(engine: Remote, side: str) -> dict[int, DecodeStep]:
         return dict(engine.call("steps"))
     except EngineError as error:
         if lack := _FROM_THE_STAND_IN.search(error.trace):
-            raise InputError(f"our stand-in for the NPU cannot play this deployment: {lack[1] or lack[2]}") from error
+            raise InputError(
+                f"our stand-in for the NPU cannot play this deployment: {lack[1] or lack[2]}"
+            ) from error
         doubt = "The stand-in computes nothing, which can itself be the cause. A real NPU may serve this."
         raise EngineError(f"on our stand-in for the NPU, {side}, {error}\n{doubt}") from error

@@ -243,7 +243,9 @@ def clipped_swiglu(x: Tensor, alpha: float, limit: float, bias: float, interleav
     return clamped_swiglu(gate, up, limit, alpha, bias).to(x.dtype)
 
 
-def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = math.inf, alpha: float = 1, bias: float = 0) -> Tensor:
+def clamped_swiglu(
+    gate: Tensor, up: Tensor, limit: float = math.inf, alpha: float = 1, bias: float = 0
+) -> Tensor:
     gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
     return gate * (alpha * gate).sigmoid() * (up + bias)
 

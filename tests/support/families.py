@@ -18,10 +18,15 @@ from tools.null_npu.traffic import Served, requests, serve_traffic
 _TEXT_ONLY = {"language_model_only": True, "kv_cache_memory_bytes": 256 << 20}
 # Where the names that transformers saves differ from those of the published checkpoints.
 _PUBLISHED_NAMES = {
-    "hc_head.hc_": "hc_head_",
-    ".attn.norm.": ".attn.kv_norm.",
-    **{f"block_sparse_moe.{name}_proj": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
+    "minimax_m3_vl": {f"block_sparse_moe.{name}_proj": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    "deepseek_v4": {
+        "hc_head.hc_": "hc_head_", "attn_hc.": "hc_attn_", "ffn_hc.": "hc_ffn_", ".attn.norm.": ".attn.kv_norm.",
+        "compressor.indexer.scorer": "indexer", "compressor.indexer.q_b_proj": "indexer.wq_b",
+        "compressor.indexer.": "indexer.compressor.", "compressor.kv_norm": "compressor.norm",
+        "compressor.gate_proj": "compressor.wgate", "position_bias": "ape", "kv_proj": "wkv", "sinks": "attn_sink",
+        "q_a_proj": "wq_a", "q_b_proj": "wq_b", "o_a_proj": "wo_a", "o_b_proj": "wo_b", "q_a_norm": "q_norm",
+    },
+}  # fmt: skip
 _IMAGE_TOKENS = {
     "vision_start": "<|vision_start|>",
     "vision_end": "<|vision_end|>",
@@ -53,7 +58,7 @@ def _write(config, folder, mixing=1):
     weights = load_file(folder / UNQUANTISED / "model.safetensors")
     if is_whole and config["architectures"][0].endswith("ForCausalLM"):
         weights = {key.removeprefix("language_model."): x for key, x in weights.items() if "language_" in key}
-    for saved, published in _PUBLISHED_NAMES.items():
+    for saved, published in _PUBLISHED_NAMES.get(config["model_type"], {}).items():
         weights = {key.replace(saved, published): weight for key, weight in weights.items()}
     if config["model_type"] == "qwen3_vl_moe":  # it is published with each expert's matrices turned
         weights = {key: x.mT.contiguous() if ".experts." in key else x for key, x in weights.items()}
@@ -95,13 +100,17 @@ def three_drafts(folder, **drafter):
     speculation = {"method": "mtp", "num_speculative_tokens": 3, **drafter}
     # vLLM pads a prompt of one token with blank drafts, and vllm-ascend's recurrent state then keeps them.
     longer = [replace(r, prompt={"prompt_token_ids": [2, *r.prompt["prompt_token_ids"]]}) for r in requests()]
-    return Case(folder, {**_TEXT_ONLY, "speculative_config": speculation}, lambda llm: serve_traffic(llm, longer))
+    return Case(
+        folder, {**_TEXT_ONLY, "speculative_config": speculation}, lambda llm: serve_traffic(llm, longer)
+    )
 
 
 def embedder(folder):
     """Qwen3-Embedding is a Qwen3 whose last token's state is the result."""
     words_tokenizer([], 1024).save_pretrained(write_checkpoint("qwen3", folder))
-    return Case(folder, {"runner": "pooling", "convert": "embed", "skip_tokenizer_init": False}, _embed, _worst_angles)
+    return Case(
+        folder, {"runner": "pooling", "convert": "embed", "skip_tokenizer_init": False}, _embed, _worst_angles
+    )
 
 
 def _embed(llm):

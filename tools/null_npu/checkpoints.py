@@ -16,7 +16,9 @@ UNQUANTISED = "unquantised"
 _INPUT_SCALE, _INPUT_OFFSET = 0.046875, 3
 
 
-def write_checkpoint(name: str, folder: Path, seed: int = 0, mixing: float = 1, experts: str | None = None, **changes: Any) -> Path:
+def write_checkpoint(
+    name: str, folder: Path, seed: int = 0, mixing: float = 1, experts: str | None = None, **changes: Any
+) -> Path:
     """`name` is one of `models.py`, whose config `changes` alters. `mixing` scales what each layer adds.
 
     `experts` is a scheme for the routed and the shared experts.

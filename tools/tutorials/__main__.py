@@ -55,7 +55,10 @@ def distinct_lines(pages: Sequence[str]) -> Iterator[tuple[str, Served]]:
 
 def _as_served(family: str, line: Line) -> Served:
     flags = list(line.flags)
-    if "--speculative-config" in flags and '"model"' in flags[(at := flags.index("--speculative-config")) + 1]:
+    if (
+        "--speculative-config" in flags
+        and '"model"' in flags[(at := flags.index("--speculative-config")) + 1]
+    ):
         del flags[at : at + 2]  # a drafter of its own, whose config we lack
     is_quantised = "ascend" in flags or family == "kimi-k3"  # whose only checkpoint for these chips is W4A8
     is_w4a8 = "w4a8" in line.model.lower() or family == "kimi-k3"
@@ -83,7 +86,9 @@ def outcome(name: str, served: Served, results: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("pages", nargs="*", metavar="PAGE", help=f"all by default: {', '.join(PAGES)}")
-    parser.add_argument("--results", type=Path, help="keeps each line's result and log, and reuses what is there")
+    parser.add_argument(
+        "--results", type=Path, help="keeps each line's result and log, and reuses what is there"
+    )
     parser.add_argument("--only-count", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.pages) - PAGES.keys():
@@ -96,9 +101,18 @@ def main() -> None:
                 print(f"{name} ({served.chip}): {outcome(name, served, results)}", flush=True)
         if not args.only_count:
             for chip in {x.chip for x in lines.values()} & CHIPS.keys() - {settings.chip()}:
-                again = sys.executable, "-m", "tools.tutorials", *args.pages, f"--results={results}", "--only-count"
+                again = (
+                    sys.executable,
+                    "-m",
+                    "tools.tutorials",
+                    *args.pages,
+                    f"--results={results}",
+                    "--only-count",
+                )
                 subprocess.run(again, env=on_chip(chip), check=True)
-            outcomes = Counter((x.chip, outcome(name, x, results).partition(":")[0]) for name, x in lines.items())
+            outcomes = Counter(
+                (x.chip, outcome(name, x, results).partition(":")[0]) for name, x in lines.items()
+            )
             print(*(f"{chip}, {kind}: {n}" for (chip, kind), n in sorted(outcomes.items())), sep="\n")
 
 

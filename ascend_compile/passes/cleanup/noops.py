@@ -31,7 +31,10 @@ _FUNCTIONAL = {
     aten.mul_.Tensor: aten.mul.Tensor,
     aten.silu_.default: aten.silu.default,
 }
-_WITHOUT_A_MODEL = {aten.new_zeros.default: aten.zeros.default, aten.new_empty.default: aten.empty.memory_format}
+_WITHOUT_A_MODEL = {
+    aten.new_zeros.default: aten.zeros.default,
+    aten.new_empty.default: aten.empty.memory_format,
+}
 
 
 def remove_noops(graph: Graph, exact_results: bool = False) -> None:
@@ -93,7 +96,10 @@ def _clamp_out_of_place(split: Node) -> None:
     if not aliasing.has_trusted_schema(reader) or aliasing.written(reader):
         return
     for write in writes:
-        write.target, write.meta["val"] = aten.clamp.default, aten.clone(val(write), memory_format=_CONTIGUOUS)
+        write.target, write.meta["val"] = (
+            aten.clamp.default,
+            aten.clone(val(write), memory_format=_CONTIGUOUS),
+        )
         note(write, is_view=False, storage=None)
     with split.graph.inserting_before(reader):
         joined = split.graph.call_function(aten.cat.default, (writes, -1))

@@ -16,6 +16,7 @@ from ascend_compile.platform.config.user_settings import (
 )
 from ascend_compile.platform.patching import patch
 from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.vendor.opaque import UNLISTED_ATTENTION
 
 
 @patch(
@@ -50,6 +51,8 @@ def with_our_compiler(base: Any) -> type:
             if asked.ascend_config.get("enable_static_kernel"):
                 _build_static_kernels_at_warm_up(vllm_config)
             super().check_and_update_config(vllm_config)
+            if config.splitting_ops and not vllm_config.use_v2_model_runner:
+                config.splitting_ops += [op for op in UNLISTED_ATTENTION if op not in config.splitting_ops]
             # vllm-ascend turns compilation off with the graphs. Ours is worth having without them.
             compiles = mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager
             if compiles and not _is_a_helpers(vllm_config):

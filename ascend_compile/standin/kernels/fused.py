@@ -184,9 +184,12 @@ def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Any:
     # Any of the leading dimensions may be the tokens', and the others are the batch and the heads.
     others = sorted(x.shape[:-1])[:-1]
     require(
-        (math.prod(others) if mode else max(others, default=1)) < 1000, "the batch and the heads must be below 1000"
+        (math.prod(others) if mode else max(others, default=1)) < 1000,
+        "the batch and the heads must be below 1000",
     )
-    require(not mode or sum(n > 1 for n in cos.shape[:-1]) <= 1, "interleaved angles may differ by token alone")
+    require(
+        not mode or sum(n > 1 for n in cos.shape[:-1]) <= 1, "interleaved angles may differ by token alone"
+    )
     return ref.rotary_mul(x, cos, sin, ("half", "interleave")[mode])
 
 

@@ -23,6 +23,10 @@ kernel(
     lambda x, repeats, dim: x.repeat_interleave(repeats, dim),
 )
 kernel(
+    "RepeatInterleaveInt(x, int repeats, unused int size, out result)",
+    lambda x, repeats: x.repeat_interleave(repeats),
+)
+kernel(
     "RepeatInterleave(x, repeats, unused int size, out result)",
     lambda x, repeats: x.repeat_interleave(repeats),
 )

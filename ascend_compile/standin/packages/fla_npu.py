@@ -131,19 +131,18 @@ def _recur(
 def chunk_gated_delta_rule_fwd(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, initial_state: Tensor,
     cu_seqlens: Sequence[int],
-    scale: float, layout: str, use_qk_l2norm_in_kernel: bool, state_v_first: bool, use_exp2: bool,
-    use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool, **chunking: Any,
+    scale: float, layout: str, use_qk_l2norm_in_kernel: bool, state_v_first: bool, use_exp2: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False, **chunking: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The same recurrence for a prefill. The result has tokens first, whatever the inputs' layout."""
-    is_covered = state_v_first and not (use_exp2 or use_beta_sigmoid_in_kernel or allow_neg_eigval)
+    is_covered = not (use_exp2 or use_beta_sigmoid_in_kernel or allow_neg_eigval)
     require(is_covered or not settings.computes(), "the reference covers only the form that A2 and A3 use")
     by_token = v.transpose(1, 2) if layout == "BNSD" else v
     out, final = v.new_empty(by_token.shape), initial_state.new_empty(initial_state.shape)
     _launch(
         "chunk_gated_delta_rule_fwd", _prefill, q=q, k=k, v=v, g=g, beta=beta,
-        initial=initial_state, scale=scale,
-        starts=tuple(cu_seqlens), heads_first=layout == "BNSD", normalises=use_qk_l2norm_in_kernel, out=out,
-        final=final,
+        initial=initial_state, scale=scale, starts=tuple(cu_seqlens), heads_first=layout == "BNSD",
+        normalises=use_qk_l2norm_in_kernel, out=out, final=final, values_first=state_v_first,
     )  # fmt: skip
     return out, final
 
@@ -151,7 +150,9 @@ def chunk_gated_delta_rule_fwd(
 def _prefill(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor, scale: float,
     starts: Sequence[int], heads_first: bool, normalises: bool, out: Tensor, final: Tensor,
+    values_first: bool = True,
 ) -> None:  # fmt: skip
+    initial, final = (x if values_first else x.mT for x in (initial, final))
     q, k, v = ((x[0].transpose(0, 1) if heads_first else x[0]).float() for x in (q, k, v))
     if normalises:
         q, k = _unit(q), _unit(k)

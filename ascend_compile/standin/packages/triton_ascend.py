@@ -49,20 +49,28 @@ def _from_the_interpreter(name: str) -> Any:
 
 
 class _Compiled:
-    """What a warm-up returns. vllm-ascend launches some kernels through it, with every argument in order."""
+    """What a launch or a warm-up returns. vllm-ascend launches some kernels through it again."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
-        kinds = {each.name: "constexpr" if each.is_constexpr else "value" for each in kernel.params}
-        self.src = SimpleNamespace(signature=kinds)
+    def __init__(self, kernel: Any, named: dict[str, Any]) -> None:
+        self._kernel, self._named = kernel, named
+
+    @property
+    def src(self) -> SimpleNamespace:
+        kinds = {each.name: "constexpr" if each.is_constexpr else "value" for each in self._kernel.params}
+        return SimpleNamespace(signature=kinds)
 
     def __getitem__(self, grid: Any) -> Any:
-        return self._kernel[grid]
+        def launch(*args: Any) -> None:
+            """The constants that it leaves out are those that were compiled in."""
+            rest = self._kernel.arg_names[len(args) :]
+            self._kernel[grid](*args, **{name: self._named[name] for name in rest if name in self._named})
+
+        return launch
 
 
 def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
     if warmup:
-        return _Compiled(kernel)
+        return _Compiled(kernel, kwargs)
     name = kernel.fn.__name__
     tensors = [Descriptor.of(x).operand() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
     if settings.computes():
@@ -76,7 +84,7 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: 
     else:
         task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), 0, tensors)
     start(current_stream(), [task])
-    return None
+    return _Compiled(kernel, kwargs)
 
 
 def _launch_first_config(tuner: Any, *args: Any, **kwargs: Any) -> None:

@@ -16,7 +16,10 @@ def routed():
         written.note(op, args, kwargs, result := op(*args, **kwargs))
         return result
 
-    x, chosen = torch.randn(4, 32).bfloat16().npu(), torch.tensor([[0, 5], [1, 0], [7, 6], [4, 3]]).int().npu()
+    x, chosen = (
+        torch.randn(4, 32).bfloat16().npu(),
+        torch.tensor([[0, 5], [1, 0], [7, 6], [4, 3]]).int().npu(),
+    )
     how = {"expert_num": 8, "expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "quant_mode": -1}
     rows, places, *_ = call(npu.npu_moe_init_routing_v2.default, x, chosen, active_expert_range=[0, 2], **how)
     rows = call(torch.ops.aten.nan_to_num.default, rows)

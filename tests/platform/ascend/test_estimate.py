@@ -14,10 +14,10 @@ from tests.support.commands import ascend_compile
 from tests.support.compiling import Outcome
 from tests.support.workloads import slow
 from tools.estimate_fleet import DEPLOYMENTS, launches_in_the_readme, steps_of
-from tools.null_npu.families import FAMILIES, write_config
 from tools.forked import ForkedError, private_vllm_cache, run_forked
 from tools.null_npu.checkpoints import write_checkpoint
 from tools.null_npu.engine import SERVER_FLAGS, run_engine
+from tools.null_npu.families import FAMILIES, write_config
 from tools.null_npu.models import FLEET, fleet_folder, write_model
 
 DENSE_THEN_EXPERTS = {"num_hidden_layers": 7, "first_k_dense_replace": 2}
@@ -101,7 +101,10 @@ def test_one_process_counts_what_the_first_of_two_real_ranks_captures(tmp_path):
 
 @slow
 def test_the_largest_model_takes_under_six_gigabytes_and_leaves_no_file(tmp_path):
-    model, served = write_config(FAMILIES["glm-5.2"].real(), tmp_path / "model"), DEPLOYMENTS["glm-5.2"].served
+    model, served = (
+        write_config(FAMILIES["glm-5.2"].real(), tmp_path / "model"),
+        DEPLOYMENTS["glm-5.2"].served,
+    )
     flags = shlex.join([*served.flags, f"--scheme={served.scheme}"])
     (cwd := tmp_path / "cwd").mkdir()
     with (tmp_path / "out").open("w") as out:
@@ -134,7 +137,10 @@ def test_a_scheme_stands_for_the_description_that_a_config_lacks(tmp_path):
     described, plain = (write_model(name, tmp_path / name) for name in ("qwen3-w8a8-dynamic", "qwen3"))
     with pytest.raises(ForkedError, match="name the scheme with --scheme"):
         count(tmp_path, plain, "--quantization=ascend")
-    (want, _), (got, facts) = count(tmp_path, described, choice="off"), count(tmp_path, plain, choice="off", scheme="W8A8_DYNAMIC")
+    (want, _), (got, facts) = (
+        count(tmp_path, described, choice="off"),
+        count(tmp_path, plain, choice="off", scheme="W8A8_DYNAMIC"),
+    )
     assert got.kernels == want.kernels and got.kinds["int8 matmul"].launches == 12
     assert [each.name for each in facts.ignored] == ["scheme"]
 

@@ -4,16 +4,24 @@ import contextlib
 
 import pytest
 
+from tests.platform.ascend.tokens.test_families import (
+    FAMILIES,
+    SPAWN,
+    assert_fused_and_replayed,
+    assert_kimi_gives_stocks_tokens,
+)
 from tests.platform.ascend.tokens.test_tokens import (
     CASES,
     assert_no_kernel_failed_its_check,
     assert_replayed,
     assert_right,
 )
+from tests.support import families
 from tests.support.commands import ascend_compile
 from tests.support.compiling import Outcome
 from tests.support.engines import report_in, runner_of, warnings_logged
 from tests.support.simulated import serve_and_judge
+from tools.estimate_fleet import DEPLOYMENTS, launches_in_the_readme, steps_of
 from tools.forked import Forked
 from tools.null_npu.checkpoints import write_checkpoint
 from tools.null_npu.engine import SERVER_FLAGS, SIMULATED, run_engine, start
@@ -29,13 +37,35 @@ pytestmark = pytest.mark.slow
 )
 def test_tokens(tmp_path, name):
     write, modes = CASES[name]
-    # torch 2.10 cannot fork a process that has written a checkpoint.
-    served, verdict = serve_and_judge(tmp_path, write, env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})
+    served, verdict = serve_and_judge(tmp_path, write, env=SPAWN)
     assert_right(verdict)
     assert_replayed(served, modes)
     assert_no_kernel_failed_its_check(tmp_path / "auto")
     report = report_in(tmp_path / "auto")
     assert report["segments"] and Outcome(report).fused["generate"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_todays_families(tmp_path, name):
+    # In one process, 0.30 gives DeepSeek-V4's worker the scheduler's block size, and cannot start.
+    apart = {"distributed_executor_backend": "mp"} if name == "deepseek-v4" else {}
+    served, verdict = serve_and_judge(tmp_path, FAMILIES[name], env=SPAWN, **apart)
+    assert_right(verdict)
+    assert_fused_and_replayed(served, tmp_path)
+
+
+def test_kimi_k3(tmp_path):
+    assert_kimi_gives_stocks_tokens(tmp_path)
+
+
+def test_embeddings(tmp_path):
+    _, (error, bf16_error) = serve_and_judge(tmp_path, families.embedder)
+    assert error <= 1.25 * bf16_error
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_the_readmes_launches(tmp_path, name):
+    assert [step.launches for step in steps_of(name, tmp_path)] == launches_in_the_readme(name)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-moe", "deepseek-v3"])

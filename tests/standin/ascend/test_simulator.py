@@ -92,13 +92,21 @@ def test_a_kernel_with_no_reference_fails_by_name(simulated):
 
 
 def _cache_write(tokens=2, slots=2):
-    kv, angles, caches = on_npu(tokens, 1, 1, 576), on_npu(tokens, 1, 1, 64), (on_npu(1, 16, 1, n) for n in (64, 512))
-    torch_npu.npu_kv_rmsnorm_rope_cache(kv, on_npu(512), angles, angles, torch.arange(slots).npu(), *caches, cache_mode="PA")
+    kv, angles, caches = (
+        on_npu(tokens, 1, 1, 576),
+        on_npu(tokens, 1, 1, 64),
+        (on_npu(1, 16, 1, n) for n in (64, 512)),
+    )
+    torch_npu.npu_kv_rmsnorm_rope_cache(
+        kv, on_npu(512), angles, angles, torch.arange(slots).npu(), *caches, cache_mode="PA"
+    )
 
 
 def _scatter(tokens):
     new, caches = on_npu(tokens, 1, 16), (on_npu(1, 16, 1, 16) for _ in range(2))
-    torch_npu.npu_scatter_pa_kv_cache(new, new, *caches, torch.zeros(tokens, dtype=torch.int32).npu(), cache_mode="Norm")
+    torch_npu.npu_scatter_pa_kv_cache(
+        new, new, *caches, torch.zeros(tokens, dtype=torch.int32).npu(), cache_mode="Norm"
+    )
 
 
 def _lookup(head=64):
@@ -114,11 +122,23 @@ def _rotate(heads):
     [
         (_lookup, 64, 48, "multiples of 64 bytes"),
         (_rotate, 999, 1000, "below 1000"),
-        (lambda n: torch_npu.npu_interleave_rope(on_npu(2, 2, 1, 64), *[on_npu(n, 1, 1, 64)] * 2), 2, 1, "x's batch"),
+        (
+            lambda n: torch_npu.npu_interleave_rope(on_npu(2, 2, 1, 64), *[on_npu(n, 1, 1, 64)] * 2),
+            2,
+            1,
+            "x's batch",
+        ),
         (lambda n: _cache_write(slots=n), 2, 3, "exactly one slot"),
         (_scatter, 16, 17, "no room"),
         (lambda n: torch_npu.npu_dequant_swiglu_quant(on_npu(2, n), quant_mode=1), 64, 96, "multiple of 64"),
-        (lambda n: torch_npu.npu_transpose_batchmatmul(on_npu(2, 3, n), on_npu(2, n, 16), perm_y=[1, 0, 2]), 32, 24, "of 16"),
+        (
+            lambda n: torch_npu.npu_transpose_batchmatmul(
+                on_npu(2, 3, n), on_npu(2, n, 16), perm_y=[1, 0, 2]
+            ),
+            32,
+            24,
+            "of 16",
+        ),
     ],
 )
 def test_a_reference_has_the_vendors_limit(simulated, call, taken, refused, why):

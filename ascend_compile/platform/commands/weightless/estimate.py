@@ -86,9 +86,7 @@ class CountedEngine(OfflineEngine):
             self._stack.enter_context(applied([layer_kinds.first_layers], len(kinds), kept))
 
     def executor_class(self) -> type:
-        from vllm.v1.executor.uniproc_executor import UniProcExecutor
-
-        return UniProcExecutor
+        return lone_rank.executor_class()
 
     def steps(self) -> dict[int, DecodeStep]:
         """By the number of requests."""

@@ -6,6 +6,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch.distributed
 
@@ -59,6 +60,27 @@ def alone(config: VllmConfig) -> Iterator[None]:
 
             stack.enter_context(skip_dp_coordination())
         yield
+
+
+def executor_class() -> type:
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    class InThisProcess(UniProcExecutor):
+        """The scheduler lowers its block size to the smallest cache's, which a real rank's config never sees."""
+
+        def get_kv_cache_specs(self) -> Any:
+            self._block_size = self.vllm_config.cache_config.block_size
+            return super().get_kv_cache_specs()
+
+        def initialize_from_config(self, configs: Any) -> Any:
+            cache = self.vllm_config.cache_config
+            schedulers, cache.block_size = cache.block_size, self._block_size
+            try:
+                return super().initialize_from_config(configs)
+            finally:
+                cache.block_size = schedulers
+
+    return InThisProcess
 
 
 def first_worker(config: VllmConfig) -> Worker:

@@ -6,21 +6,25 @@ from functools import partial
 
 import pytest
 
-from tests.platform.ascend.tokens.test_tokens import assert_no_kernel_failed_its_check, assert_right, over_http
-from tools.null_npu.log import LaunchLog
+from tests.platform.ascend.tokens.test_tokens import (
+    assert_no_kernel_failed_its_check,
+    assert_right,
+    over_http,
+)
 from tests.support import families
 from tests.support.compiling import Outcome
 from tests.support.engines import report_in
 from tests.support.families import family
 from tests.support.simulated import plain, quantised_experts, serve_and_judge
 from tests.support.workloads import slow
+from tools.null_npu.log import LaunchLog
 
 FAMILIES = {
     **{name: family(name) for name in ("deepseek-v4", "glm-5.2", "minimax-m3", "qwen3.6-27b", "qwen3.6-35b")},
     "qwen3-vl": families.qwen3_vl,
     "gemma-4": families.gemma4,
 }
-# torch 2.10 cannot fork a process that has written a checkpoint, and a fork cannot change its chip.
+# torch 2.10 cannot fork a process that has written a checkpoint.
 SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 TWO_EXPERT_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 OVERLAP = {"multistream_overlap_shared_expert": True, "enable_flashcomm1": True}
@@ -31,7 +35,9 @@ def assert_fused_and_replayed(served, folder):
     assert len(served.sizes("FULL")) > 1 and report_in(folder / "auto")["segments"]
 
 
-@pytest.mark.parametrize("name", [name if name == "deepseek-v4" else pytest.param(name, marks=slow) for name in FAMILIES])
+@pytest.mark.parametrize(
+    "name", [name if name == "deepseek-v4" else pytest.param(name, marks=slow) for name in FAMILIES]
+)
 def test_tokens(tmp_path, name):
     served, verdict = serve_and_judge(tmp_path, FAMILIES[name])
     assert_right(verdict)
@@ -40,13 +46,19 @@ def test_tokens(tmp_path, name):
 
 
 @slow
-def test_kimi_k3_gives_the_tokens_of_stock_at_o0(tmp_path):
+def test_kimi_k3(tmp_path):
+    assert_kimi_gives_stocks_tokens(tmp_path)
+
+
+def assert_kimi_gives_stocks_tokens(tmp_path):
     stock, _ = serve_and_judge(tmp_path, families.kimi_k3, "off", optimization_level=0)
     served, _ = serve_and_judge(tmp_path, families.kimi_k3)
     assert_fused_and_replayed(served, tmp_path)
     errors = []
     for ours, theirs in zip(served.answers, stock.answers, strict=True):
-        for token, wanted, got, want in zip(ours.tokens, theirs.tokens, ours.logprobs, theirs.logprobs, strict=True):
+        for token, wanted, got, want in zip(
+            ours.tokens, theirs.tokens, ours.logprobs, theirs.logprobs, strict=True
+        ):
             errors += [abs(got[each] - want[each]) for each in got.keys() & want.keys()]
             if token != wanted:  # only in a near tie, after which the two have other inputs
                 assert want[wanted] - want[token] < 0.2
