@@ -1,4 +1,4 @@
-"""Prints the README's table for this vllm-ascend: today's models at their real size, with their tutorials' flags.
+"""Prints the README's table for this vllm-ascend: today's models, with their tutorials' flags.
 
 tools/run stable|npu python -m tools.estimate_fleet [NAME ...] [--results FOLDER]
 """
@@ -66,9 +66,11 @@ _ROWS = [
         "W4A8_DYNAMIC",
     ),
     _deployment(
-        "minimax-m3", "DP2, TP8", "A3", f"-dp 2 -tp 8 -ep --max-model-len 133000 --max-num-seqs 16 {_DECODE_ONLY}",
+        "minimax-m3", "DP2, TP8", "A3",
+        f"-dp 2 -tp 8 -ep --max-model-len 133000 --max-num-seqs 16 {_DECODE_ONLY}",
         additional={
-            **_OVERLAP, **_FLASHCOMM, "weight_nz_mode": 2, "ascend_compilation_config": {"fuse_norm_quant": False}
+            **_OVERLAP, **_FLASHCOMM, "weight_nz_mode": 2,
+            "ascend_compilation_config": {"fuse_norm_quant": False}
         },
     ),
     _deployment(
@@ -78,8 +80,8 @@ _ROWS = [
     ),
     _deployment(
         "qwen3.6-27b", "W8A8, TP2, MTP", "A3",
-        f"-tp 2 --max-model-len 262144 --max-num-batched-tokens 16384 --max-num-seqs 32 {_DECODE_ONLY}", _W8A8,
-        speculative=_drafts("mtp", 3, is_eager=False),
+        f"-tp 2 --max-model-len 262144 --max-num-batched-tokens 16384 --max-num-seqs 32 {_DECODE_ONLY}",
+        _W8A8, speculative=_drafts("mtp", 3, is_eager=False),
     ),
     _deployment(
         "qwen3-vl", "text, TP2", "A3",

@@ -1,4 +1,4 @@
-"""Runs vllm-ascend's own tests of single operators on the simulated NPU, which is what vouches for its references.
+"""Runs vllm-ascend's own tests of single operators on the simulated NPU, to vouch for its references.
 
 tools/run sim python -m tools.vendor_tests [--only REGEX] [--results FOLDER]
 

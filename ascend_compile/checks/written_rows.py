@@ -1,7 +1,7 @@
 """Knows which rows of a tensor mean anything, where a kernel's results have room for more than it writes.
 
-A rank's experts get a buffer for the worst routing, and fill its first rows. The rest hold whatever that memory
-held, which differs between two runs, and so does all that is computed from them.
+A rank's experts get a buffer for the worst routing, and fill its first rows. The rest hold whatever that
+memory held, which differs between two runs, and so does all that is computed from them.
 """
 
 from torch import Tensor

@@ -57,6 +57,11 @@ def caution(version: str) -> str | None:
     )
 
 
+def uses_first_runner(vllm_config: VllmConfig) -> bool:
+    """Before there is a runner to ask. A vLLM that has only the second has no such switch."""
+    return not getattr(vllm_config, "use_v2_model_runner", True)
+
+
 def has_graph_managers(runner: ModelRunner) -> bool:
     """Whether this is vLLM's second model runner. The first keeps FULL graphs in a wrapper."""
     return hasattr(runner, "input_buffers")

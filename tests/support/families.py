@@ -20,11 +20,12 @@ _TEXT_ONLY = {"language_model_only": True, "kv_cache_memory_bytes": 256 << 20}
 _PUBLISHED_NAMES = {
     "minimax_m3_vl": {f"block_sparse_moe.{name}_proj": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     "deepseek_v4": {
-        "hc_head.hc_": "hc_head_", "attn_hc.": "hc_attn_", "ffn_hc.": "hc_ffn_", ".attn.norm.": ".attn.kv_norm.",
-        "compressor.indexer.scorer": "indexer", "compressor.indexer.q_b_proj": "indexer.wq_b",
-        "compressor.indexer.": "indexer.compressor.", "compressor.kv_norm": "compressor.norm",
-        "compressor.gate_proj": "compressor.wgate", "position_bias": "ape", "kv_proj": "wkv", "sinks": "attn_sink",
-        "q_a_proj": "wq_a", "q_b_proj": "wq_b", "o_a_proj": "wo_a", "o_b_proj": "wo_b", "q_a_norm": "q_norm",
+        "hc_head.hc_": "hc_head_", "attn_hc.": "hc_attn_", "ffn_hc.": "hc_ffn_",
+        ".attn.norm.": ".attn.kv_norm.", "compressor.indexer.scorer": "indexer",
+        "compressor.indexer.q_b_proj": "indexer.wq_b", "compressor.indexer.": "indexer.compressor.",
+        "compressor.kv_norm": "compressor.norm", "compressor.gate_proj": "compressor.wgate",
+        "position_bias": "ape", "kv_proj": "wkv", "sinks": "attn_sink", "q_a_proj": "wq_a",
+        "q_b_proj": "wq_b", "o_a_proj": "wo_a", "o_b_proj": "wo_b", "q_a_norm": "q_norm",
     },
 }  # fmt: skip
 _IMAGE_TOKENS = {

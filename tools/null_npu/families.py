@@ -40,8 +40,8 @@ def _deepseek_v4(layers: int) -> Config:
         rope_theta=10000, rope_scaling=yarn, index_head_dim=128, index_n_heads=64, index_topk=512,
         hc_mult=4, hc_eps=1e-6, hc_sinkhorn_iters=20,
         n_routed_experts=256, n_shared_experts=1, num_experts_per_tok=6, moe_intermediate_size=2048,
-        num_hash_layers=min(3, layers // 2), norm_topk_prob=True, routed_scaling_factor=1.5, swiglu_limit=10.0,
-        scoring_func="sqrtsoftplus", topk_method="noaux_tc", num_nextn_predict_layers=1,
+        num_hash_layers=min(3, layers // 2), norm_topk_prob=True, routed_scaling_factor=1.5,
+        swiglu_limit=10.0, scoring_func="sqrtsoftplus", topk_method="noaux_tc", num_nextn_predict_layers=1,
         dspark_block_size=5, dspark_markov_rank=256, dspark_noise_token_id=128799,
         dspark_target_layer_ids=[layers - 3, layers - 2, layers - 1],
     )  # fmt: skip
@@ -54,8 +54,8 @@ def _glm_5(layers: int) -> Config:
         rms_norm_eps=1e-5, intermediate_size=12288, head_dim=192, q_lora_rank=2048, kv_lora_rank=512,
         qk_head_dim=256, qk_nope_head_dim=192, qk_rope_head_dim=64, v_head_dim=256, rope_interleave=True,
         rope_parameters={"rope_type": "default", "rope_theta": 8000000},
-        index_head_dim=128, index_n_heads=32, index_topk=2048, index_topk_freq=4, indexer_rope_interleave=True,
-        index_skip_topk_offset=dense, index_share_for_mtp_iteration=True,
+        index_head_dim=128, index_n_heads=32, index_topk=2048, index_topk_freq=4,
+        indexer_rope_interleave=True, index_skip_topk_offset=dense, index_share_for_mtp_iteration=True,
         indexer_types=["shared" if i >= dense and (i - dense) % 4 < 3 else "full" for i in range(layers)],
         first_k_dense_replace=dense, mlp_layer_types=["dense"] * dense + ["sparse"] * (layers - dense),
         n_routed_experts=256, n_shared_experts=1, num_experts_per_tok=8, moe_intermediate_size=2048,
@@ -67,9 +67,9 @@ def _glm_5(layers: int) -> Config:
 def _kimi_k3(layers: int) -> Config:
     full = sorted({*range(4, layers, 4), layers})
     linear = {
-        "full_attn_layers": full, "kda_layers": [i for i in range(1, layers) if i not in full], "head_dim": 128,
-        "num_heads": 96 if layers > 8 else 4, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0,
-        "use_full_rank_gate": True,
+        "full_attn_layers": full, "kda_layers": [i for i in range(1, layers) if i not in full],
+        "head_dim": 128, "num_heads": 96 if layers > 8 else 4, "short_conv_kernel_size": 4,
+        "gate_lower_bound": -5.0, "use_full_rank_gate": True,
     }  # fmt: skip
     return _text(
         layers, 7168, 96, 96, 163840, architectures=["KimiLinearForCausalLM"], model_type="kimi_linear",
@@ -77,10 +77,10 @@ def _kimi_k3(layers: int) -> Config:
         intermediate_size=33792, attn_res_block_size=12, linear_attn_config=linear, q_lora_rank=1536,
         kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128, mla_use_nope=True,
         mla_use_output_gate=True, first_k_dense_replace=1, moe_layer_freq=1, num_experts=896,
-        num_experts_per_token=16, num_shared_experts=2, moe_intermediate_size=3072, routed_expert_hidden_size=3584,
-        latent_moe_use_norm=True, moe_renormalize=True, moe_router_activation_func="sigmoid", num_expert_group=1,
-        topk_group=1, use_grouped_topk=True, topk_method="noaux_tc", routed_scaling_factor=1.0,
-        num_nextn_predict_layers=0, pad_token_id=0,
+        num_experts_per_token=16, num_shared_experts=2, moe_intermediate_size=3072,
+        routed_expert_hidden_size=3584, latent_moe_use_norm=True, moe_renormalize=True,
+        moe_router_activation_func="sigmoid", num_expert_group=1, topk_group=1, use_grouped_topk=True,
+        topk_method="noaux_tc", routed_scaling_factor=1.0, num_nextn_predict_layers=0, pad_token_id=0,
     )  # fmt: skip
 
 
@@ -93,12 +93,13 @@ def _minimax_m3(layers: int) -> Config:
         "sparse_topk_blocks": 16, "sparse_init_block": 0, "sparse_local_block": 1, "sparse_score_type": "max",
     }  # fmt: skip
     text = _text(
-        layers, 6144, 64, 4, 200064, architectures=["MiniMaxM3SparseForCausalLM"], head_dim=128, rotary_dim=64,
-        partial_rotary_factor=0.5, rope_theta=5000000, use_qk_norm=True, qk_norm_type="per_head",
-        use_gemma_norm=True, attention_output_gate=False, sparse_attention_config=sparse, hidden_act="swigluoai",
-        swiglu_alpha=1.702, swiglu_limit=7.0, dense_intermediate_size=12288, intermediate_size=3072,
-        shared_intermediate_size=3072, moe_layer_freq=later, num_local_experts=128, num_experts_per_tok=4,
-        n_shared_experts=1, routed_scaling_factor=2.0, scoring_func="sigmoid", use_routing_bias=True,
+        layers, 6144, 64, 4, 200064, architectures=["MiniMaxM3SparseForCausalLM"], head_dim=128,
+        rotary_dim=64, partial_rotary_factor=0.5, rope_theta=5000000, use_qk_norm=True,
+        qk_norm_type="per_head", use_gemma_norm=True, attention_output_gate=False,
+        sparse_attention_config=sparse, hidden_act="swigluoai", swiglu_alpha=1.702, swiglu_limit=7.0,
+        dense_intermediate_size=12288, intermediate_size=3072, shared_intermediate_size=3072,
+        moe_layer_freq=later, num_local_experts=128, num_experts_per_tok=4, n_shared_experts=1,
+        routed_scaling_factor=2.0, scoring_func="sigmoid", use_routing_bias=True,
     )  # fmt: skip
     return {"architectures": text["architectures"], "model_type": "minimax_m3_vl", "text_config": text}
 
@@ -115,7 +116,8 @@ def _with_qwens_vision(architecture: str, kind: str, text: Config, deepstack: li
 def _qwen3_5(layers: int, hidden: int, heads: int, kv_heads: int, value_heads: int, **mlp: int) -> Config:
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     text = _text(
-        layers, hidden, heads, kv_heads, 248320, head_dim=256, attn_output_gate=True, full_attention_interval=4,
+        layers, hidden, heads, kv_heads, 248320, head_dim=256, attn_output_gate=True,
+        full_attention_interval=4,
         layer_types=["linear_attention" if (layers - 1 - i) % 4 else "full_attention" for i in range(layers)],
         linear_conv_kernel_dim=4, linear_key_head_dim=128, linear_value_head_dim=128, linear_num_key_heads=16,
         linear_num_value_heads=value_heads, mamba_ssm_dtype="float32", mtp_num_hidden_layers=1, **mlp,
@@ -139,8 +141,9 @@ def _qwen3_vl(layers: int) -> Config:
         "mrope_section": [24, 20, 20],
     }
     text = _text(
-        layers, 2048, 32, 4, 151936, head_dim=128, intermediate_size=6144, rope_parameters=rope, num_experts=128,
-        num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True, decoder_sparse_step=1,
+        layers, 2048, 32, 4, 151936, head_dim=128, intermediate_size=6144, rope_parameters=rope,
+        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
+        decoder_sparse_step=1,
     )  # fmt: skip
     return _with_qwens_vision("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", text, [8, 16, 24])
 
@@ -152,7 +155,7 @@ def _gemma_4(layers: int) -> Config:
     }
     text = _text(
         layers, 5376, 32, 16, 262144, model_type="gemma4_text",
-        layer_types=["sliding_attention" if (layers - 1 - i) % 6 else "full_attention" for i in range(layers)],
+        layer_types=["sliding_attention" if i % 6 else "full_attention" for i in reversed(range(layers))],
         head_dim=256, global_head_dim=512, num_global_key_value_heads=4, attention_k_eq_v=True,
         sliding_window=1024, rope_parameters=rope, intermediate_size=21504, hidden_size_per_layer_input=0,
         hidden_activation="gelu_pytorch_tanh", final_logit_softcapping=30.0, tie_word_embeddings=True,
@@ -205,7 +208,8 @@ FAMILIES = {
     }),
     "kimi-k3": Family("Kimi-K3", _kimi_k3, 93, {
         "num_experts": 8, "num_experts_per_token": 2, "moe_intermediate_size": 256, "num_key_value_heads": 4,
-        "routed_expert_hidden_size": 256, "intermediate_size": 512, "q_lora_rank": 256, "attn_res_block_size": 2,
+        "routed_expert_hidden_size": 256, "intermediate_size": 512, "q_lora_rank": 256,
+        "attn_res_block_size": 2,
     }),
     "minimax-m3": Family("MiniMax-M3", _minimax_m3, 60, {
         "num_local_experts": 8, "num_experts_per_tok": 2, "num_key_value_heads": 2, "intermediate_size": 256,
@@ -222,7 +226,9 @@ FAMILIES = {
     "qwen3.5-397b": Family(
         "Qwen3.5-397B-A17B", lambda layers: _qwen3_5(layers, 4096, 32, 2, 64, **_experts(512, 10, 1024)), 60
     ),
-    "qwen3-vl": Family("Qwen3-VL-30B-A3B", _qwen3_vl, 48, {**_FEW_EXPERTS, "num_experts": 8, "num_key_value_heads": 2}),
+    "qwen3-vl": Family(
+        "Qwen3-VL-30B-A3B", _qwen3_vl, 48, {**_FEW_EXPERTS, "num_experts": 8, "num_key_value_heads": 2}
+    ),
     "gemma-4": Family("Gemma 4 31B", _gemma_4, 60, {
         "num_key_value_heads": 2, "num_global_key_value_heads": 1, "intermediate_size": 512,
     }),

@@ -4,6 +4,7 @@ Each answer is fed to the model in fp32. Where every token is that model's first
 agrees. transformers' own bf16 is the yardstick, since it shows how much of a difference is mere rounding.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -132,8 +133,9 @@ def _quantise_experts(experts: Any, scheme: str) -> None:
 
 def _load(folder: Path, dtype: torch.dtype) -> Any:
     source = folder / UNQUANTISED if (folder / UNQUANTISED).exists() else folder
-    architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
-    model = architecture.from_pretrained(source, dtype=dtype, experts_implementation="eager")
+    architecture = getattr(transformers, json.loads((source / "config.json").read_text())["architectures"][0])
+    config = architecture.config_class.from_pretrained(source)  # vLLM may have registered a class of its own
+    model = architecture.from_pretrained(source, config=config, dtype=dtype, experts_implementation="eager")
     if model._keep_in_fp32_modules_strict and any(
         "norm" in name for name in model._keep_in_fp32_modules_strict
     ):

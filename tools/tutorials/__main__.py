@@ -1,4 +1,4 @@
-"""Estimates each distinct `vllm serve` line of vllm-ascend's maintained tutorials, and says which give a table.
+"""Estimates each distinct `vllm serve` line of the maintained tutorials, and says which give a table.
 
 tools/run npu python -m tools.tutorials [PAGE ...] [--results FOLDER]
 """

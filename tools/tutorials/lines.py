@@ -15,7 +15,8 @@ _LEFT_OPEN = re.compile(r"\$\(\(.*?\)\)|<(?:\w*(?:PORT|IP|RANK)|\d)\w*>")
 _ARRAY = re.compile(r'"?\$\{\w+\[@\]\}"?')
 _PRINTED = re.compile(r"""^ *(\w+)="?\$\(\s*printf(?:\s|\\)*'([^']*)'""", re.M)
 _ASSIGNMENT = re.compile(
-    r"""^ *(export +)?(\w+)=(?:\$\(\s*cat <<-? ?'?(\w+)'?\n(.*?)\n *\3|((?:'[^']*'|"(?:\\.|[^"\\])*"|\S)*))""",
+    r"""^ *(export +)?(\w+)=(?:\$\(\s*cat <<-? ?'?(\w+)'?\n(.*?)\n *\3"""
+    r"""|((?:'[^']*'|"(?:\\.|[^"\\])*"|\S)*))""",
     re.M | re.S,
 )
 _LAUNCHER = re.compile(r"launch_online_dp\.py(?:\s|\\)+--[^`]*?dp-size \d[^`]*")

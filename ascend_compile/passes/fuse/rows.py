@@ -65,7 +65,9 @@ def clamped_swiglu(swiglu: Node, context: Context) -> Rewrite | None:
     if len(parts) != 2 or not all(is_aten(part, "clamp") for part in parts):
         return None
     gate, up = map(arguments, parts)
-    if not (is_number(limit := gate["max"]) and (x := halves_of(*map(first_input, parts)))):
+    if not (
+        is_number(limit := gate["max"]) and (x := halves_of(first_input(parts[0]), first_input(parts[1])))
+    ):
         return None
     is_usual = limit > 0 and (gate["min"], up["min"], up["max"]) == (None, -limit, limit)
     require(is_usual, "the gate and the other factor have different limits")

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode, get_current_vllm_config_or_none
 
+from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
 from ascend_compile.platform.config.user_settings import (
     COMPILER,
@@ -51,7 +52,7 @@ def with_our_compiler(base: Any) -> type:
             if asked.ascend_config.get("enable_static_kernel"):
                 _build_static_kernels_at_warm_up(vllm_config)
             super().check_and_update_config(vllm_config)
-            if config.splitting_ops and not vllm_config.use_v2_model_runner:
+            if config.splitting_ops and compat.uses_first_runner(vllm_config):
                 config.splitting_ops += [op for op in UNLISTED_ATTENTION if op not in config.splitting_ops]
             # vllm-ascend turns compilation off with the graphs. Ours is worth having without them.
             compiles = mode == CompilationMode.VLLM_COMPILE and not vllm_config.model_config.enforce_eager

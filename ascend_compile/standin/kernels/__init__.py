@@ -21,13 +21,13 @@ from ascend_compile.standin.kernels import (
 __all__ = [
     "attention",
     "collectives",
+    "compressed_attention",
     "elementwise",
     "experts",
     "fused",
     "indexing",
     "legacy",
     "matmuls",
-    "compressed_attention",
     "residuals",
     "sparse_attention",
 ]

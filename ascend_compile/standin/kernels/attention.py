@@ -120,9 +120,9 @@ def attend(
 
 
 @computes(
-    "FlashAttentionVarLenScore(q, k, v, shift, dropped, padding, table mask, prefix, q_ends, kv_ends, double scale, "
-    "double kept=1, int before, int after, unused int heads, str layout='TND', unused int precise, "
-    "int sparse_mode, out maximum, out total, out unused softmax, out result)"
+    "FlashAttentionVarLenScore(q, k, v, shift, dropped, padding, table mask, prefix, q_ends, kv_ends, "
+    "double scale, double kept=1, int before, int after, unused int heads, str layout='TND', "
+    "unused int precise, int sparse_mode, out maximum, out total, out unused softmax, out result)"
 )
 def _uncached_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_ends: list[int], kv_ends: list[int], scale: float,

@@ -64,8 +64,8 @@ _HEADER = 2
 
 @computes(
     f"MoeDistributeDispatchV4(x, experts, smooth, active, unused weights, elastic, timings, {_RANKS}, "
-    f"int quant_mode, unused int most, int count_type, {_SPECIAL_EXPERTS}, out rows, out scales, out origins, "
-    "out counts, out received, out tp_received, out expanded_weights)"
+    f"int quant_mode, unused int most, int count_type, {_SPECIAL_EXPERTS}, out rows, out scales, "
+    "out origins, out counts, out received, out tp_received, out expanded_weights)"
 )
 def _dispatch(
     x: Tensor, experts: Tensor, active: Tensor | None, group: str, ranks: int, rank: int, count: int,
@@ -96,8 +96,9 @@ def _dispatch(
 
 @computes(
     "MoeDistributeCombineV4(rows, experts, origins, received, weights, unused tp_received, unused active, "
-    "x_scale, weight_scale, groups, unused expanded_weights, shared_result, elastic, x, alpha, beta, constants, "
-    f"timings, {_RANKS}, unused int most, int dtype, int quant_mode, int list_type, {_SPECIAL_EXPERTS}, out y)"
+    "x_scale, weight_scale, groups, unused expanded_weights, shared_result, elastic, x, alpha, beta, "
+    f"constants, timings, {_RANKS}, unused int most, int dtype, int quant_mode, int list_type, "
+    f"{_SPECIAL_EXPERTS}, out y)"
 )
 def _combine(
     rows: Tensor, experts: Tensor, origins: Tensor, received: Tensor, weights: Tensor, group: str, ranks: int,

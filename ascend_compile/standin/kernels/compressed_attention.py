@@ -73,8 +73,8 @@ def _places_of_groups(
 
 
 @computes(
-    "Compressor(x, to_values, to_scores, inout strided table states, bias, gamma, sin, cos, table blocks, starts, "
-    "used, positions, int rope_size=64, int ratio, int overlap, double epsilon, int rotary_mode=2, "
+    "Compressor(x, to_values, to_scores, inout strided table states, bias, gamma, sin, cos, table blocks, "
+    "starts, used, positions, int rope_size=64, int ratio, int overlap, double epsilon, int rotary_mode=2, "
     "int cache_mode=1, unused int stride, out result)"
 )
 def _compress(
@@ -82,7 +82,7 @@ def _compress(
     cos: Tensor, blocks: Tensor, starts: Tensor, positions: Tensor, ratio: int, overlap: int, epsilon: float,
     result: Tensor,
 ) -> None:  # fmt: skip
-    """A group is the softmax-weighted sum of its tokens' values. With an overlap of 2 the last group's join in."""
+    """A group is the softmax-weighted sum of its tokens' values. An overlap of 2 adds the last group's."""
     require_dtype("the states", states, torch.float32)
     projected, size, row = x.float() @ torch.cat([to_values, to_scores]).float().T, len(gamma), 0
     for i, (first, last) in enumerate(itertools.pairwise(starts.tolist())):
@@ -118,7 +118,8 @@ _NO_CANDIDATES = f"int candidate_mode=3, {_integers(4)}"
 
 @computes(
     f"VllmAscendQuantLightningIndexerV2({_INDEXED}, candidates, candidate_lengths, global_lengths, {_HOW}, "
-    f"{_NO_CANDIDATES}, bool context_parallel, {_integers(3)}, out indices, out values, out chosen, out counts)"
+    f"{_NO_CANDIDATES}, bool context_parallel, {_integers(3)}, out indices, out values, out chosen, "
+    "out counts)"
 )
 @computes(
     f"VllmAscendQuantLightningIndexerV2({_INDEXED}, candidates, {_HOW}, {_NO_CANDIDATES}, out indices, "
@@ -140,11 +141,11 @@ def _quantised_indexer(
 
 
 @computes(
-    "SparseAttnSharedkv(q, strided table latest, strided table compressed, latest_indices, indices, table blocks, "
-    "table compressed_blocks, starts, unused latest_starts, unused compressed_starts, unused q_used, lengths, "
-    "sinks, unused plan, double scale, int ratio, int latest_mode=4, int compressed_mode=3, unused int stride, "
-    "unused int compressed_stride, int before, int after, str q_layout='TND', str k_layout='PA_ND', "
-    "bool with_log_sum, out result, out log_sum)"
+    "SparseAttnSharedkv(q, strided table latest, strided table compressed, latest_indices, indices, "
+    "table blocks, table compressed_blocks, starts, unused latest_starts, unused compressed_starts, "
+    "unused q_used, lengths, sinks, unused plan, double scale, int ratio, int latest_mode=4, "
+    "int compressed_mode=3, unused int stride, unused int compressed_stride, int before, int after, "
+    "str q_layout='TND', str k_layout='PA_ND', bool with_log_sum, out result, out log_sum)"
 )
 def _shared_kv_attention(
     q: Tensor, latest: Tensor, compressed: Tensor | None, indices: Tensor | None, blocks: Tensor,

@@ -104,8 +104,8 @@ _GROUPED = """xs, matrix nz table weights, bias, scale, offset, antiscale, antio
 @computes(f"GroupedMatmulV5({_GROUPED}, out results, activation_out, scale_out)")
 @computes(f"GroupedMatmulWeightNz({_GROUPED}, int group_size, out results, activation_out, scale_out)")
 def _grouped_matmul(
-    xs: list[Tensor], weights: list[Tensor], bias: Any, scale: Any, x_scale: Any, groups: Tensor, list_type: int,
-    results: list[Tensor],
+    xs: list[Tensor], weights: list[Tensor], bias: Any, scale: Any, x_scale: Any, groups: Tensor,
+    list_type: int, results: list[Tensor],
 ) -> None:  # fmt: skip
     (x,), (result,) = xs, results
     require_dtype("the weights", weights[0], x.dtype)

@@ -45,8 +45,8 @@ def _norm_cast(x: Tensor, gamma: Tensor, epsilon: float) -> Any:
 
 
 @computes(
-    "RmsNormDynamicQuant(x, gamma, smooth, smooth2, beta, double epsilon, unused mask, unused int dtype, out y, "
-    "out y2, out scale, out scale2)"
+    "RmsNormDynamicQuant(x, gamma, smooth, smooth2, beta, double epsilon, unused mask, unused int dtype, "
+    "out y, out y2, out scale, out scale2)"
 )
 def _norm_then_dynamic_quant(x: Tensor, gamma: Tensor, smooth: Any, beta: Any, epsilon: float) -> Any:
     return _norm_dynamic_quant(x, torch.zeros_like(x), gamma, smooth, beta, epsilon, None, with_total=False)
@@ -143,9 +143,9 @@ _DEQUANT = "x, weight_scale, x_scale, bias, smooth, offset, groups, bool activat
     "double limit, double alpha, double glu_bias, out y, out scale)"
 )
 def _dequant_swiglu_quant(
-    x: Tensor, weight_scale: Tensor | None, x_scale: Tensor | None, groups: Tensor | None, activate_left: bool,
-    mode: str, y: Tensor, scale: Tensor, swiglu_mode: int = 0, limit: float = 0, alpha: float = 1,
-    glu_bias: float = 0,
+    x: Tensor, weight_scale: Tensor | None, x_scale: Tensor | None, groups: Tensor | None,
+    activate_left: bool, mode: str, y: Tensor, scale: Tensor, swiglu_mode: int = 0, limit: float = 0,
+    alpha: float = 1, glu_bias: float = 0,
 ) -> None:  # fmt: skip
     require_dtype("x", x, *HALF, torch.int32)
     require(x.shape[-1] % 64 == 0, "the last dimension must be a multiple of 64")

@@ -17,8 +17,8 @@ def _normalised(x: Tensor, epsilon: float) -> Tensor:
 
 
 @computes(
-    "HcPre(x, projection, scales, bias, given_mix, int streams, int rounds, double floor, double epsilon, out y, "
-    "out spread, out carried, out mix)"
+    "HcPre(x, projection, scales, bias, given_mix, int streams, int rounds, double floor, double epsilon, "
+    "out y, out spread, out carried, out mix)"
 )
 def _collapse(
     x: Tensor, projection: Tensor, scales: Tensor, bias: Tensor, given_mix: Tensor | None, streams: int,
@@ -53,7 +53,8 @@ _HOW = "double epsilon, int valid, unused int stride, int written, double output
 )
 def _attend_to_earlier_layers(
     prefix: Tensor, bank: Tensor, projection: Tensor, gamma: Tensor, addend: Tensor, output_gamma: Tensor,
-    epsilon: float, valid: int, written: int, output_epsilon: float, keeps_mixed: bool, mixes: bool, adds: bool,
+    epsilon: float, valid: int, written: int, output_epsilon: float, keeps_mixed: bool, mixes: bool,
+    adds: bool,
 ) -> Any:  # fmt: skip
     require_dtype("the prefix", prefix, torch.bfloat16)
     mixed = total = prefix + addend if adds else prefix

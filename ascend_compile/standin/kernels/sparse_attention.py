@@ -55,10 +55,10 @@ def _indexer(
 
 
 @computes(
-    "SparseFlashAttention SparseFlashAttentionVllm(q, strided table k, strided table v, indices, table blocks, "
-    "ends, lengths, q_rope, strided table k_rope, double scale, int sparse_block=1, str q_layout='TND', "
-    "str k_layout='PA_BSND', int sparse_mode=3, unused int before, unused int after, int attention_mode=2, "
-    "bool with_log_sum, out result, out maximum, out total)"
+    "SparseFlashAttention SparseFlashAttentionVllm(q, strided table k, strided table v, indices, "
+    "table blocks, ends, lengths, q_rope, strided table k_rope, double scale, int sparse_block=1, "
+    "str q_layout='TND', str k_layout='PA_BSND', int sparse_mode=3, unused int before, unused int after, "
+    "int attention_mode=2, bool with_log_sum, out result, out maximum, out total)"
 )
 def _sparse_attention(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, blocks: Tensor, ends: Tensor, lengths: Tensor,
@@ -114,9 +114,9 @@ def attend_to_blocks(
 
 
 @computes(
-    "SparseAttentionScore(q, strided table k, strided table v, chosen, table blocks, counts, q_lengths, lengths, "
-    "q_scale, k_scale, v_scale, unused int kv_heads, double scale, int block_size=128, unused int most, "
-    "unused int precise, out result, out log_sum)"
+    "SparseAttentionScore(q, strided table k, strided table v, chosen, table blocks, counts, q_lengths, "
+    "lengths, q_scale, k_scale, v_scale, unused int kv_heads, double scale, int block_size=128, "
+    "unused int most, unused int precise, out result, out log_sum)"
 )
 def _block_attention(
     q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, blocks: Tensor, counts: Tensor, q_lengths: Tensor,

@@ -165,8 +165,8 @@ def _prefill(
 
 def recurrent_kda(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *, cu_seqlens: Tensor,
-    ssm_state_indices: Tensor, num_accepted_tokens: Tensor | None, scale: float, A_log: Tensor, dt_bias: Tensor,
-    safe_gate: bool, lower_bound: float, use_beta_sigmoid_in_kernel: bool, **how: Any,
+    ssm_state_indices: Tensor, num_accepted_tokens: Tensor | None, scale: float, A_log: Tensor,
+    dt_bias: Tensor, safe_gate: bool, lower_bound: float, use_beta_sigmoid_in_kernel: bool, **how: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """Kimi's delta rule, in which each column of a key decays at its own rate."""
     _require_kimis_form(how)

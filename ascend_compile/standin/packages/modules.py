@@ -39,7 +39,7 @@ def add_package(name: str, kind: type[ModuleType] = ModuleType) -> Any:
 
 
 def launch(name: str, reference: Callable[..., Any], tables: Collection[str], **given: Any) -> None:
-    """One launch from such a package. The kernel follows the strides of its `tables`, and reads a few rows."""
+    """One launch from such a package. It follows the strides of its `tables`, and reads a few rows."""
     frozen = {key: Descriptor.of(x) if isinstance(x, torch.Tensor) else x for key, x in given.items()}
 
     def compute() -> None:

@@ -54,9 +54,9 @@ def generic_block_sparse_attention_metadata(
 
 
 def generic_block_sparse_attention(
-    q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, counts: Tensor, block_shape: list[int], *, metadata: Tensor,
-    cu_seqlens_q: Tensor, seqused_kv: Tensor, block_table: Tensor, softmax_scale: float, softmax_precision: int,
-    **how: Any,
+    q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, counts: Tensor, block_shape: list[int], *,
+    metadata: Tensor, cu_seqlens_q: Tensor, seqused_kv: Tensor, block_table: Tensor, softmax_scale: float,
+    softmax_precision: int, **how: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     plain = {
         "layout_q": "TND",

@@ -66,7 +66,7 @@ def executor_class() -> type:
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     class InThisProcess(UniProcExecutor):
-        """The scheduler lowers its block size to the smallest cache's, which a real rank's config never sees."""
+        """The scheduler lowers its block size to the smallest cache's, which a real rank never sees."""
 
         def get_kv_cache_specs(self) -> Any:
             self._block_size = self.vllm_config.cache_config.block_size

@@ -70,7 +70,7 @@ def assert_kimi_gives_stocks_tokens(tmp_path):
 
 @slow
 def test_embeddings(tmp_path):
-    served, (error, bf16_error) = serve_and_judge(tmp_path, families.embedder)
+    _, (error, bf16_error) = serve_and_judge(tmp_path, families.embedder)
     assert error <= 1.25 * bf16_error
     assert_no_kernel_failed_its_check(tmp_path / "auto")
     assert Outcome(report_in(tmp_path / "auto")).fused["qk_norm_rope"]
