@@ -1,5 +1,6 @@
 """The few results that the null NPU must give: the CPU reads them, and garbage would stop an engine."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,18 +22,36 @@ _TRITON = {
 _INDICES_AND_COUNTS = ("aclnnGather", "aclnnArgMax", "aclnnReduceSum", "aclnnMinimum")
 
 
+_latest_counts: collections.deque[range] = collections.deque(maxlen=8)
+"""The memory of the last few tensors that derive from counts of tokens."""
+
+
+def note_counts(tensor: Descriptor) -> None:
+    _latest_counts.append(range(tensor.address, tensor.address + tensor.nbytes))
+
+
+def holds_counts(address: int) -> bool:
+    return any(address in each for each in _latest_counts)
+
+
 def for_kernel(name: str, kernel: AclnnKernel, args: Sequence[Any]) -> Fill | None:
     tensors = [tensor for value in args for tensor in descriptors_in(value)]
     if name == "aclnnHistc":  # the experts' all-to-all is sized by counts of tokens, and by their sums
+        note_counts(tensors[-1])
         return functools.partial(_spread_evenly, *tensors)
-    if name == "aclnnReduceSum" and len(tensors[0].sizes) == 2 and tensors[0].dtype == torch.int32:
-        return functools.partial(kernel.compute, args)
+    if name in ("aclnnReduceSum", "aclnnInplaceCopy", "aclnnCumsum", "aclnnCast"):
+        source, result = tensors[:: -1 if name == "aclnnInplaceCopy" else 1]
+        if source.dtype in (torch.int32, torch.int64) and holds_counts(source.address):
+            note_counts(result)
+            return functools.partial(kernel.compute, args)
     if name in _INDICES_AND_COUNTS and tensors[-1].dtype == torch.int64:
         return functools.partial(_fill, tensors[-1:], [0])
     if name in ("aclnnSub", "aclnnSubs") and all(
         t.dtype == torch.int32 and len(t.sizes) == 1 for t in tensors
     ):
         return functools.partial(kernel.compute, args)  # Mamba splits a batch by differences of its offsets
+    if name == "aclnnMoeTokenUnpermute":  # the all-to-all is over, and that memory will be used again
+        _latest_counts.clear()
     if name == "aclnnIsClose":  # vllm-ascend compares two ways to compute its shared experts
         return functools.partial(_fill, tensors[-1:], [1])
     if name == "aclnnAll":

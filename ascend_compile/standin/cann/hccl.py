@@ -16,10 +16,10 @@ from multiprocessing.connection import Client, Connection, Listener
 import torch
 from torch import Tensor
 
-from ascend_compile.standin import settings
+from ascend_compile.standin import placeholders, settings
 from ascend_compile.standin.cann import streams
 from ascend_compile.standin.cann.abi import DeviceError, array, handles, int32, new, put, require
-from ascend_compile.standin.cann.descriptors import tensor_at
+from ascend_compile.standin.cann.descriptors import Descriptor, tensor_at
 from ascend_compile.standin.cann.memory import require_reachable
 from ascend_compile.standin.cann.streams import Stream, Task, kernel_task, start
 from ascend_compile.timing.work import LaunchedTensor
@@ -31,7 +31,6 @@ _DTYPES = (
 )  # fmt: skip
 _REDUCTIONS: tuple[Callable[..., Tensor], ...] = torch.sum, torch.prod, torch.amax, torch.amin
 _SECONDS_TO_CONNECT = 120
-_MOST_COUNTS = 2048
 Parts = Callable[[], Mapping[int, Tensor]]
 communicators: dict[str, "Peers"] = {}
 
@@ -211,11 +210,12 @@ def HcclAllGather(source: int, to: int, count: int, dtype: int32, group: Peers, 
     finish = _store([_buffer(to, count, dtype, rank * count) for rank in group.ranks])
     parts, whole = group.to_all(_buffer(source, count, dtype)), _whole(to, count * len(group.ranks), dtype)
     tasks = group.exchange("HcclAllGather", parts, group.ranks, finish, whole)
-    if not settings.computes() and _DTYPES[dtype] == torch.int32 and count <= _MOST_COUNTS:
+    if not settings.computes() and placeholders.holds_counts(source):
         # The CPU may size a tensor by these, so every rank seems to have this one's.
         def repeat() -> None:
             finish([_buffer(source, count, dtype)().view(torch.uint8)] * len(group.ranks))
 
+        placeholders.note_counts(Descriptor([count * len(group.ranks)], [1], _DTYPES[dtype], to))
         tasks = [kernel_task("HcclAllGather", repeat, 0, whole, len(group.ranks))]
     start(stream, tasks)
 

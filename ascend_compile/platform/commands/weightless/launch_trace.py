@@ -75,10 +75,14 @@ def _stop_tracing(worker: Worker, requests: int, context: int, layer_counts: Seq
     owners, lasting = _layers_by_address(layers), _lasting_memory(worker)
     tokens = requests * compat.query_length(worker.vllm_config)
     launches, count, load = [], 1, _load(worker, requests, context)
+    last_layer, is_over = len(layer_counts) - 1, False
     for kernel, tensors, ranks, is_replayed in map(json.loads, lines):
+        # A compiler may copy weights back after the last layer, and what follows those is in no layer.
+        count = 1 if is_over else count
         # A layer's launches begin with the first that reads one of its weights.
         for layer in (i for address, *_ in tensors if (i := owners.at(address)) is not None):
             count = layer_counts[layer] if layer_counts else 1
+            is_over |= layer == last_layer and kind_of(kernel) in ("matmul", "experts")
             load = _load(worker, requests, min([context, *_windows(layers[layer])]))
         if kind_of(kernel) == "attention":  # a latent cache is given as both key and value
             tensors = list({address: (address, *rest) for address, *rest in tensors}.values())

@@ -35,7 +35,18 @@ def _with_fake_cpu_groups(original: Method) -> Method:
     return new_group
 
 
+@patch("torch.distributed:all_reduce", "The first runner's ranks each fill in one column of a table of batches.")
+def _with_equal_columns(original: Method) -> Method:
+    def all_reduce(tensor: torch.Tensor, *args: object, **how: Any) -> object:
+        if tensor.is_cpu and tensor.shape[1:] == (torch.distributed.get_world_size(how.get("group")),):
+            tensor[:, 1:] = tensor[:, :1]
+        return original(tensor, *args, **how)
+
+    return all_reduce
+
+
 _PATCHES = [
+    _with_equal_columns,
     _meeting_nobody,
     _with_fake_cpu_groups,
     patch("vllm.distributed.parallel_state:_node_count", _NOBODY_ANSWERS)(lambda _: lambda group: 1),
