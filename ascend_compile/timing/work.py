@@ -83,7 +83,8 @@ def work_of(
     if kind == "collectives":
         return _collective(_plain(kernel), operands, load, ranks)
     if kind == "matmul" and len(matrices) > 1:
-        return _matmul(operands, matrices)
+        read = [x for x in operands if not (x.is_table and len(x.sizes) > 3)]  # MLA's prologue writes a cache
+        return _matmul(read, [x for x in matrices if x in read])
     if kind == "experts" and len(matrices) > 1:
         return _experts(matrices, load)
     if kind == "attention" and load:

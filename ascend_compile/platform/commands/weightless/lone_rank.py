@@ -35,7 +35,9 @@ def _with_fake_cpu_groups(original: Method) -> Method:
     return new_group
 
 
-@patch("torch.distributed:all_reduce", "The first runner's ranks each fill in one column of a table of batches.")
+@patch(
+    "torch.distributed:all_reduce", "The first runner's ranks each fill in one column of a table of batches."
+)
 def _with_equal_columns(original: Method) -> Method:
     def all_reduce(tensor: torch.Tensor, *args: object, **how: Any) -> object:
         if tensor.is_cpu and tensor.shape[1:] == (torch.distributed.get_world_size(how.get("group")),):

@@ -46,11 +46,7 @@ def test_tokens(tmp_path, name):
 
 
 @slow
-def test_kimi_k3(tmp_path):
-    assert_kimi_gives_stocks_tokens(tmp_path)
-
-
-def assert_kimi_gives_stocks_tokens(tmp_path):
+def test_kimi_k3_gives_the_tokens_of_stock_at_o0(tmp_path):
     stock, _ = serve_and_judge(tmp_path, families.kimi_k3, "off", optimization_level=0)
     served, _ = serve_and_judge(tmp_path, families.kimi_k3)
     assert_fused_and_replayed(served, tmp_path)
