@@ -91,7 +91,7 @@ def test_a_kernel_with_no_reference_fails_by_name(simulated):
         torch.ones(4).npu().erfinv()
 
 
-def _cache_write(tokens=2, slots=2):
+def _cache_write(slots, tokens=2):
     kv, angles, caches = (
         on_npu(tokens, 1, 1, 576),
         on_npu(tokens, 1, 1, 64),
@@ -110,11 +110,30 @@ def _scatter(tokens):
 
 
 def _lookup(head=64):
-    torch_npu.npu_mrope(torch.arange(2).npu(), on_npu(2, head), on_npu(2, head), on_npu(4, head), head)
+    torch_npu.npu_mrope(
+        torch.arange(2).npu(),
+        on_npu(2, head),
+        on_npu(2, head),
+        on_npu(4, head),
+        head,
+        mrope_section=[0, 0, 0],
+    )
 
 
 def _rotate(heads):
     torch_npu.npu_rotary_mul(on_npu(1, 1001, heads, 2), *[on_npu(1, 1001, 1, 2)] * 2)
+
+
+def _rotate_pairs(batch):
+    torch_npu.npu_interleave_rope(on_npu(2, 2, 1, 64), *[on_npu(batch, 1, 1, 64)] * 2)
+
+
+def _gate(width):
+    torch_npu.npu_dequant_swiglu_quant(on_npu(2, width), quant_mode=1)
+
+
+def _multiply(inner):
+    torch_npu.npu_transpose_batchmatmul(on_npu(2, 3, inner), on_npu(2, inner, 16), perm_y=[1, 0, 2])
 
 
 @pytest.mark.parametrize(
@@ -122,23 +141,11 @@ def _rotate(heads):
     [
         (_lookup, 64, 48, "multiples of 64 bytes"),
         (_rotate, 999, 1000, "below 1000"),
-        (
-            lambda n: torch_npu.npu_interleave_rope(on_npu(2, 2, 1, 64), *[on_npu(n, 1, 1, 64)] * 2),
-            2,
-            1,
-            "x's batch",
-        ),
-        (lambda n: _cache_write(slots=n), 2, 3, "exactly one slot"),
+        (_rotate_pairs, 2, 1, "x's batch"),
+        (_cache_write, 2, 3, "exactly one slot"),
         (_scatter, 16, 17, "no room"),
-        (lambda n: torch_npu.npu_dequant_swiglu_quant(on_npu(2, n), quant_mode=1), 64, 96, "multiple of 64"),
-        (
-            lambda n: torch_npu.npu_transpose_batchmatmul(
-                on_npu(2, 3, n), on_npu(2, n, 16), perm_y=[1, 0, 2]
-            ),
-            32,
-            24,
-            "of 16",
-        ),
+        (_gate, 64, 96, "multiple of 64"),
+        (_multiply, 32, 24, "multiples of 16"),
     ],
 )
 def test_a_reference_has_the_vendors_limit(simulated, call, taken, refused, why):

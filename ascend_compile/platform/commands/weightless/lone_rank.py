@@ -81,11 +81,11 @@ def executor_class() -> type:
     class InThisProcess(UniProcExecutor):
         """The scheduler lowers its block size to the smallest cache's, which a real rank never sees."""
 
-        def get_kv_cache_specs(self) -> Any:
+        def get_kv_cache_specs(self) -> object:
             self._block_size = self.vllm_config.cache_config.block_size
             return super().get_kv_cache_specs()
 
-        def initialize_from_config(self, configs: Any) -> Any:
+        def initialize_from_config(self, configs: object) -> object:
             cache = self.vllm_config.cache_config
             schedulers, cache.block_size = cache.block_size, self._block_size
             try:
