@@ -10,7 +10,7 @@ class _Updated:
     """Stands where vllm-ascend expects the graph that it is capturing, and runs each task at once."""
 
     def __init__(self, metadata: object) -> None:
-        self._metadata, self._resources = metadata, dict[object, object]()
+        self._metadata = metadata
 
     def register_task(self, operation: Method, kwargs: dict[str, object], provider: TaskParameters) -> None:
         updates = provider.resolve(self._metadata)
@@ -19,10 +19,7 @@ class _Updated:
     def get_capture_resource(
         self, key: object, factory: Callable[[], object], use_max_workspace: bool = False
     ) -> object:
-        """It calls the factory exactly when the graph would, since each call is a fence."""
-        if key not in self._resources:
-            self._resources[key] = factory()
-        return factory() if use_max_workspace else self._resources[key]
+        return factory()
 
 
 @contextlib.contextmanager

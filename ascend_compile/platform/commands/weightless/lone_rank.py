@@ -81,9 +81,9 @@ def executor_class() -> type:
     class InThisProcess(UniProcExecutor):
         """The scheduler lowers its block size to the smallest cache's, which a real rank never sees."""
 
-        def get_kv_cache_specs(self) -> object:
+        def determine_available_memory(self) -> object:
             self._block_size = self.vllm_config.cache_config.block_size
-            return super().get_kv_cache_specs()
+            return super().determine_available_memory()
 
         def initialize_from_config(self, configs: object) -> object:
             cache = self.vllm_config.cache_config
