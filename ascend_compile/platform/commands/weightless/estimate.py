@@ -32,7 +32,7 @@ from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
 
 # The null NPU backs no page that nothing writes, so this costs no memory.
 _KV_CACHE_BYTES = 32 << 30
-_DEVICE_GIB = 1024
+_DEVICE_GIB = 384  # each stream reserves as many addresses, and a process has only so many
 _IDLE_CONNECTOR = f"{__package__}.idle_connector"
 _MOST_SIZES_IN_A_DUMP = 16
 
