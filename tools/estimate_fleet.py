@@ -27,7 +27,7 @@ _W8A8 = "W8A8_DYNAMIC"
 
 @dataclass(frozen=True)
 class Deployment:
-    """The flags are those of the tutorial's line that bear on a step."""
+    """The flags are those of the tutorial's line for that chip that bear on a step."""
 
     how: str
     served: Served
