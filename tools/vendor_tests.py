@@ -110,7 +110,7 @@ def _run_file(path: Path, root: Path, kept: Path) -> None:
 
 def _import_once_for_all_forks(root: Path) -> None:
     import torch
-    import vllm_ascend.ops  # noqa: F401
+    import vllm_ascend.ops
     import vllm_ascend.vllm_ascend_C  # noqa: F401  (some tests count on another having loaded these ops)
 
     torch.set_num_threads(1)
