@@ -323,7 +323,7 @@ def test_doctor_calls_every_kernel_through_torch_npu(tmp_path):
     result = json.loads(done.stdout)
     assert (done.returncode, result["platform"], result["device"]) == (1, "ascend", "Ascend A2")
     tried = [row for row in result["kernels"] if row["status"] != "skipped"]
-    assert len(tried) == 21 and [row for row in tried if row["status"] != "launched"] == []
+    assert len(tried) == 22 and [row for row in tried if row["status"] != "launched"] == []
     assert len(result["findings"]) == 1 and "computes nothing" in result["findings"][0]
     assert result["versions"]["CANN"] and result["versions"]["driver"] and "910B" in result["chip"]
 
