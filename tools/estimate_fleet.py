@@ -16,7 +16,7 @@ from pathlib import Path
 from ascend_compile.cli.step_tables import milliseconds, step_time
 from ascend_compile.standin import settings
 from ascend_compile.timing.step import DecodeStep, compare
-from tools.null_npu.counting import BATCH, Served, count, on_chip
+from tools.null_npu.counting import BATCH, Setup, count, on_chip
 from tools.null_npu.families import FAMILIES
 
 _DECODE_ONLY = "-cc.cudagraph_mode=FULL_DECODE_ONLY"
@@ -30,18 +30,18 @@ class Deployment:
     """The flags are those of the tutorial's line for that chip that bear on a step."""
 
     how: str
-    served: Served
+    setup: Setup
 
     @property
     def title(self) -> str:
-        return f"{FAMILIES[self.served.family].title}, {self.how}, {self.served.chip}"
+        return f"{FAMILIES[self.setup.family].title}, {self.how}, {self.setup.chip}"
 
 
 def _deployment(
     family: str, how: str, chip: str, flags: str, scheme: str | None = None, **configs: object
 ) -> Deployment:
     given = [f"--{name}-config={json.dumps(config)}" for name, config in configs.items()]
-    return Deployment(how, Served(family, chip, [*shlex.split(flags), *given], scheme))
+    return Deployment(how, Setup(family, chip, [*shlex.split(flags), *given], scheme))
 
 
 def _drafts(method: str, count: int, is_eager: bool = True) -> dict[str, object]:
@@ -90,17 +90,17 @@ _ROWS = [
     ),
     _deployment("gemma-4", "text, TP4", "A2", f"-tp 4 --max-model-len 32768 {_DECODE_ONLY}"),
 ]  # fmt: skip
-DEPLOYMENTS = {row.served.family: row for row in _ROWS}
+DEPLOYMENTS = {row.setup.family: row for row in _ROWS}
 
 
 def steps_of(name: str, results: Path) -> list[DecodeStep]:
     """Stock's and ours."""
-    served = DEPLOYMENTS[name].served
+    setup = DEPLOYMENTS[name].setup
     kept = {choice: results / f"{name}-{choice}.json" for choice in ("off", "auto")}
-    if served.chip != settings.chip() and not all(map(Path.exists, kept.values())):
+    if setup.chip != settings.chip() and not all(map(Path.exists, kept.values())):
         command = sys.executable, "-m", "tools.estimate_fleet", name, f"--results={results}"
-        subprocess.run(command, env=on_chip(served.chip), stdout=subprocess.DEVNULL, check=True)
-    return [count(served, choice, path) for choice, path in kept.items()]
+        subprocess.run(command, env=on_chip(setup.chip), stdout=subprocess.DEVNULL, check=True)
+    return [count(setup, choice, path) for choice, path in kept.items()]
 
 
 def launches_in_the_readme(name: str) -> list[int]:

@@ -78,6 +78,13 @@ def angles(rows: Sequence[RowValue], sections: Sequence[int] = (), in_turns: boo
     return [chosen[0].named("cos"), chosen[1].named("sin")]
 
 
+def rounded(x: RowValue) -> RowValue:
+    """To the nearest whole number, and ties to even. From 2**23 on, fp32 has no others."""
+    size = x.map("abs")
+    whole = size.map("lt", 2**23).map("where", size + 2**23 - 2**23, size)
+    return x.map("lt", 0).map("where", whole.map("neg"), whole)
+
+
 def to_int8(x: RowValue) -> RowValue:
     clamped = x.map("maximum", -128).map("minimum", 127).named("clamped")
     return (clamped + _NO_FRACTION - _NO_FRACTION).to("int8").named("quantised")

@@ -11,7 +11,7 @@ from ascend_compile.codegen.builder import RowValue
 from ascend_compile.codegen.meaning import means
 from ascend_compile.codegen.program import COMPARISONS, FLOATS, dtype_name
 from ascend_compile.codegen.reader import Reader
-from ascend_compile.fx.nodes import describe, op_name, val
+from ascend_compile.fx.nodes import arguments, describe, first_input, is_aten, op_name, val
 from ascend_compile.fx.sizes import same_shape, static
 from ascend_compile.ops.kernel import require
 from ascend_compile.vendor import activations, opaque
@@ -22,6 +22,7 @@ _UNARY: dict[str, Callable[[RowValue], RowValue]] = {
     "silu": formulas.silu,
     "tanh": lambda x: x.map("lt", 0).map("where", _tanh(x.map("abs")).map("neg"), _tanh(x.map("abs"))),
     "reciprocal": lambda x: x.builder.map("div", 1, x),
+    "round": formulas.rounded,
     "relu": lambda x: x.map("maximum", 0),
     "square": lambda x: x * x,
 }
@@ -64,8 +65,15 @@ def cast(
 ) -> RowValue:  # fmt: skip
     value, wanted = reader.rows(x), dtype_name(val(node).dtype)
     is_defined = wanted in (*FLOATS, value.dtype) or {value.dtype, wanted} == {"int32", "int64"}
-    require(is_defined, f"{describe(node)} may overflow or truncate")
+    require(is_defined or (wanted == "int8" and _fits_int8(x)), f"{describe(node)} may overflow or truncate")
     return value.to(wanted)
+
+
+def _fits_int8(x: Node) -> bool:
+    """Whether it is `clamp(round(y), -128, 127)`, or narrower."""
+    if not (is_aten(x, "clamp") and is_aten(first_input(x), "round")):
+        return False
+    return all(type(limit := arguments(x)[end]) is int and -128 <= limit < 128 for end in ("min", "max"))
 
 
 @means(*aten("slice"))

@@ -55,6 +55,12 @@ def aliased(node: Node) -> list[Node]:
     return written(node)
 
 
+def is_fresh(node: Node) -> bool:
+    """Whether an op of this graph made the node's memory."""
+    call = node.all_input_nodes[0] if is_item(node) else node
+    return call.op == "call_function" and has_trusted_schema(call) and not aliased(call)
+
+
 def owners(nodes: Iterable[Node]) -> set[Node]:
     """The nodes that may have brought these values' memory into the graph."""
     return reachable(nodes, aliased)

@@ -74,13 +74,13 @@ def _by_schema(schema: Any, compute: Function) -> Function:
     return kernel
 
 
-def _rstd(x: Tensor, epsilon: float) -> Tensor:
+def rstd(x: Tensor, epsilon: float) -> Tensor:
     return 1 / (x.float().pow(2).mean(-1, keepdim=True) + epsilon).sqrt()
 
 
 def _rms(x: Tensor, gamma: Tensor, epsilon: float, beta: Tensor | None = None) -> Tensor:
     assert gamma.dtype == x.dtype and gamma.shape == x.shape[-1:], "gamma must be one row of x's dtype"
-    return x.float() * _rstd(x, epsilon) * gamma.float() + (0 if beta is None else beta.float())
+    return x.float() * rstd(x, epsilon) * gamma.float() + (0 if beta is None else beta.float())
 
 
 def _int8(x: Tensor) -> Tensor:
@@ -125,12 +125,12 @@ def transpose_batchmatmul(input: Tensor, weight: Tensor, perm_x1: list[int], per
 
 @reference("npu::npu_rms_norm", basis="docs")
 def rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> Any:
-    return _rms(input, gamma, epsilon).to(input.dtype), _rstd(input, epsilon)
+    return _rms(input, gamma, epsilon).to(input.dtype), rstd(input, epsilon)
 
 
 @reference("npu::npu_gemma_rms_norm", basis="torch_npu/_op_plugin_docs.py")
 def gemma_rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> Any:
-    return (input * _rstd(input, epsilon) * (1 + gamma.float())).to(input.dtype), _rstd(input, epsilon)
+    return (input * rstd(input, epsilon) * (1 + gamma.float())).to(input.dtype), rstd(input, epsilon)
 
 
 @reference("npu::npu_add_rms_norm", basis="docs")
@@ -141,7 +141,7 @@ def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Any:
 @reference("_C_ascend::npu_add_rms_norm_bias", basis="the unfused branch in vllm_ascend/ops/layernorm.py")
 def add_rms_norm_bias(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Any:
     assert x1.shape == x2.shape
-    return _rms(x1 + x2, gamma, epsilon, beta).to(x1.dtype), _rstd(x1 + x2, epsilon), x1 + x2
+    return _rms(x1 + x2, gamma, epsilon, beta).to(x1.dtype), rstd(x1 + x2, epsilon), x1 + x2
 
 
 @reference("npu::npu_add_rms_norm_cast", basis="the page in CANN's ops-nn")
@@ -155,8 +155,8 @@ def add_layer_norm(
 ) -> Any:
     x = (x1 + x2).float()
     mean = x.mean(-1, keepdim=True)
-    y = (x - mean) * _rstd(x - mean, epsilon) * gamma + beta
-    return y.to(x1.dtype), mean, _rstd(x - mean, epsilon), x1 + x2 if additional_output else x1 * math.nan
+    y = (x - mean) * rstd(x - mean, epsilon) * gamma + beta
+    return y.to(x1.dtype), mean, rstd(x - mean, epsilon), x1 + x2 if additional_output else x1 * math.nan
 
 
 @reference("npu::npu_add_rms_norm_quant", basis="docs")
@@ -195,15 +195,15 @@ _MX = "the order of results in its test and in vllm-ascend's fusion pass; the OC
 def add_rms_norm_mx_quant(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Any, epsilon: float, scale_alg: int, dst_type: int
 ) -> Any:
-    y, scale, rstd = rms_norm_mx_quant(x1 + x2, gamma, beta, epsilon, scale_alg, dst_type)
-    return y, x1 + x2, scale, rstd
+    y, scale, inverse = rms_norm_mx_quant(x1 + x2, gamma, beta, epsilon, scale_alg, dst_type)
+    return y, x1 + x2, scale, inverse
 
 
 @reference("npu::npu_rms_norm_dynamic_mx_quant", basis=_MX)
 def rms_norm_mx_quant(
     x: Tensor, gamma: Tensor, beta: Any, epsilon: float, scale_alg: int, dst_type: int
 ) -> Any:
-    return *_per_block(_rms(x, gamma, epsilon, beta), dst_type, scale_alg), _rstd(x, epsilon)
+    return *_per_block(_rms(x, gamma, epsilon, beta), dst_type, scale_alg), rstd(x, epsilon)
 
 
 @reference("npu::npu_dynamic_mx_quant", basis=_MX)

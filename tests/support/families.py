@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.simulated import Case, change_config, with_images
+from tests.support.simulated import WEAK_LAYERS, Case, change_config, mostly_the_embedding, with_images
 from tests.support.vision_models import words_tokenizer
 from tools.null_npu.checkpoints import UNQUANTISED, randomise, write_checkpoint
 from tools.null_npu.families import FAMILIES, write_config
@@ -90,12 +90,12 @@ def qwen3_vl(folder):
 def three_drafts(folder, **drafter):
     """Qwen3.6's drafter is a copy of its last layer, and sees mostly the latest token's embedding."""
     config = FAMILIES["qwen3.6-27b"].shrunk()
-    weights = load_file(_write(config, folder, mixing=0.25) / "model.safetensors")
+    weights = load_file(_write(config, folder, mixing=WEAK_LAYERS) / "model.safetensors")
     width, last = config["text_config"]["hidden_size"], "model.language_model.layers.2."
     added = {f"layers.0.{key.removeprefix(last)}": x for key, x in weights.items() if key.startswith(last)}
     added |= {f"pre_fc_norm_{name}.weight": torch.zeros(width) for name in ("embedding", "hidden")}
     added["norm.weight"] = weights["model.language_model.norm.weight"]
-    added["fc.weight"] = torch.cat([torch.eye(width), 0.3 * width**-0.5 * torch.randn(width, width)], 1)
+    added["fc.weight"] = mostly_the_embedding(width)
     added = {f"mtp.{key}": x.bfloat16().clone() for key, x in added.items()}
     save_file(weights | added, folder / "model.safetensors")
     speculation = {"method": "mtp", "num_speculative_tokens": 3, **drafter}

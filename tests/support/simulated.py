@@ -21,6 +21,7 @@ from tools.forked import run_forked
 from tools.null_npu.checkpoints import UNQUANTISED, randomise, write_checkpoint
 from tools.null_npu.engine import SIMULATED, start
 from tools.null_npu.judge import judge
+from tools.null_npu.models import write_model
 from tools.null_npu.traffic import requests, serve_traffic
 
 
@@ -42,12 +43,44 @@ def _plain(name, engine_args, folder):
     return Case(write_checkpoint(name, folder), dict(engine_args))
 
 
-def quantised_experts(name, **engine_args):
-    return functools.partial(_quantised_experts, name, engine_args)
+def quantised_experts(name, scheme="W8A8_DYNAMIC", **engine_args):
+    return functools.partial(_quantised_experts, name, scheme, engine_args)
 
 
-def _quantised_experts(name, engine_args, folder):
-    return Case(write_checkpoint(name, folder, experts="W8A8_DYNAMIC"), dict(engine_args))
+def _quantised_experts(name, scheme, engine_args, folder):
+    return Case(write_checkpoint(name, folder, experts=scheme), dict(engine_args))
+
+
+def int8_cache(folder):
+    """The yardstick, which is transformers in bf16, rounds its keys and values as the cache does."""
+    weights = load_file(write_checkpoint("qwen3", folder) / "model.safetensors")
+    described, scales = dict.fromkeys(weights, "FLOAT"), (1 + torch.arange(256) % 3).bfloat16() / 32
+    for name in [name for name in weights if name.endswith(("k_proj.weight", "v_proj.weight"))]:
+        for part, value in ("scale", scales), ("offset", 0 * scales):
+            weights[key := name.replace("weight", f"kv_cache_{part}")], described[key] = value.clone(), "C8"
+    save_file(weights, folder / "model.safetensors")
+    (folder / "quant_model_description.json").write_text(json.dumps(described | {"kv_cache_type": "C8"}))
+
+    class Cache(transformers.DynamicCache):
+        def update(self, *args):
+            steps = scales.view(2, 1, -1)
+            return [(x / steps).round() * steps for x in super().update(*args)]
+
+    def logits(model, index, tokens):
+        return model(tokens, past_key_values=Cache() if model.dtype == torch.bfloat16 else None).logits
+
+    return Case(folder, {"kv_cache_dtype": "int8"}, judge=functools.partial(judge, logits=logits))
+
+
+def dflash(folder):
+    """The drafter's weights are random, so few of its drafts are taken."""
+    changes = {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 1]}, "num_target_layers": 3}
+    drafter = write_model(
+        "qwen3", folder / "drafter", num_hidden_layers=1, architectures=["DFlashDraftModel"], **changes
+    )
+    config = {"method": "dflash", "model": str(drafter), "num_speculative_tokens": 3}
+    config["draft_load_config"] = {"load_format": "dummy"}
+    return Case(write_checkpoint("qwen3", folder), {"speculative_config": config})
 
 
 def change_config(folder, **changes):
@@ -64,26 +97,26 @@ def gemma3(folder):
 
 
 # A drafter that sees little but the latest token often agrees with a target whose layers add little.
-_WEAK_LAYERS = 0.25
+WEAK_LAYERS = 0.25
 
 
-def _mostly_the_embedding(width):
+def mostly_the_embedding(width):
     return torch.cat([torch.eye(width), 0.3 * width**-0.5 * torch.randn(width, width)], 1).bfloat16()
 
 
 def eagle(folder, target="llama"):
-    write_checkpoint(target, folder, mixing=_WEAK_LAYERS)
-    drafter = write_checkpoint("llama", folder / "drafter", 1, _WEAK_LAYERS, num_hidden_layers=1)
+    write_checkpoint(target, folder, mixing=WEAK_LAYERS)
+    drafter = write_checkpoint("llama", folder / "drafter", 1, WEAK_LAYERS, num_hidden_layers=1)
     weights = load_file(drafter / "model.safetensors")
     layer = {k.removeprefix("model."): v for k, v in weights.items() if "layers" in k and "input_" not in k}
-    save_file({**layer, "fc.weight": _mostly_the_embedding(512)}, drafter / "model.safetensors")
+    save_file({**layer, "fc.weight": mostly_the_embedding(512)}, drafter / "model.safetensors")
     config = {"method": "eagle", "model": str(drafter), "num_speculative_tokens": 2}
     return Case(folder, {"speculative_config": config})
 
 
 def mtp(folder):
     """A third layer, and the weights around it, become the drafter."""
-    write_checkpoint("deepseek-v3", folder, mixing=_WEAK_LAYERS)
+    write_checkpoint("deepseek-v3", folder, mixing=WEAK_LAYERS)
     weights = load_file(folder / "model.safetensors")
     extra = {name: torch.ones(512).bfloat16() for name in ("enorm", "hnorm")}
     copied = {
@@ -92,7 +125,7 @@ def mtp(folder):
         "embed_tokens": "model.embed_tokens",
     }
     extra |= {name: weights[f"{source}.weight"].clone() for name, source in copied.items()}
-    extra["eh_proj"] = _mostly_the_embedding(512)
+    extra["eh_proj"] = mostly_the_embedding(512)
     save_file(
         weights | {f"model.layers.2.{k}.weight": v for k, v in extra.items()}, folder / "model.safetensors"
     )

@@ -14,6 +14,7 @@ from tools.null_npu.models import write_model
 UNQUANTISED = "unquantised"
 """The subfolder in which a quantised checkpoint keeps the weights that it was made from."""
 _INPUT_SCALE, _INPUT_OFFSET = 0.046875, 3
+_SHARES_OF_A_BIAS = 16
 
 
 def write_checkpoint(
@@ -21,7 +22,7 @@ def write_checkpoint(
 ) -> Path:
     """`name` is one of `models.py`, whose config `changes` alters. `mixing` scales what each layer adds.
 
-    `experts` is a scheme for the routed and the shared experts.
+    `experts` is a scheme for the routed experts. The shared ones then have 8 bits.
     """
     write_model(name, folder, **changes)
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -29,10 +30,11 @@ def write_checkpoint(
     model.save_pretrained(folder / UNQUANTISED)
     weights = load_file(folder / UNQUANTISED / "model.safetensors")
     if experts:
-        described = {key: experts if "experts." in key else "FLOAT" for key in weights}
+        described = {key: "W8A8_DYNAMIC" if "experts." in key else "FLOAT" for key in weights}
+        described |= {key: experts for key in weights if ".experts." in key}
         (folder / "quant_model_description.json").write_text(json.dumps(described))
     for linear, scheme in schemes(folder).items():
-        parts = quantise(weights[f"{linear}.weight"].float(), scheme)
+        parts = _quantise(weights[f"{linear}.weight"].float(), scheme, linear.endswith("down_proj"))
         weights |= {f"{linear}.{part}": value for part, value in parts.items()}
     save_file(weights, folder / "model.safetensors")
     return folder
@@ -64,13 +66,32 @@ def schemes(folder: Path) -> dict[str, str]:
     """The quantised linear layers of a checkpoint, and how each is quantised."""
     path = folder / "quant_model_description.json"
     described = json.loads(path.read_text()) if path.exists() else {}
-    return {key.removesuffix(".weight"): scheme for key, scheme in described.items() if scheme != "FLOAT"}
+    return {key.removesuffix(".weight"): scheme for key, scheme in described.items() if scheme[0] == "W"}
 
 
-def quantise(weight: Tensor, scheme: str) -> dict[str, Tensor]:
-    """The tensors that vllm-ascend loads for one W8A8 layer."""
-    scale = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
-    rounded = (weight / scale).round().clamp(-127, 127)
+def as_quantised(weight: Tensor, scheme: str) -> Tensor:
+    """What a quantised layer's weight stands for."""
+    rounded, scale = _rounded(weight, scheme)
+    return rounded * scale
+
+
+def _rounded(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
+    most = 7 if scheme.startswith("W4") else 127
+    scale = (weight.abs().amax(1, keepdim=True) / most).bfloat16()
+    return (weight / scale).round().clamp(-most, most), scale
+
+
+def _quantise(weight: Tensor, scheme: str, is_split_by_input: bool) -> dict[str, Tensor]:
+    """The tensors that vllm-ascend loads for one layer."""
+    rounded, scale = _rounded(weight, scheme)
+    if scheme.startswith("W4"):  # a byte holds two neighbouring rows, the first in its low bits
+        nibbles, shares = rounded.to(torch.int8), _SHARES_OF_A_BIAS if is_split_by_input else 1
+        return {
+            "weight": nibbles[1::2] << 4 | nibbles[::2] & 15,
+            "weight_scale": scale.float(),
+            "weight_offset": torch.zeros(scale.shape),
+            "scale_bias": 8 * (rounded * scale).unflatten(1, (shares, -1)).sum(-1),
+        }
     parts = {
         "weight": rounded.to(torch.int8),
         "weight_scale": scale,

@@ -21,7 +21,7 @@ BATCH = 8
 
 
 @dataclass(frozen=True)
-class Served:
+class Setup:
     """One of `families` at its real size, and how it is served."""
 
     family: str
@@ -31,25 +31,25 @@ class Served:
     exported: Mapping[str, str] = field(default_factory=dict)
 
 
-def count(served: Served, choice: str, kept: Path) -> DecodeStep:
+def count(setup: Setup, choice: str, kept: Path) -> DecodeStep:
     """`choice` is the value of ASCEND_COMPILE. The result goes to `kept`, or comes from it."""
     if not kept.exists():
-        assert served.chip == settings.chip(), "a fork has the chip of its parent"
+        assert setup.chip == settings.chip(), "a fork has the chip of its parent"
         with tempfile.TemporaryDirectory() as scratch:
             cache = private_vllm_cache(Path(scratch, "cache"))
-            env = {**served.exported, "ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": cache, "TMPDIR": scratch}
-            step = run_forked(_count, served, Path(scratch), env=env).result
+            env = {**setup.exported, "ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": cache, "TMPDIR": scratch}
+            step = run_forked(_count, setup, Path(scratch), env=env).result
         write_atomically(kept, json.dumps(dataclasses.asdict(step)))
     return as_type(DecodeStep, json.loads(kept.read_text()), str(kept))
 
 
-def _count(served: Served, scratch: Path) -> DecodeStep:
+def _count(setup: Setup, scratch: Path) -> DecodeStep:
     from ascend_compile.platform.commands.weightless.estimate import CountedEngine
 
     os.chdir(scratch)
-    model = write_config(FAMILIES[served.family].real(), scratch / "model")
-    question = Question(served.chip, [BATCH], CONTEXT, scheme=served.scheme)
-    (step,) = CountedEngine(str(model), served.flags, question, scratch).steps().values()
+    model = write_config(FAMILIES[setup.family].real(), scratch / "model")
+    question = Question(setup.chip, [BATCH], CONTEXT, scheme=setup.scheme)
+    (step,) = CountedEngine(str(model), setup.flags, question, scratch).steps().values()
     return step
 
 

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tools.null_npu.checkpoints import UNQUANTISED, quantise, round_trip, schemes
+from tools.null_npu.checkpoints import UNQUANTISED, as_quantised, round_trip, schemes
 from tools.null_npu.traffic import Answer
 
 Logits = Callable[[Any, int, Tensor], Tensor]
@@ -120,8 +120,7 @@ class _QuantisedInputs(TorchFunctionMode):
 def _quantise_experts(experts: Any, scheme: str) -> None:
     """transformers stacks their weights, and has no module for each."""
     for weight in *experts.gate_up_proj, *experts.down_proj:
-        parts = quantise(weight.float(), scheme)
-        weight.copy_(parts["weight"] * parts["weight_scale"].float())
+        weight.copy_(as_quantised(weight.float(), scheme))
     plain = experts.forward
 
     def forward(*args: Any) -> Any:
@@ -140,14 +139,14 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
         "norm" in name for name in model._keep_in_fp32_modules_strict
     ):
         model.to(dtype)  # transformers would feed such a norm's fp32 to a bf16 matmul, which torch refuses
-    routed = {name.partition(".experts.")[0]: x for name, x in schemes(folder).items() if ".experts." in name}
+    described = schemes(folder)
+    routed = {name.partition(".experts.")[0]: x for name, x in described.items() if ".experts." in name}
     for name, scheme in routed.items():
         _quantise_experts(model.get_submodule(name).experts, scheme)
-    for name, scheme in schemes(folder).items():
+    for name, scheme in described.items():
         if ".experts." in name:
             continue
         linear = model.get_submodule(name)
-        parts = quantise(linear.weight.float(), scheme)
-        linear.weight.copy_(parts["weight"] * parts["weight_scale"].float())
+        linear.weight.copy_(as_quantised(linear.weight.float(), scheme))
         linear.register_forward_pre_hook(lambda _, args, scheme=scheme: round_trip(args[0], scheme))
     return model

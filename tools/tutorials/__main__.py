@@ -18,7 +18,7 @@ from ascend_compile.files import write_atomically
 from ascend_compile.standin import settings
 from ascend_compile.timing.chips import CHIPS
 from tools.forked import ForkedError
-from tools.null_npu.counting import Served, count, on_chip
+from tools.null_npu.counting import Setup, count, on_chip
 from tools.tutorials.lines import Line, lines_of
 from tools.vendor_source import source_of_vllm_ascend
 
@@ -39,21 +39,21 @@ _OF_ONE_NODE = re.compile(
 )
 
 
-def distinct_lines(pages: Sequence[str]) -> Iterator[tuple[str, Served]]:
+def distinct_lines(pages: Sequence[str]) -> Iterator[tuple[str, Setup]]:
     """Lines are the same if they differ only in their node's names and numbers."""
     folder, seen = source_of_vllm_ascend() / "docs/source/tutorials/models", set[object]()
     for page in pages:
         text = (folder / f"{page}.md").read_text()
         for line in lines_of(text):
-            served, groups = _as_served(PAGES[page], line), re.split(r" (?=--)", " ".join(line.flags))
+            setup, groups = _as_setup(PAGES[page], line), re.split(r" (?=--)", " ".join(line.flags))
             own = (re.sub(r".*(kv_(?:producer|consumer|both)).*|\s", r"\1", x, flags=re.S) for x in groups)
-            key = page, served.chip, frozenset(x for x in own if not _OF_ONE_NODE.match(x))
+            key = page, setup.chip, frozenset(x for x in own if not _OF_ONE_NODE.match(x))
             if key not in seen:
                 seen.add(key)
-                yield f"{page}-{line.number}", served
+                yield f"{page}-{line.number}", setup
 
 
-def _as_served(family: str, line: Line) -> Served:
+def _as_setup(family: str, line: Line) -> Setup:
     flags = list(line.flags)
     if (
         "--speculative-config" in flags
@@ -64,16 +64,16 @@ def _as_served(family: str, line: Line) -> Served:
     is_w4a8 = "w4a8" in line.model.lower() or family == "kimi-k3"
     scheme = ("W4A8_DYNAMIC" if is_w4a8 else "W8A8_DYNAMIC") if is_quantised else None
     exported = {name: value for name, value in line.exported.items() if name.startswith("VLLM_ASCEND_")}
-    return Served(family, line.chip or "A2", flags, scheme, exported)
+    return Setup(family, line.chip or "A2", flags, scheme, exported)
 
 
-def outcome(name: str, served: Served, results: Path) -> str:
-    if served.chip not in CHIPS:
-        return f"refused: the stand-in does not play the {served.chip}"
+def outcome(name: str, setup: Setup, results: Path) -> str:
+    if setup.chip not in CHIPS:
+        return f"refused: the stand-in does not play the {setup.chip}"
     if not (kept := results / f"{name}.json").exists():
         start = time.perf_counter()
         try:
-            steps = [count(served, choice, results / f"{name}-{choice}.json") for choice in ("off", "auto")]
+            steps = [count(setup, choice, results / f"{name}-{choice}.json") for choice in ("off", "auto")]
             text = f"table: {steps[0].launches} launches for stock, and {steps[1].launches} for us"
         except ForkedError as error:
             write_atomically(results / f"{name}.log", str(error))
@@ -96,9 +96,9 @@ def main() -> None:
     lines = dict(distinct_lines(args.pages or list(PAGES)))
     with tempfile.TemporaryDirectory() as scratch:
         results = args.results or Path(scratch)
-        for name, served in lines.items():
-            if served.chip == settings.chip():
-                print(f"{name} ({served.chip}): {outcome(name, served, results)}", flush=True)
+        for name, setup in lines.items():
+            if setup.chip == settings.chip():
+                print(f"{name} ({setup.chip}): {outcome(name, setup, results)}", flush=True)
         if not args.only_count:
             for chip in {x.chip for x in lines.values()} & CHIPS.keys() - {settings.chip()}:
                 again = (

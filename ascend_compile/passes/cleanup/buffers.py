@@ -5,7 +5,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from ascend_compile.fx.facts import facts, note_origin
-from ascend_compile.fx.nodes import erase_unused, is_item, val
+from ascend_compile.fx.nodes import erase_unused, val
 from ascend_compile.fx.sizes import same_layout, same_shape
 from ascend_compile.ops.effects import only_allocates, only_fills
 from ascend_compile.passes import aliasing
@@ -64,9 +64,7 @@ def _may_take_over(source: Node, copy: Node) -> bool:
     ):
         return False
     whole = skip_views(source, _is_whole_view)
-    call = whole.args[0] if is_item(whole) else whole
-    is_ours = call.op == "call_function" and aliasing.has_trusted_schema(call) and not aliasing.aliased(call)
-    return is_ours and max(aliasing.readers(whole)) is copy
+    return aliasing.is_fresh(whole) and max(aliasing.readers(whole)) is copy
 
 
 def _is_plain(node: Node) -> bool:

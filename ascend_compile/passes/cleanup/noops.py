@@ -25,7 +25,6 @@ from ascend_compile.passes.matching import (
 )
 
 aten = torch.ops.aten
-_CONTIGUOUS = torch.contiguous_format
 _FUNCTIONAL = {
     aten.add_.Tensor: aten.add.Tensor,
     aten.mul_.Tensor: aten.mul.Tensor,
@@ -89,17 +88,15 @@ def _clamp_out_of_place(split: Node) -> None:
     (reader,) = whole.users.keys() - {split}
     if not all(x and x.target is aten.clamp_.default and not x.users and x < reader for x in writes):
         return
-    call = first_input(whole) if is_item(whole) else whole
-    is_fresh = call.op == "call_function" and aliasing.has_trusted_schema(call) and not aliasing.aliased(call)
-    if not (is_fresh and val(whole).is_contiguous()) or aliasing.aliased(reader) or reader.op == "output":
+    if not (aliasing.is_fresh(whole) and val(whole).is_contiguous()):
+        return
+    if aliasing.aliased(reader) or reader.op == "output":
         return
     if not aliasing.has_trusted_schema(reader) or aliasing.written(reader):
         return
     for write in writes:
-        write.target, write.meta["val"] = (
-            aten.clamp.default,
-            aten.clone(val(write), memory_format=_CONTIGUOUS),
-        )
+        write.target = aten.clamp.default
+        write.meta["val"] = aten.clone(val(write), memory_format=torch.contiguous_format)
         note(write, is_view=False, storage=None)
     with split.graph.inserting_before(reader):
         joined = split.graph.call_function(aten.cat.default, (writes, -1))

@@ -57,11 +57,11 @@ def add_layer_norm(norm: Node, context: Context) -> Rewrite | None:
 @fuse("clamped_swiglu", ops.swiglu, level=1)
 def clamped_swiglu(swiglu: Node, context: Context) -> Rewrite | None:
     """`swiglu(clamp(gate, max=n), clamp(up, -n, n))` -> `clamped_swiglu(x, n)`, for the halves of `x`"""
+    if not context.target.offers(ops.clamped_swiglu):
+        return None
     named = arguments(swiglu)
     is_joined = is_aten(named["x"], "cat") and is_last(arguments(named["x"])["dim"], named["x"])
     parts = arguments(named["x"])["tensors"] if is_joined and not named["up"] else [named["x"], named["up"]]
-    if not context.target.offers(ops.clamped_swiglu):
-        return None
     if len(parts) != 2 or not all(is_aten(part, "clamp") for part in parts):
         return None
     gate, up = map(arguments, parts)

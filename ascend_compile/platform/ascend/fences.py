@@ -29,6 +29,19 @@ def fenced_task(original: Method) -> Method:
 
 
 @patch(
+    "vllm_ascend.compilation.updatable_graph:UpdatableGraph.get_capture_resource",
+    "A rehearsal asks for attention's workspace in every layer, which is a fence. A capture asks once.",
+)
+def fenced_resource(original: Method) -> Method:
+    def get_capture_resource(*args: object, **kwargs: object) -> object:
+        with fence("a workspace", Crossing.ADDRESS, is_sealed=True):
+            pass  # the question itself must reach the follower, which gives its tensors their memory
+        return original(*args, **kwargs)
+
+    return get_capture_resource
+
+
+@patch(
     "torch.distributed:Work.wait", "Work that is meant to overlap a collective must be launched before this."
 )
 def fenced_wait(original: Method) -> Method:
@@ -61,6 +74,7 @@ _ORDERING = (
 )
 PATCHES = (
     fenced_task,
+    fenced_resource,
     fenced_wait,
     *(patch(f"torch_npu:{name}", "No launch may move across this call.")(_fenced) for name in _ORDERING),
 )

@@ -15,7 +15,8 @@ from ascend_compile.platform.their_source import TheirSource
 from ascend_compile.report import Setting
 
 _LONGEST_MESSAGE = 400
-_DESCRIPTIONS = "config.json", "quant_model_description.json"
+QUANTISATION = "quant_model_description.json"
+_DESCRIPTIONS = "config.json", QUANTISATION
 # The largest models' descriptions of their quantisation take about 20 MiB.
 _LARGEST_DESCRIPTION = 128 << 20
 _MOST_LAYERS, _MOST_RANKS = 1024, 4096

@@ -10,6 +10,7 @@ import gc
 import inspect
 import itertools
 import struct
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
@@ -137,6 +138,8 @@ def connect(launch: Callable[[str, Any, Any], None]) -> None:
             cause = error if isinstance(error, DeviceError) else traceback.format_exc()
             message = f"{'simulated' if settings.computes() else 'null'} NPU: {c_name.decode()}: {cause}"
             (ctypes.c_char * 4096).in_dll(library, "null_npu_error").value = message.encode()[-4000:]
+            if c_name.startswith(b"aclrtSynchronize"):  # torch_npu drops the message of most waits
+                print(message, file=sys.stderr)
             return getattr(error, "code", INTERNAL_ERROR)
         finally:
             if collects:

@@ -73,8 +73,11 @@ class Descriptor:
     def tiles(self) -> Tensor:
         """NZ storage, as [..., row tiles, 16, column tiles, 32 bytes]."""
         assert self.nz_sizes
-        stored = tensor_at(self.address, math.prod(self.nz_sizes), self.dtype)
-        return stored.view(self.nz_sizes).movedim(-4, -2)
+        sizes = [
+            *self.nz_sizes[:-1],
+            32 // self.dtype.itemsize,
+        ]  # a view of another dtype keeps the old sizes
+        return tensor_at(self.address, math.prod(sizes), self.dtype).view(sizes).movedim(-4, -2)
 
     def untiled(self) -> Tensor:
         """A copy of an NZ matrix, or of a transposed view of one."""

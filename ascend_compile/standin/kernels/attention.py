@@ -16,7 +16,7 @@ _CACHE = "inout strided table"
 
 @computes(
     f"ScatterPaKvCache(strided key, {_CACHE} key_cache, slots, strided value, {_CACHE} value_cache, "
-    "compress_lengths, compress_offsets, lengths, str cache_mode='Norm', str scatter_mode, unused strides, "
+    "compress_lengths, compress_offsets, lengths, str cache_mode, str scatter_mode, unused strides, "
     "unused offsets)"
 )
 def _scatter(
@@ -25,12 +25,23 @@ def _scatter(
     slots: Tensor,
     value: Tensor,
     value_cache: Tensor,
+    cache_mode: str | None,
     scatter_mode: str | None = None,
 ) -> None:
+    require(cache_mode in ("Norm", "PA_NZ"), f"its reference does not cover the cache mode {cache_mode}")
+    if cache_mode == "PA_NZ":
+        key_cache, value_cache = _tokens_first(key_cache), _tokens_first(value_cache)
+        key, value = key.reshape(-1, *key_cache.shape[2:]), value.reshape(-1, *value_cache.shape[2:])
     require(scatter_mode in (None, "None"), "its reference does not cover scatter_mode")
     require(key.ndim == 3 and key_cache.ndim == 4, "it takes keys of three dimensions, and a cache of four")
     require(len(key) <= key_cache.shape[:2].numel(), "the cache has no room for the tokens")
     _store(key, key_cache, slots, value, value_cache)
+
+
+def _tokens_first(cache: Tensor) -> Tensor:
+    """An NZ cache is [blocks, ..., tokens, 32 bytes], where the dots hold the rest of a token's values."""
+    require(cache.shape[-1] * cache.itemsize == 32, "an NZ cache's last dimension must have 32 bytes")
+    return cache.flatten(1, -3).transpose(1, 2)
 
 
 def _store(key: Tensor, key_cache: Tensor, slots: Tensor, value: Tensor, value_cache: Tensor) -> None:
@@ -150,7 +161,8 @@ def _attention(
     q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor | None, q_lengths: list[int],
     kv_lengths: list[int], blocks: Tensor | None, q_rope: Tensor | None, k_rope: Tensor | None, heads: int,
     scale: float, before: int, after: int, layout: str, kv_heads: int, sparse_mode: int, block_size: int,
-    with_log_sum: bool, result: Tensor, log_sum: Tensor, sink: Tensor | None = None,
+    with_log_sum: bool, result: Tensor, log_sum: Tensor, k_scale: Tensor | None, v_scale: Tensor | None,
+    sink: Tensor | None = None,
 ) -> None:  # fmt: skip
     require_dtype("the query", q, *HALF)
     require_dtype("the block table", blocks, torch.int32)
@@ -169,19 +181,25 @@ def _attention(
     require(len(kv_lengths) >= len(sequences), "there are fewer key lengths than sequences")
     require(blocks is None or len(blocks) >= len(sequences), "the block table has fewer rows than sequences")
 
-    def rows(cache: Tensor, i: int) -> Tensor:
+    is_quantised = k.dtype == torch.int8
+    require(is_quantised == (k_scale is not None) == (v_scale is not None), "an int8 cache needs both scales")
+
+    def rows(cache: Tensor, i: int, scales: Tensor | None = None) -> Tensor:
+        if scales is not None:  # the mode 0, which has one for each column
+            return rows(cache, i).float() * scales.reshape(kv_heads, -1)
         if blocks is None:
             return cache[[0, *kv_lengths][i] : kv_lengths[i]]
-        cache = cache.transpose(1, 2) if cache.ndim == 4 else cache  # four dimensions put heads first
+        if cache.ndim > 3:  # four dimensions put heads first, and five are the NZ format
+            cache = cache.transpose(1, 2) if cache.ndim == 4 else _tokens_first(cache)
         require(cache.shape[1] == block_size, "the cache's blocks are not of block_size")
         return paged(cache, blocks[i], kv_lengths[i]).reshape(kv_lengths[i], kv_heads, -1)
 
     for i, (query, attended, sums) in enumerate(sequences):
         outcome: tuple[Any, Any] = 0, -torch.inf
         if len(query) and kv_lengths[i]:
-            key = rows(k, i) if k_rope is None else torch.cat([rows(k, i), rows(k_rope, i)], -1)
+            key = rows(k, i, k_scale) if k_rope is None else torch.cat([rows(k, i), rows(k_rope, i)], -1)
             hidden = _hidden_keys(len(query), len(key), mask, sparse_mode, before, after)
-            outcome = attend(query, key, rows(v, i), scale, hidden, sink)
+            outcome = attend(query, key, rows(v, i, v_scale), scale, hidden, sink)
         attended[:] = outcome[0]
         if sums is not None:
             sums[:] = outcome[1]

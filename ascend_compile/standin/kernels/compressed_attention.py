@@ -35,16 +35,11 @@ _plan("VllmAscendQuantLightningIndexerV2Metadata", 5, 8, 2)
 _plan("VllmAscendQuantLightningIndexerV2Metadata", 7, 8, 6)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    pairs = x.float().unflatten(-1, (-1, 2))
-    return x.float() * cos + torch.stack([-pairs[..., 1], pairs[..., 0]], -1).flatten(-2) * sin
-
-
 @computes("InplacePartialRotaryMul(inout x, cos, sin, int mode=1, columns, bool inverse)")
 def _rotate_some_columns(x: Tensor, cos: Tensor, sin: Tensor, columns: list[int], inverse: bool) -> None:
     require(x.ndim == cos.ndim == 4, "it takes four dimensions")
     part = x[..., slice(*columns)]
-    part.copy_(_rotated(part, cos, -sin if inverse else sin))
+    part.copy_(ref.rotary_mul(part, cos, -sin if inverse else sin, "interleave"))
 
 
 @computes(
@@ -101,7 +96,8 @@ def _compress(
             if overlap == 2 and start:
                 group = torch.cat([tokens[start - ratio : start, :, 0], group])
             y = ref.rms_norm((group[:, 0] * group[:, 1].softmax(0)).sum(0), gamma.float(), epsilon)[0]
-            result[row] = torch.cat([y[:-64], _rotated(y[-64:], cos[row], sin[row])])
+            last, c, s = (x.reshape(1, 1, -1) for x in (y[-64:].float(), cos[row], sin[row]))
+            result[row] = torch.cat([y[:-64], ref.rotary_mul(last, c, s, "interleave").flatten()])
             row += 1
 
 
@@ -157,10 +153,11 @@ def _shared_kv_attention(
     require(latest_indices is not None or (before, after) == (127, 0), "it takes a window of 128")
     result.zero_()
     for i, rows, length, seen in causal_rows(starts[1:], lengths):
-        window = torch.arange(max(0, int(seen[0]) - 1 - before), length)
-        keys = latest[_places(blocks[i], window, latest.shape[1])][:, 0]
-        hidden = (window >= seen[:, None]) | (window < seen[:, None] - 1 - before)
-        if latest_indices is not None:  # slots of the cache, in place of the window
+        if latest_indices is None:
+            window = torch.arange(max(0, int(seen[0]) - 1 - before), length)
+            keys = latest[_places(blocks[i], window, latest.shape[1])][:, 0]
+            hidden = (window >= seen[:, None]) | (window < seen[:, None] - 1 - before)
+        else:  # slots of the cache, in place of the window
             slots = latest_indices[rows].flatten(1).long()
             used = slots[slots >= 0].unique()
             keys = latest[used // latest.shape[1], used % latest.shape[1], 0]

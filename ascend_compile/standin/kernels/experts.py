@@ -96,22 +96,39 @@ def _own(parts: list[Tensor] | Tensor, expert: int) -> Tensor:
     return parts[0][expert] if isinstance(parts, list) and len(parts) == 1 else parts[expert]
 
 
+def _times_four_bits(x: Tensor, packed: Tensor, scale: Tensor, assist: Tensor) -> Tensor:
+    """The kernel multiplies each half of a byte by itself, and takes 8 off the lower to give it a sign.
+
+    `assist` puts that back. The scales are the bits of fp32 numbers. Source: ops-transformer's pages.
+    """
+    require_dtype("x", x, torch.int8)
+    require_dtype("the scale", scale, torch.int64)
+    require(scale.numel() == 8 * packed.shape[-1], "its reference covers one scale for each column")
+    pairs = packed.contiguous().view(torch.int8)
+    weight = torch.stack([pairs << 4 >> 4, pairs >> 4], -1).flatten(-2)
+    return ((x.double() - 8) @ weight.double()).float() * scale.int().view(torch.float32).flatten() + assist
+
+
 _GROUPED = """xs, matrix nz table weights, bias, scale, offset, antiscale, antioffset, x_scale, groups,
     activation_in, activation_scale, activation_offset, unused int split, int group_type, int list_type,
     int activation, unused tuning"""
 
 
 @computes(f"GroupedMatmulV5({_GROUPED}, out results, activation_out, scale_out)")
-@computes(f"GroupedMatmulWeightNz({_GROUPED}, int group_size, out results, activation_out, scale_out)")
+@computes(f"GroupedMatmulWeightNz({_GROUPED}, unused int group_size, out results, activation_out, scale_out)")
 def _grouped_matmul(
     xs: list[Tensor], weights: list[Tensor], bias: Any, scale: Any, x_scale: Any, groups: Tensor,
     list_type: int, results: list[Tensor],
 ) -> None:  # fmt: skip
     (x,), (result,) = xs, results
-    require_dtype("the weights", weights[0], x.dtype)
+    require_dtype("the weights", weights[0], x.dtype, torch.int32)
     for expert, rows in _by_expert(groups, list_type):
-        y = x[rows].double() @ _own(weights, expert).double() + (_own(bias, expert) if bias else 0)
-        result[rows] = y * (_own(scale, expert) if scale else 1) * (x_scale[0][rows, None] if x_scale else 1)
+        if (weight := _own(weights, expert)).dtype == torch.int32:
+            y = _times_four_bits(x[rows], weight, _own(scale, expert), _own(bias, expert))
+        else:
+            y = x[rows].double() @ weight.double() + (_own(bias, expert) if bias else 0)
+            y = y * (_own(scale, expert) if scale else 1)
+        result[rows] = y * (x_scale[0][rows, None] if x_scale else 1)
 
 
 _SWIGLU = "x, nz table weights, bias, offset, scale, x_scale, groups"
@@ -125,13 +142,16 @@ _SWIGLU = "x, nz table weights, bias, offset, scale, x_scale, groups"
 )
 def _grouped_swiglu_quant(
     x: Tensor, weights: Any, scale: Any, x_scale: Tensor, groups: Tensor, limit: float, y: Tensor,
-    y_scale: Tensor, list_type: int = 0,
+    y_scale: Tensor, list_type: int = 0, assist: Any = None,
 ) -> None:  # fmt: skip
     require_dtype("x", x, torch.int8)
     for expert, rows in _by_expert(groups, list_type):
-        require_dtype("the weights", weight := _own(weights, expert), torch.int8)
-        wide = (x[rows].double() @ weight.double()).float() * _own(scale, expert) * x_scale[rows, None]
-        gate, up = wide.chunk(2, -1)
+        require_dtype("the weights", weight := _own(weights, expert), torch.int8, torch.int32)
+        if weight.dtype == torch.int32:
+            wide = _times_four_bits(x[rows], weight, _own(scale, expert), _own(assist, expert))
+        else:
+            wide = (x[rows].double() @ weight.double()).float() * _own(scale, expert)
+        gate, up = (wide * x_scale[rows, None]).chunk(2, -1)
         y[rows], y_scale[rows] = ref.dynamic_quant(ref.clamped_swiglu(gate, up, limit or torch.inf), None)
 
 

@@ -49,7 +49,8 @@ def _norm_cast(x: Tensor, gamma: Tensor, epsilon: float) -> Any:
     "out y, out y2, out scale, out scale2)"
 )
 def _norm_then_dynamic_quant(x: Tensor, gamma: Tensor, smooth: Any, beta: Any, epsilon: float) -> Any:
-    return _norm_dynamic_quant(x, torch.zeros_like(x), gamma, smooth, beta, epsilon, None, with_total=False)
+    y, _, _, scale, _ = _norm_dynamic_quant(x, torch.zeros_like(x), gamma, smooth, beta, epsilon, None)
+    return y, None, scale, None
 
 
 @computes(
@@ -82,12 +83,11 @@ def _norm_dynamic_quant(
     beta: Any,
     epsilon: float,
     mask: Any,
-    with_total: bool = True,
 ) -> Any:
     require_dtype("x", x1, *HALF)
     require(x1.ndim >= 2, "x needs at least two dimensions")
     y, _, total, scale, _ = ref.add_rms_norm_dynamic_quant(x1, x2, gamma, smooth, beta, epsilon, mask)
-    return (y, None, total, scale, None) if with_total else (y, None, scale, None)
+    return y, None, total, scale, None
 
 
 @computes(

@@ -13,7 +13,7 @@ from ascend_compile.standin.cann.kernel import computes, require_dtype
 
 
 def _normalised(x: Tensor, epsilon: float) -> Tensor:
-    return x.float() * (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return x.float() * ref.rstd(x, epsilon)
 
 
 @computes(

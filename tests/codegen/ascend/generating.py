@@ -211,6 +211,13 @@ def masked_rows():
     return function, [rows(512), torch.arange(TOKENS) % 3 == 0, weight(512)]
 
 
+def int8_keys():
+    def function(key, scale, zero):
+        return (torch.clamp(torch.round(key * scale + zero), -128, 127).to(torch.int8),)
+
+    return function, [rows(2, 128), 60 * weight(1, 2, 128), weight(1, 2, 128)]
+
+
 def routing_weights():
     def function(logits, rows_of_experts):
         torch._check(logits.shape[0] == rows_of_experts.shape[0])
@@ -239,5 +246,6 @@ LAYERS = {
     "attention gate": attention_gate,
     "gate by head, quantised": quantised_gate,
     "masked rows": masked_rows,
+    "int8 keys": int8_keys,
     "routing weights": routing_weights,
 }

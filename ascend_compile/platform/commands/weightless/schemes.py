@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ascend_compile.files import InputError
+from ascend_compile.platform.commands.flags import QUANTISATION
 from ascend_compile.platform.patching import patch
 
 SCHEMES = {
@@ -13,7 +14,6 @@ SCHEMES = {
     "W4A8_DYNAMIC": ("W8A8_DYNAMIC", "W4A8_DYNAMIC"),
 }
 """By ModelSlim's name: the scheme of the large linear layers, and that of the routed experts."""
-_DESCRIPTION = "quant_model_description.json"
 # vLLM's names for the layers that published conversions quantise. Routers, gates and the LM head stay wide.
 _LARGE_LINEARS = (
     *("qkv_proj", "o_proj", "gate_up_proj", "down_proj"),
@@ -26,8 +26,8 @@ def quantised_copy(model: str, scratch: Path) -> Path:
     """A folder with the model's config, less the quantisation that it was published with."""
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-    if Path(model, _DESCRIPTION).exists():
-        raise InputError(f"{model} has a {_DESCRIPTION}, which names its schemes, so leave out --scheme")
+    if Path(model, QUANTISATION).exists():
+        raise InputError(f"{model} has a {QUANTISATION}, which names its schemes, so leave out --scheme")
     if not (config := get_hf_file_to_dict("config.json", model)):
         raise InputError(f"{model} has no config.json")
     for part in config, config.get("text_config", {}):
@@ -36,14 +36,14 @@ def quantised_copy(model: str, scratch: Path) -> Path:
     for code in Path(model).glob("*.py"):
         (copy / code.name).symlink_to(code.resolve())
     (copy / "config.json").write_text(json.dumps(config))
-    (copy / _DESCRIPTION).write_text(json.dumps({"version": "1.0.0", "group_size": 0}))
+    (copy / QUANTISATION).write_text(json.dumps({"version": "1.0.0", "group_size": 0}))
     return copy
 
 
 def require_a_description(model: str) -> None:
-    if Path(model).is_dir() and not Path(model, _DESCRIPTION).exists():
+    if Path(model).is_dir() and not Path(model, QUANTISATION).exists():
         raise InputError(
-            f"--quantization ascend needs the checkpoint's {_DESCRIPTION}, and {model} has none. "
+            f"--quantization ascend needs the checkpoint's {QUANTISATION}, and {model} has none. "
             f"Copy it there, or name the scheme with --scheme: {', '.join(SCHEMES)}"
         )
 

@@ -15,7 +15,7 @@ from tests.support import families
 from tests.support.compiling import Outcome
 from tests.support.engines import report_in
 from tests.support.families import family
-from tests.support.simulated import plain, quantised_experts, serve_and_judge
+from tests.support.simulated import dflash, int8_cache, plain, quantised_experts, serve_and_judge
 from tests.support.workloads import slow
 from tools.null_npu.log import LaunchLog
 
@@ -90,6 +90,19 @@ def test_w8a8_experts_on_two_ranks_with_flashcomm_and_overlap(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(
+    "case",
+    [quantised_experts("deepseek-v3", "W4A8_DYNAMIC"), int8_cache, dflash],
+    ids=["w4a8", "c8", "dflash"],
+)
+def test_other_features(tmp_path, case):
+    served, verdict = serve_and_judge(tmp_path, case)
+    assert_right(verdict)
+    assert_fused_and_replayed(served, tmp_path)
+    assert case is not dflash or served.drafts["proposed"] > 100
+
+
+@slow
 def test_mc2_and_all_to_all_on_an_a3(tmp_path):
     flags = "-tp=2", "-ep", f"--additional-config={json.dumps({**OVERLAP, 'enable_cpu_binding': False})}"
     env = {"NULL_NPU_SOC": "Ascend910_9382", "NULL_NPU_LOG": str(tmp_path)}
@@ -120,4 +133,4 @@ def test_context_parallelism(tmp_path):
     case = plain("deepseek-v3", tensor_parallel_size=2, decode_context_parallel_size=2)
     served, verdict = serve_and_judge(tmp_path, case, env=SPAWN)
     assert_right(verdict)
-    assert served.sizes("FULL")
+    assert_fused_and_replayed(served, tmp_path)
