@@ -2,7 +2,6 @@
 
 import functools
 import json
-import zlib
 from dataclasses import replace
 
 import torch
@@ -137,21 +136,5 @@ def _worst_angles(folder, embeddings):
 def kimi_k3(folder):
     """transformers lacks this model. Each token takes every expert, so no near tie can part two engines."""
     write_config(FAMILIES["kimi-k3"].shrunk(num_experts=4, num_experts_per_token=4), folder)
-    return Case(folder, {**_TEXT_ONLY, "load_format": "dummy"}, prepare=_load_telling_weights, judge=None)
-
-
-def _load_telling_weights():
-    """vLLM's dummy weights are all near 0, so that every fault would give the same tokens."""
-    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-    def load_weights(loader, model, config):
-        for name, weight in model.named_parameters():
-            seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            noise = torch.randn(weight.shape, generator=seeded)
-            if "norm" in name:
-                noise = 1 + 0.2 * noise
-            elif weight.ndim > 1 and "embed" not in name:
-                noise *= (3 if "lm_head" in name else 1) * weight.shape[-1] ** -0.5
-            weight.data.copy_(noise)
-
-    DummyModelLoader.load_weights = load_weights
+    weights = {"load_format": "dummy", "worker_extension_cls": "tests.support.telling_weights.Loaded"}
+    return Case(folder, _TEXT_ONLY | weights, judge=None)

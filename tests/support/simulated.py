@@ -32,7 +32,6 @@ class Case:
     serve: Callable = serve_traffic
     judge: Callable | None = judge
     """Without one, a test gets the engine's answers and no verdict."""
-    prepare: Callable | None = None
 
 
 def plain(name, **engine_args):
@@ -234,7 +233,7 @@ def serve_and_judge(folder, write, choice="auto", env=None, prepare=None, option
 
 def _serve_and_judge(folder, write, prepare, options, engine_args):
     case = write(folder / "model")
-    for each in filter(None, [case.prepare, prepare]):
-        each()
+    if prepare:
+        prepare()
     served = case.serve(start(folder, case.model, options=options, **case.engine_args | engine_args))
     return served, case.judge and case.judge(case.model, served.answers)

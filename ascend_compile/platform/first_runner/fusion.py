@@ -16,6 +16,7 @@ from ascend_compile.frontends.capture.following.guided import Guided
 from ascend_compile.frontends.capture.fuser import Forward, Guide
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import fences
+from ascend_compile.platform.first_runner.wrapper import reset_metadata_events
 from ascend_compile.platform.graphs import fusion
 from ascend_compile.platform.graphs.trial_batch import TrialBatch, TrialBuffers
 from ascend_compile.platform.patching import applied, incompatibility, patch
@@ -53,6 +54,7 @@ def fused_captures(session: Session, runner: ModelRunner, original: Method) -> M
             _capture_fused(session, runner, batch_descriptors, capture_only)
         else:
             capture_only(batch_descriptors)
+        reset_metadata_events(runner)
 
     return capture
 

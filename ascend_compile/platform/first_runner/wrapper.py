@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 
@@ -10,9 +11,24 @@ from ascend_compile.platform.graphs.full import moved_in_mid_step, observed_capt
 from ascend_compile.platform.graphs.inputs import named_arguments
 from ascend_compile.platform.patching import applied, patch
 from ascend_compile.platform.session import GraphSize, session_of
-from ascend_compile.platform.vllm_types import GraphWrapper, Method
+from ascend_compile.platform.vllm_types import GraphWrapper, Method, ModelRunner
 
 observed_npu_capture = patch("torch:npu.graph", "The wrapper names this function.")(observed_capture.replace)
+
+
+def reset_metadata_events(runner: ModelRunner) -> None:
+    """Follows the FULL captures of a model whose attention metadata is built on a stream of its own.
+
+    A capture sets the event that says so, and only records the wait and the reset. Left set, that event would
+    let a replay run ahead of its metadata.
+    """
+    if executor := getattr(runner, "device_metadata_executor", None):
+        torch.accelerator.synchronize()
+        for event in executor._external_stage_ready.values():
+            event.record(executor.stream)
+            event.wait(executor.stream)  # with a recent CANN, it is the wait that clears an event
+            event.reset(executor.stream)
+        torch.accelerator.synchronize()
 
 
 @patch(

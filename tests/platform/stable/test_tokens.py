@@ -8,6 +8,7 @@ from tests.platform.ascend.tokens.test_families import (
     FAMILIES,
     SPAWN,
     assert_fused_and_replayed,
+    assert_kimi_k3_is_like_stock,
 )
 from tests.platform.ascend.tokens.test_tokens import (
     CASES,
@@ -29,6 +30,8 @@ from tools.null_npu.models import write_model
 from tools.null_npu.traffic import serve_traffic
 
 pytestmark = pytest.mark.slow
+# In one process, 0.30 gives a hybrid model's worker the scheduler's block size, with or without us.
+IN_A_WORKER = {"distributed_executor_backend": "mp"}
 
 
 @pytest.mark.parametrize(
@@ -46,14 +49,14 @@ def test_tokens(tmp_path, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_todays_families(tmp_path, name):
-    env, how = SPAWN, {}
-    if name == "deepseek-v4":
-        # In one process, 0.30 gives its worker the scheduler's block size. And its capture leaves an event
-        # set, so that a replay does not wait for a stream that runs late. Both hold for vllm-ascend alone.
-        env, how = SPAWN | {"NULL_NPU_LATE": "0"}, {"distributed_executor_backend": "mp"}
-    served, verdict = serve_and_judge(tmp_path, FAMILIES[name], env=env, **how)
+    how = IN_A_WORKER if name == "deepseek-v4" else {}
+    served, verdict = serve_and_judge(tmp_path, FAMILIES[name], env=SPAWN, **how)
     assert_right(verdict)
     assert_fused_and_replayed(served, tmp_path)
+
+
+def test_kimi_k3(tmp_path):
+    assert_kimi_k3_is_like_stock(tmp_path, SPAWN, **IN_A_WORKER)
 
 
 def test_embeddings(tmp_path):
