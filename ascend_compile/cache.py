@@ -86,6 +86,13 @@ class Cache:
         content = {"format": FORMAT, "timings": list(map(dataclasses.asdict, timings))}
         self._write(self._folder / f"verdict-{key}.json", content)
 
+    def has_passed(self, key: str) -> bool:
+        """Whether an earlier self-check found right results."""
+        return bool(self._load_verdict(key, "passed", bool))
+
+    def store_pass(self, key: str) -> None:
+        self._write(self._folder / f"verdict-{key}.json", {"format": FORMAT, "passed": True})
+
     def load_fault(self, key: str) -> str | None:
         """How a kernel stopped an earlier start, if it did."""
         fault = self._load_verdict(key, "fault", str)

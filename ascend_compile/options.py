@@ -25,6 +25,8 @@ class SelfCheck(enum.Enum):
     """Only confirmed kernels are used, untried."""
     TRUST = "trust"
     """Every kernel counts as passed. It is for counting launches where nothing is computed."""
+    TIME = "time"
+    """The same for results, but a kernel must win its race. An estimate then counts what a server keeps."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def _parse_value(name: str, value: object, rules: Collection[str]) -> Any:
             _require_known("executor", value, EXECUTORS)
             return value
         case "self_check":
-            return SelfCheck.TRUST if value == SelfCheck.TRUST.value else SelfCheck(_boolean(name, value))
+            return SelfCheck(value if value in ("trust", "time") else _boolean(name, value))
         case _:
             return _boolean(name, value)
 

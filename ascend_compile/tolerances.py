@@ -3,7 +3,8 @@
 | Compared | Distance | Allowed |
 |---|---|---|
 | A kernel, or a replay | `relative_error` of the worst element | `of_a_kernel` |
-| A fused segment | `row_distances` of the worst row | `of_a_segment` |
+| A kernel | Also the worst run of elements, and the `bias` of all | Shares of that |
+| A fused segment | `row_distances` of the worst row, and the `bias` | `of_a_segment` |
 | A whole engine | `largest_error` of the logits | `LOGITS` |
 """
 
@@ -20,15 +21,18 @@ Request = Sequence[tuple[int, Sequence[float]]]
 
 # Two correct implementations round at different steps, so these allow a few units in the last place.
 _KERNEL = {"torch.float32": 1e-4, "torch.float16": 6e-3, "torch.bfloat16": 4e-2}
+_OF_A_RUN, _RUN, OF_THE_BIAS = 0.35, 256, 0.2
+"""Roundings average out over many elements, and a fault does not. These are shares of a tolerance."""
 FP8 = 0.15
 INT8_STEPS = 2
-MEAN_INT8_STEPS = 0.25
+MEAN_INT8_STEPS, _INT8_BIAS = 0.25, 0.05
 """A kernel that truncates where it should round is never two steps off, but is half a step off on average."""
 NARROW_ROW, WIDE_ROW = 0.05, 0.002
 """Of a row's length. A segment is a dozen kernels, each of which may round differently."""
 LOGITS = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
 """Rounding builds up over the layers, and can send a token to another expert. A stale graph gives about 1."""
 _ELEMENTS_AT_ONCE, _TINY = 1 << 22, 2.0**-126
+_FINEST_FP16, _FEWEST_FOR_A_BIAS, _STRETCHES = 2.0**-22, 32, 64
 
 
 def of_a_kernel(dtypes: Iterable["dtype | str"]) -> float:
@@ -56,15 +60,59 @@ def relative_error(got: "Tensor", want: "Tensor", typical: "Tensor | None" = Non
 
 def share_of(tolerance: float, got: "Tensor", want: "Tensor", mean_steps: float = math.inf) -> float:
     """One result's error as a share of what is allowed, so that up to 1 passes."""
-    got, want = got.cpu(), want.cpu()
     if got.dtype != want.dtype:
         return math.inf
+    got, want = _some_of(got.cpu().flatten()), _some_of(want.cpu().flatten())
+    if not want.numel():
+        return 0
     if str(want.dtype) == "torch.int8":
-        steps = (got.float() - want.float()).abs()
-        return max(steps.max().item() / INT8_STEPS, steps.mean().item() / mean_steps)
+        steps = (got.float() - want.float()) * (1 - 2 * (want < 0).float())
+        lean = max(_beyond_chance(steps), _beyond_chance(got.float() - want.float()))
+        return max(
+            steps.abs().max().item() / INT8_STEPS, steps.abs().mean().item() / mean_steps, lean / _INT8_BIAS
+        )
     if not want.is_floating_point():
         return 0 if got.equal(want) else math.inf
-    return relative_error(got, want) / tolerance
+    # A value too small for fp16's exponent has few digits, so its last one is forgiven.
+    grain = _FINEST_FP16 * (str(want.dtype) == "torch.float16")
+    want, apart = want.float(), got.float() - want.float()
+    got = want + apart - apart.clamp(-grain, grain)
+    if (worst := relative_error(got, want)) == math.inf:
+        return worst
+    return max(worst, _worst_run(got, want) / _OF_A_RUN, bias(got, want) / OF_THE_BIAS) / tolerance
+
+
+def bias(got: "Tensor", want: "Tensor") -> float:
+    """How far all the elements are too large, or too high, as a share of their size."""
+    want = want.double()
+    size = want.square().mean().sqrt() + _TINY
+    apart, unit = (got.double() - want) / size, want / size
+    return max(_beyond_chance(apart * unit), _beyond_chance(apart))
+
+
+def _beyond_chance(values: "Tensor") -> float:
+    """What is left of their mean after three standard errors."""
+    if values.numel() < _FEWEST_FOR_A_BIAS:
+        return 0
+    return max(abs(values.mean().item()) - 3 * values.std().item() / math.sqrt(values.numel()), 0)
+
+
+def _worst_run(got: "Tensor", want: "Tensor") -> float:
+    if len(want) < _RUN:
+        return 0
+    apart, lengths = (x.double().unfold(0, _RUN, _RUN).norm(dim=1) for x in (got - want, want))
+    return (apart / (lengths.clamp(min=lengths.mean()) + _TINY)).max().item()
+
+
+def _some_of(flat: "Tensor") -> "Tensor":
+    """Of a large result, both ends and evenly spaced stretches between. A tiling goes wrong over such."""
+    if len(flat) <= _ELEMENTS_AT_ONCE:
+        return flat
+    length = _ELEMENTS_AT_ONCE // _STRETCHES
+    step = (len(flat) - length) // (_STRETCHES - 1)
+    stretches = flat.unfold(0, length, step)[:_STRETCHES].clone()
+    stretches[-1] = flat[-length:]
+    return stretches.flatten()
 
 
 def row_distances(got: "Tensor", want: "Tensor", counts: "Tensor") -> tuple["Tensor", "Tensor"]:

@@ -7,8 +7,6 @@ import argparse
 import importlib.metadata
 import json
 import shlex
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +14,7 @@ from pathlib import Path
 from ascend_compile.cli.step_tables import milliseconds, step_time
 from ascend_compile.standin import settings
 from ascend_compile.timing.step import DecodeStep, compare
-from tools.null_npu.counting import BATCH, Setup, count, on_chip
+from tools.null_npu.counting import Setup, count, run_on_chip
 from tools.null_npu.families import FAMILIES
 
 _DECODE_ONLY = "-cc.cudagraph_mode=FULL_DECODE_ONLY"
@@ -29,19 +27,22 @@ _W8A8 = "W8A8_DYNAMIC"
 class Deployment:
     """The flags are those of the tutorial's line for that chip that bear on a step."""
 
+    family: str
     how: str
     setup: Setup
 
     @property
     def title(self) -> str:
-        return f"{FAMILIES[self.setup.family].title}, {self.how}, {self.setup.chip}"
+        return f"{FAMILIES[self.family].title}, {self.how}, {self.setup.chip}"
 
 
 def _deployment(
     family: str, how: str, chip: str, flags: str, scheme: str | None = None, **configs: object
 ) -> Deployment:
     given = [f"--{name}-config={json.dumps(config)}" for name, config in configs.items()]
-    return Deployment(how, Setup(family, chip, [*shlex.split(flags), *given], scheme))
+    return Deployment(
+        family, how, Setup(FAMILIES[family].real(), chip, [*shlex.split(flags), *given], scheme)
+    )
 
 
 def _drafts(method: str, count: int, is_eager: bool = True) -> dict[str, object]:
@@ -90,7 +91,7 @@ _ROWS = [
     ),
     _deployment("gemma-4", "text, TP4", "A2", f"-tp 4 --max-model-len 32768 {_DECODE_ONLY}"),
 ]  # fmt: skip
-DEPLOYMENTS = {row.setup.family: row for row in _ROWS}
+DEPLOYMENTS = {row.family: row for row in _ROWS}
 
 
 def steps_of(name: str, results: Path) -> list[DecodeStep]:
@@ -98,9 +99,8 @@ def steps_of(name: str, results: Path) -> list[DecodeStep]:
     setup = DEPLOYMENTS[name].setup
     kept = {choice: results / f"{name}-{choice}.json" for choice in ("off", "auto")}
     if setup.chip != settings.chip() and not all(map(Path.exists, kept.values())):
-        command = sys.executable, "-m", "tools.estimate_fleet", name, f"--results={results}"
-        subprocess.run(command, env=on_chip(setup.chip), stdout=subprocess.DEVNULL, check=True)
-    return [count(setup, choice, path) for choice, path in kept.items()]
+        run_on_chip(setup.chip, "tools.estimate_fleet", name, f"--results={results}")
+    return [count(setup, choice, path)[0] for choice, path in kept.items()]
 
 
 def launches_in_the_readme(name: str) -> list[int]:
@@ -112,7 +112,7 @@ def launches_in_the_readme(name: str) -> list[int]:
 
 
 def row(name: str, theirs: DecodeStep, ours: DecodeStep) -> str:
-    both = compare(BATCH, BATCH, theirs, ours)
+    both = compare(8, 8, theirs, ours)
     cells = [
         DEPLOYMENTS[name].title,
         *(f"{side.launches:,}" for side in (theirs, ours)),

@@ -61,7 +61,7 @@ class Compilation:
             "remarks": [Remark(**remark) for remark in data["remarks"]],
             "leftovers": [Leftover(**each) for each in data["leftovers"]],
             "uncapturable": data["uncapturable"] and Refusal(*data["uncapturable"]),
-            "checks": [KernelCheck.from_json(check) for check in data["checks"]],
+            "checks": [KernelCheck(**check) for check in data["checks"]],
             "history": data["history"] and History.from_json(data["history"]),
         }
         return cls(**{**data, **decoded})

@@ -1,5 +1,6 @@
 """Compiles a model's graphs: each distinct one once, through the cache, with every kernel checked."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,9 +16,10 @@ from ascend_compile.backend.job import Job, Unidentifiable, Untraceable
 from ascend_compile.backend.pipeline import CUSTOM_PASS, PassCrash, Pipeline
 from ascend_compile.backend.program import Program
 from ascend_compile.backend.setbacks import Setbacks, differs
-from ascend_compile.cache import Cache, source_digest
+from ascend_compile.cache import Cache, digest, source_digest
 from ascend_compile.checks.cases import KernelCheck
 from ascend_compile.checks.checker import Checker
+from ascend_compile.checks.speeds import Speeds
 from ascend_compile.checks.trial import Agree, DeviceFault, alone
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import codec
@@ -55,7 +57,10 @@ class Compiler:
         self.options, self.device, self.report, self.cache, self.dump = options, device, report, cache, dump
         self._chosen = enabled_rules(options) if rules is None else set(rules)
         self._factors, self._agree, self._setbacks = factors or {}, agree, Setbacks()
-        self._checker = Checker(device, report, cache, agree, self._setbacks.kernels)
+        self.speeds = Speeds(report, cache, device.batch_invariant)
+        self._checker = Checker(device, cache, agree, self._setbacks.kernels, self.speeds)
+        self.captured_sizes: Callable[[], Collection[int]] = tuple
+        """Gives the batches that will be captured, at each of which a kernel is checked."""
         self._programs: dict[str, Program] = {}
         self._uncached: str | None = None
         self._checks: list[KernelCheck] = []
@@ -67,7 +72,17 @@ class Compiler:
 
     def verdicts(self) -> list[tuple[KernelCheck, Refusal | None]]:
         """Each self-check so far, and why its kernel was turned off, if it was."""
-        return [(check, self._setbacks.kernels.get(check.kernel)) for check in self._checks]
+        return [(check, self._rejected(check.tokens).get(check.kernel)) for check in self._checks]
+
+    def verdict_key(self, programs: Sequence[Program]) -> str | None:
+        """Identifies all that these programs launch, down to the machine code, if anything can."""
+        keys = [(_key(program.job)[0], self._cache_factors(program.job)) for program in set(programs)]
+        checks = (check for program in programs for check in program.compilation.checks)
+        binaries = {check.identity: self._checker.binaries.get(check.identity) for check in checks}
+        return digest([sorted(map(digest, keys)), binaries]) if all(key for key, _ in keys) else None
+
+    def _rejected(self, tokens: Sequence[int] | None) -> dict[str, Refusal]:
+        return self.speeds.slower(tokens) | self._setbacks.kernels
 
     def compile(self, jobs: Callable[[], Sequence[Job]]) -> list[Program]:
         """Compiles Dynamo's pieces, or the segments of a forward. All ranks must call this together.
@@ -109,14 +124,13 @@ class Compiler:
         while True:
             programs = self._on_every_rank(attempt)
             self._check_collectives(programs)
-            news, rules = self._setbacks.share(self._agree), self.rules
+            self._setbacks.share(self._agree)
+            self.speeds.decide(self._agree)
             for program in programs:
                 compilation = program.compilation
-                program.is_withdrawn = (
-                    program.rules != rules
-                    or any(check.kernel in news for check in compilation.checks)
-                    or any(kernel in self._setbacks.kernels for kernel in compilation.collectives)
-                )
+                used = {*compilation.collectives, *(check.kernel for check in compilation.checks)}
+                is_refused = not used.isdisjoint(self._rejected(program.job.tokens))
+                program.is_withdrawn = is_refused or program.rules != self.rules
             if not self._agree("again" if any(program.is_withdrawn for program in programs) else None):
                 self._report_crashes()
                 return programs
@@ -132,11 +146,10 @@ class Compiler:
 
     def recompile(self, gate: Gate, captured: bool) -> list[Job]:
         """Gives one front end's programs just the rewrites that `gate` allows. Graphs keep the old ones."""
-        pipeline = self._pipeline(gate=gate)
         programs = [program for program in self.programs(captured) if not program.compilation.unchanged]
         for program in programs:
             with program.job.traced(self.report) as traced:
-                program.use(pipeline.optimise(traced))
+                program.use(self._pipeline(program.job, gate=gate).optimise(traced))
         return [program.job for program in programs]
 
     def _on_every_rank(self, attempt: Callable[[], list[Program]]) -> list[Program]:
@@ -162,8 +175,8 @@ class Compiler:
         kernels = [kernel for program in programs for kernel in program.compilation.collectives]
         checks = [check for program in programs for check in program.compilation.checks]
         if checks := [each for each in checks if each.is_collective]:
-            checks = self._checker.untried(checks, self._software())
-        if differs(self._agree, (kernels, [(each.kernel, each.batches) for each in checks])):
+            checks = self._checker.untried(checks)
+        if differs(self._agree, (kernels, [(each.kernel, each.batches()) for each in checks])):
             for kernel in sorted({*kernels} - self._setbacks.kernels.keys()):
                 reason = f"{kernel} must run on all ranks, and their graphs differ"
                 logger.warning("A fusion is off, because %s", reason)
@@ -171,14 +184,13 @@ class Compiler:
         else:
             self._self_check(checks)
 
-    def _pipeline(self, keeps_history: bool = False, gate: Gate = open_gate) -> Pipeline:
-        rejected = self._setbacks.kernels
+    def _pipeline(self, job: Job, keeps_history: bool = False, gate: Gate = open_gate) -> Pipeline:
         return Pipeline(
             self.device,
-            self.rules,
+            () if job.is_plain else self.rules,
             self.options.self_check is not SelfCheck.OFF,
             self.report,
-            rejected,
+            self._rejected(job.tokens),
             hoists=bool(self.hoisted),
             keeps_history=keeps_history,
             gate=gate,
@@ -221,15 +233,16 @@ class Compiler:
 
     def _self_check(self, checks: Sequence[KernelCheck]) -> None:
         self._checks += checks
-        for check in checks if self.options.self_check is SelfCheck.RUN else ():
+        if checks and (how := self.options.self_check) in (SelfCheck.RUN, SelfCheck.TIME):
             with self.report.timed("the self-check"):
-                self._checker.check(check, self._software())
+                for check in checks:
+                    self._checker.check(check, self._software, self.captured_sizes(), how is SelfCheck.RUN)
 
     def _load_or_build(self, job: Job) -> Compilation:
         key, uncached = _key(job)
         if job.extra_pass:
             key, uncached = None, "a custom pass is set, and its code may change"
-        factors = self._cache_factors() if self.cache else {}
+        factors = self._cache_factors(job) if self.cache else {}
         try:
             job.admit()
             with self.report.timed("the cache"):
@@ -238,7 +251,7 @@ class Compiler:
             if stored and (stored.history or not self.dump):
                 return stored
             with job.traced(self.report) as traced:
-                compilation = self._pipeline(keeps_history=bool(self.dump)).optimise(traced)
+                compilation = self._pipeline(job, keeps_history=bool(self.dump)).optimise(traced)
         except Untraceable as obstacle:
             return self.unchanged(job, obstacle.refusal)
         if self.cache and key:
@@ -255,16 +268,17 @@ class Compiler:
         else:
             self.report.cache = self.cache.status
 
-    def _cache_factors(self) -> dict[str, object]:
+    def _cache_factors(self, job: Job) -> dict[str, object]:
         options = self.options.as_json()
         return {
             **{name: value for name, value in options.items() if not name.endswith("_dir")},
-            **self._software(),
-            **{f"the self-check verdict of {kernel}": "failed" for kernel in self._setbacks.kernels},
+            **self._software,
+            **{f"the self-check verdict of {kernel}": "failed" for kernel in self._rejected(job.tokens)},
             "whether values can be hoisted": bool(self.hoisted),
-            "the set of rules": sorted(self.rules),
+            "the set of rules": [] if job.is_plain else sorted(self.rules),
         }
 
+    @functools.cached_property
     def _software(self) -> dict[str, object]:
         versions = {"ascend_compile's code": source_digest(), "torch": str(torch.__version__)}
         return {**self.device.factors(), **self._factors, **versions, **catalogue().sources}

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from ascend_compile.codegen.program import parse
-from ascend_compile.codegen.triton.tiling import module_of, source_of
+from ascend_compile.codegen.triton.tiling import module_of, sources_of
 from ascend_compile.report import Report
 from ascend_compile.viewer.folder import Folder
 from ascend_compile.viewer.history import STAGES, History, Piece
@@ -80,6 +80,9 @@ class Dump:
 def _kernels_in(history: History) -> str | None:
     fusions = (line.fusion for line in history.snapshots[-1].lines if line.fusion)
     kernels = [
-        source_of(parse(made["program"]), made["buffer_bytes"]) for made in fusions if "program" in made
+        source
+        for made in fusions
+        if "program" in made
+        for source in sources_of(parse(made["program"]), made["buffer_bytes"])
     ]
     return module_of(kernels) if kernels else None

@@ -34,6 +34,8 @@ class Job(ABC):
     """Whether the results must keep eager's strides. vLLM's pieces feed ops that take any."""
     captured: bool = False
     """Whether it only ever runs in a captured graph, where a launch costs the CPU nothing."""
+    is_plain: bool = False
+    """Whether no rule may touch it, because its fused form was found to be wrong."""
     indices_are_valid: bool = False
     """Whether the caller keeps token ids, positions and slots within their tables, as an engine does."""
     body_of: Callable[[object], Callable[..., object] | None] = lambda target: None

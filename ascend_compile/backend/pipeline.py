@@ -17,7 +17,6 @@ from ascend_compile.backend.compilation import Compilation
 from ascend_compile.backend.job import Job, TracedGraph
 from ascend_compile.backend.pass_recorder import PassRecorder
 from ascend_compile.checks.cases import kernel_checks
-from ascend_compile.checks.generated_cases import generated_checks
 from ascend_compile.codegen.rewrite import Generated, Terms, generate
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import sizes
@@ -142,8 +141,7 @@ class Pipeline:
                 info.extra_pass(graph)
         graph.lint()
         module.recompile()
-        checks = kernel_checks(uses, info.tokens, self.device.has_stopwatch) if self.self_check else []
-        checks += generated_checks(generated, info.tokens)
+        checks = kernel_checks([*uses, *generated], info.tokens) if self.self_check else []
         compilation = Compilation(
             module,
             packed,

@@ -25,7 +25,8 @@ def whole_graph(job: Job) -> Fragment:
 
 
 def write_case(fragment: Fragment) -> Json:
-    graph = fragment.specialised(_TOKENS)
+    graph = fragment.copy()
+    sizes.specialise(graph, _TOKENS)
     code = graph.python_code("self").src.strip().replace("def forward(self, ", "def forward(")
     values = [val(node) for node in placeholders(fragment.graph)]
     return {

@@ -1,127 +1,133 @@
 """What the self-check tries of each kernel that a graph uses. It is data, stored with the compilation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from ascend_compile.codegen.rewrite import Generated
+from ascend_compile.cache import digest
+from ascend_compile.checks.speeds import Tokens, bands_of
+from ascend_compile.codegen.program import parse
+from ascend_compile.codegen.rewrite import RULE, Generated
 from ascend_compile.files import Json
 from ascend_compile.fx import codec, sizes
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.ops import Args, Layout
 from ascend_compile.passes.lower import Lowered
 
-# A kernel's tiling changes with the batch: one row, two, rows that divide evenly among nothing, and the most.
-_FEW_TOKENS, ODD_TOKENS = (1, 2), 13
-MOST_TIMED_TOKENS = 512
-
-
-@dataclass(frozen=True)
-class Case:
-    """One batch size. Its graphs are encoded, and take the tensors among `layouts`, in order."""
-
-    tokens: int | None
-    layouts: Args
-    original: list[Any]
-    replacement: list[object] | None
-    """Set where the two are to be timed."""
-
-
-class GeneratedFacts(NamedTuple):
-    """What it takes to try a generated kernel, which no device lists."""
-
-    tolerance: float
-    lookups: Sequence[tuple[str, str]]
-    slots: Sequence[tuple[str, str]]
-    """Each argument that holds indices, with the table or the cache that it indexes."""
+_ODD_TOKENS = 13
+"""Rows that divide evenly among nothing."""
+_TIMED_TOKENS = 1, _ODD_TOKENS, 512
 
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """A kernel in use, at the model's shapes and strides, with the nodes that it replaced."""
+    """A kernel in use, at the model's shapes and strides, with the nodes that it replaced.
+
+    Its graphs are encoded. Each takes the number of tokens, and the two that compute then take the tensors.
+    """
 
     rule: str
     kernel: str
-    cases: list[Case]
-    """The first is small, and is tried at every start."""
+    tokens: Sequence[int] | None
+    """The least and the most. Without them, only the traced sizes are known to fit."""
+    args: Args
+    """Encoded, with its dtype in place of each tensor."""
+    shapes: list[Any]
+    """Gives each tensor's sizes and strides, by its name."""
+    original: list[Any]
+    replacement: list[Any]
     repeats: dict[str, str]
     weights: list[str]
     """The arguments whose own arithmetic is hoisted, and so takes no time in a layer."""
-    generated: GeneratedFacts | None = None
-
-    @property
-    def batches(self) -> list[int]:
-        return [case.tokens or 0 for case in self.cases]
+    program: str | None = None
+    operands: Sequence[str] = ()
+    """A generated kernel's row program, and the argument that each of its operands comes from."""
 
     @property
     def is_collective(self) -> bool:
-        return "group" in self.cases[0].layouts
+        return "group" in self.args
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A generated kernel's name fixes its shapes."""
+        return self.kernel if self.program else digest([self.kernel, self.args, self.shapes, self.repeats])
+
+    def layouts(self, tokens: int | None) -> Args:
+        args = {name: codec.decode_value(value) for name, value in self.args.items()}
+        return args | {
+            name: Layout(shape, args[name], stride) for name, shape, stride in self._shapes(tokens)
+        }
+
+    def batches(self, captured: Collection[int] = ()) -> list[int | None]:
+        """The sizes to try: a small one first, each that is captured, and the largest."""
+        if not self.tokens:
+            return [None]
+        within = (n for n in sorted(captured) if self.tokens[0] <= n <= self.tokens[1])
+        few = (n * self._ranks for n in (_ODD_TOKENS, 1, 2))
+        return [*dict.fromkeys(self._nearest(n, *self.tokens) for n in (*few, *within, self.tokens[1]))]
+
+    def batches_of_each_binary(self) -> list[int | None]:
+        """Those to try at every start. Each binary must be loaded before a capture launches it."""
+        has_two = self.program and parse(self.program).takes_tiles
+        return [*dict.fromkeys([self.batches()[0], *([self.timed_batches()[-1]] if has_two else [])])]
+
+    def timed_batches(self) -> list[int | None]:
+        """One in each band."""
+        if not self.tokens:
+            return [None]
+        least, most = self.tokens
+        wanted = {band: n for n in _TIMED_TOKENS for band in bands_of((n, n))}
+        return [*dict.fromkeys(self._nearest(wanted[band], least, most) for band in bands_of((least, most)))]
 
     def to_json(self) -> Json:
-        cases = [{**vars(case), "layouts": _each(codec.encode_value, case.layouts)} for case in self.cases]
-        return {**vars(self), "cases": cases}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    @classmethod
-    def from_json(cls, data: Json) -> "KernelCheck":
-        cases = [
-            Case(**{**case, "layouts": _each(codec.decode_value, case["layouts"])}) for case in data["cases"]
-        ]
-        generated = data["generated"] and GeneratedFacts(*data["generated"])
-        return cls(**{**data, "cases": cases, "generated": generated})
+    @functools.cached_property
+    def _shapes(self) -> GraphModule:
+        return codec.decode(self.shapes)
 
+    @property
+    def _ranks(self) -> int:
+        return 1 if self.args.get("padded") else int(self.args.get("ranks", 1))
 
-def kernel_checks(
-    uses: Sequence[Lowered], tokens: tuple[int, int] | None, is_timed: bool
-) -> list[KernelCheck]:
-    """One check for each kernel and shape.
-
-    Without a range of `tokens`, only the traced sizes are known to fit.
-    """
-    checks = {}
-    for use in uses:
-        if (key := (use.kernel.name, repr(_layouts(use, tokens and tokens[1])))) not in checks:
-            counts = (
-                _token_counts(tokens, 1 if use.args.get("padded") else use.args.get("ranks", 1))
-                if tokens
-                else {None: True}
-            )
-            cases = [case_of(use, count, timed and is_timed) for count, timed in counts.items()]
-            checks[key] = KernelCheck(use.rule, use.kernel.name, cases, use.repeats, sorted(use.weights))
-    return list(checks.values())
+    def _nearest(self, count: int, least: int, most: int) -> int:
+        """A collective's rows must divide among its ranks."""
+        count = min(max(count, least), most)
+        return max(count - count % self._ranks, self._ranks)
 
 
-def _token_counts(tokens: tuple[int, int], ranks: int) -> dict[Any, bool]:
-    """Each batch size to try, and whether to time it too. A collective's rows must divide among its ranks."""
-    least, most = tokens
-    timed = ODD_TOKENS * ranks, MOST_TIMED_TOKENS
-    counts: dict[int, bool] = {}
-    for wanted in *timed, *(few * ranks for few in _FEW_TOKENS), most:
-        count = min(max(wanted, least), most)
-        counts.setdefault(max(count - count % ranks, ranks), wanted in timed)
-    return counts
+def kernel_checks(uses: Sequence[Lowered | Generated], tokens: Tokens | None) -> list[KernelCheck]:
+    """One check for each kernel and shape."""
+    distinct = {(_name(use), _signature(use)): use for use in reversed(uses)}
+    return [_check_of(use, tokens) for use in reversed(distinct.values())]
 
 
-def case_of(use: Lowered | Generated, tokens: int | None, is_timed: bool) -> Case:
+def _name(use: Lowered | Generated) -> str:
+    return use.kernel.name if isinstance(use, Lowered) else use.name
+
+
+def _signature(use: Lowered | Generated) -> str:
+    args = use.args.values() if isinstance(use, Lowered) else ()
+    return repr([(x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in args])
+
+
+def _check_of(use: Lowered | Generated, tokens: Tokens | None) -> KernelCheck:
     def encode(fragment: Fragment) -> list[object]:
-        return codec.encode(GraphModule({}, fragment.specialised(tokens)))
+        graph = fragment.copy()
+        sizes.take_tokens(graph, keeps_hints=not tokens)
+        return codec.encode(GraphModule({}, graph))
 
-    return Case(
-        tokens, _layouts(use, tokens), encode(use.original), encode(use.replacement) if is_timed else None
+    tensors, shapes = {name: x for name, x in use.args.items() if isinstance(x, torch.Tensor)}, Graph()
+    shapes.output([[name, list(x.shape), list(x.stride())] for name, x in tensors.items()])
+    args = {name: codec.encode_value(x.dtype if name in tensors else x) for name, x in use.args.items()}
+    of_shapes, original, replacement = map(encode, (Fragment(shapes), use.original, use.replacement))
+    check = KernelCheck(
+        RULE, _name(use), tokens and list(tokens), args, of_shapes, original, replacement, {}, []
     )
-
-
-def _layouts(use: Lowered | Generated, tokens: int | None) -> Args:
-    def layout(value: object) -> object:
-        if not isinstance(value, torch.Tensor):
-            return value
-        shape, stride = ([sizes.evaluate(n, tokens) for n in part] for part in (value.shape, value.stride()))
-        return Layout(shape, value.dtype, stride)
-
-    return _each(layout, use.args)
-
-
-def _each(convert: Any, args: Args) -> Args:
-    return {name: convert(value) for name, value in args.items()}
+    if isinstance(use, Generated):
+        return replace(check, program=use.program.text, operands=list(use.operands))
+    return replace(check, rule=use.rule, repeats=use.repeats, weights=sorted(use.weights))

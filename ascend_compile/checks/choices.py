@@ -29,7 +29,7 @@ class Choices(CaptureObserver):
         result = op(*args, **kwargs)
         chooses = any(x.dtype in (torch.int32, torch.int64) for x in tensors_in((result, written)))
         if scores is not None and chooses and not self.pinned:
-            self._scores[op].append(scores.clone())
+            self._scores[op].append(scores.to("cpu", copy=True))
         return result
 
     def _as_noted(self, op: OpOverload, scores: Tensor) -> Tensor:
@@ -47,4 +47,6 @@ class Choices(CaptureObserver):
             return scores
         nearest = min(alike, key=lambda noted: float(distances(noted).sum()))
         # A row that is further off keeps its own values, so that the fault shows.
-        return torch.where((distances(nearest) <= tolerances.NARROW_ROW).to(scores.device), nearest, scores)
+        return torch.where(
+            (distances(nearest) <= tolerances.NARROW_ROW).to(scores.device), nearest.to(scores.device), scores
+        )

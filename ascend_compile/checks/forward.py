@@ -1,13 +1,19 @@
 """Compares a fused forward with the unfused one, at the end of every segment."""
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from ascend_compile import tolerances
 from ascend_compile.graph_capture.inputs import unexpanded
+from ascend_compile.graph_capture.observer import CaptureObserver
+from ascend_compile.ops.effects import CallArgs, CallKwargs
+
+_OF_THE_BIAS = 0.3
 
 
 class ForwardComparison:
@@ -21,6 +27,8 @@ class ForwardComparison:
         self._wanted: dict[int, list[Tensor]] = {}
         self.errors: dict[int, float] = {}
         """Each part that differs, and by how many times the tolerance."""
+        self.nans: set[int] = set()
+        """Those that give NaN or an infinity in place of a number."""
 
     def note_unfused(self, part: int, results: list[Tensor]) -> None:
         self._wanted[part] = [tensor.to("cpu", copy=True) for tensor in self._seen(results)]
@@ -28,13 +36,43 @@ class ForwardComparison:
     def check_fused(self, part: int, results: list[Tensor]) -> None:
         tolerance = tolerances.of_a_segment(self._dtypes[part])
         pairs = list(zip(self._seen(results), self._wanted.pop(part), strict=True))
-        if (error := max((_error(got.cpu(), want) for got, want in pairs), default=0) / tolerance) > 1:
+        on_cpu = [(got.cpu(), want) for got, want in pairs]
+        if (error := max((_error(got, want) for got, want in on_cpu), default=0) / tolerance) > 1:
             self.errors[part] = error
+            if any((want.float().isfinite() & ~got.float().isfinite()).any() for got, want in on_cpu):
+                self.nans.add(part)
         for got, want in pairs:
             got.copy_(want)
 
     def _seen(self, results: list[Tensor]) -> list[Tensor]:
         return [unexpanded(self._visible(tensor)) for tensor in results if tensor.numel()]
+
+
+class _Undo(CaptureObserver):
+    """Keeps a copy of each older tensor that an op writes to, such as a counter of the experts' load."""
+
+    def __init__(self, device_type: str, visible: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(device_type, capturing=False)
+        self._visible, self.saved = visible, list[tuple[Tensor, Tensor]]()
+
+    def run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, written: list[Tensor]) -> object:
+        older = (unexpanded(self._visible(x)) for x in written if x.numel() and not self.made_here(x))
+        self.saved += [(tensor, tensor.to("cpu", copy=True)) for tensor in older]
+        return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def leaving_no_trace(device: torch.device, visible: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Surrounds a run, so that the next starts from the same buffers and draws the same random numbers."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        undo = _Undo(device.type, visible)
+        try:
+            with undo:
+                yield
+        finally:
+            for tensor, values in reversed(undo.saved):
+                tensor.copy_(values)
 
 
 def unwritten(dtype: torch.dtype) -> float:
@@ -43,7 +81,7 @@ def unwritten(dtype: torch.dtype) -> float:
 
 
 def _error(got: Tensor, want: Tensor) -> float:
-    """The worst row's distance, as a share of its length or else of the mean row's."""
+    """The worst row's distance, as a share of its length or else of the mean row's, or the bias of all."""
     is_number = want.is_floating_point() or want.dtype == torch.int8
     blank = unwritten(want.dtype)
     got, want = (x.double().reshape(-1, x.shape[-1] if x.ndim else 1) for x in (got, want))
@@ -51,4 +89,9 @@ def _error(got: Tensor, want: Tensor) -> float:
     distances, lengths = tolerances.row_distances(got, want, counts)
     if not distances.any():
         return 0
-    return float((distances / lengths.clamp(min=lengths.mean())).max()) if is_number else torch.inf
+    if not is_number:
+        return math.inf
+    worst = float((distances / lengths.clamp(min=lengths.mean())).max())
+    return (
+        max(worst, tolerances.bias(got[counts], want[counts]) / _OF_THE_BIAS) if worst < math.inf else worst
+    )

@@ -1,25 +1,40 @@
 """Runs a kernel against the nodes that it replaces, on generated inputs, for results and for speed."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
-from ascend_compile.devices.base import Device
+from ascend_compile.checks.guards import Guarded
+from ascend_compile.checks.race import Round, race
+from ascend_compile.devices.base import Device, Laps
+from ascend_compile.graph_capture.errors import gist
 from ascend_compile.ops import Args, Results
 from ascend_compile.ops.kernel import Kernel
+
+logger = logging.getLogger(__name__)
 
 Agree = Callable[[str | None], str | None]
 """Takes this rank's finding, and gives the first finding of any rank. All ranks must call it together."""
 T = TypeVar("T")
-_ROUNDS = 3
+_MOST_GUARDED = 1 << 22
 RESTART = ". Start again"
 """Parts a fault's cause from its advice."""
 
 
 def alone(finding: str | None) -> str | None:
     return finding
+
+
+def gathered(agree: Agree, finding: str | None) -> list[str]:
+    """Every rank's finding, in the same order on all. Equal ones count once."""
+    found: list[str] = []
+    while told := agree(None if finding in found else finding):
+        found.append(told)
+    return found
 
 
 class DeviceFault(RuntimeError):
@@ -49,13 +64,26 @@ class Trial:
     repeats: Mapping[str, str] = field(default_factory=dict)
     """Names each argument for which the model passes the same tensor as for another."""
     agree: Agree = alone
+    written: Collection[str] = ()
+    """The arguments that the kernel may write to."""
 
     @torch.no_grad()
-    def compare(self, layouts: Args, original: Callable[[Args], Results], loud: bool = False) -> Verdict:
-        """Raises StepFailed if the original cannot run. `loud` inputs are large enough to meet a clamp."""
-        want = self._run(original, layouts, loud)
+    def compare(
+        self, layouts: Args, original: Callable[[Args], Results], scale: float = 1, seed: int = 0
+    ) -> Verdict:
+        """Raises StepFailed if the original cannot run. `scale` is the size of the activations."""
+        guards: dict[str, Guarded] = {}
+        # The kernel goes first, or a row that it fails to write might hold the original's result.
         try:
-            results = self._run(lambda args: self.kernel.run(**args), layouts, loud)
+            arguments = functools.partial(self._arguments, layouts, scale, seed)
+            results = self._run(lambda args: self.kernel.run(**args), lambda: arguments(guards), layouts)
+            self._step(lambda: self._require_no_stray_write(guards))
+        except StepFailed as cause:
+            self._run(original, arguments, layouts)  # which may show that no such batch can run
+            return Verdict(None, f"{self.kernel.name} failed its self-check: {cause}")
+        guards.clear()
+        want = self._run(original, arguments, layouts)
+        try:
             share = self._step(lambda: self._error(layouts, results, want))
         except StepFailed as cause:
             return Verdict(None, f"{self.kernel.name} failed its self-check: {cause}")
@@ -63,26 +91,53 @@ class Trial:
         return Verdict(share, self.agree(None if share <= 1 else failure))
 
     @torch.no_grad()
-    def time(
-        self, layouts: Args, contenders: Sequence[Callable[[Args], Callable[[], object]]], calls: int
-    ) -> list[float]:
-        """Each contender's microseconds for one call, in a replayed graph of `calls` of them."""
+    def race(
+        self,
+        layouts: Args,
+        contenders: Sequence[Callable[[Args], Callable[[], object]]],
+        calls: int,
+        bar: float,
+    ) -> list[Round]:
+        """The kernel against the original, in replayed graphs."""
         args = self._step(lambda: self._arguments(layouts))
         bound = self._step(lambda: [contender(args) for contender in contenders])
-        stopwatches = self._step(lambda: [self.device.stopwatch(call, calls) for call in bound])
-        rounds = [self._step(lambda: [replay() for replay in stopwatches]) for _ in range(_ROUNDS)]
-        return [min(times) for times in zip(*rounds, strict=True)]
 
-    def _arguments(self, layouts: Args, loud: bool = False) -> Args:
-        args = self.kernel.op.generate(layouts, self.device.torch_device, loud=loud)
-        if "weight" in args:
-            args["weight"] = self.device.like_the_model(args["weight"])
+        def capture(count: int) -> Laps:
+            laps = self._step(lambda: self.device.stopwatch(bound, count))
+            return lambda order: self._step(lambda: laps(order))
+
+        return race(capture, calls, bar, lambda mine: bool(self.agree("yes" if mine else None)))
+
+    def _arguments(
+        self, layouts: Args, scale: float = 1, seed: int = 0, guards: dict[str, Guarded] | None = None
+    ) -> Args:
+        args, device = (
+            self.kernel.op.generate(layouts, torch.device("cpu"), seed, scale),
+            self.device.torch_device,
+        )
+        for name, value in args.items():
+            if not isinstance(value, torch.Tensor):
+                continue
+            is_matrix = name == "weight" and value.ndim > 1  # it may be in a format that has no views
+            if guards is None or is_matrix or not 0 < value.numel() <= _MOST_GUARDED:
+                memory = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device)
+                args[name] = memory.as_strided(value.shape, value.stride())
+                args[name] = self.device.like_the_model(args[name]) if is_matrix else args[name]
+            else:
+                guards[name] = Guarded.of(value, device)
+                args[name] = guards[name].tensor
         return {name: args[self.repeats.get(name, name)] for name in args}
 
-    def _run(self, function: Callable[[Args], Results], layouts: Args, loud: bool) -> Results:
-        # Fresh inputs, since some kernels write over theirs. The results leave the device, because vLLM
-        # sizes its KV cache by the peak of this very forward pass.
-        args = self._step(lambda: self._arguments(layouts, loud))
+    def _require_no_stray_write(self, guards: Mapping[str, Guarded]) -> None:
+        for name, guard in guards.items():
+            if not (guard.has_its_guards() if name in self.written else guard.is_unchanged()):
+                raise RuntimeError(f"it writes to memory that is not its own, at its argument {name}")
+
+    def _run(
+        self, function: Callable[[Args], Results], arguments: Callable[[], Args], layouts: Args
+    ) -> Results:
+        # The results leave the device, because vLLM sizes its KV cache by the peak of this very forward pass.
+        args = self._step(arguments)
         results = self._step(lambda: function(args), launches_collective="group" in layouts)
         return self._step(lambda: [None if result is None else result.cpu() for result in results])
 
@@ -123,4 +178,5 @@ def _attempt(action: Callable[[], object]) -> tuple[Any, str | None]:
     try:
         return action(), None
     except Exception as error:
-        return None, str(error).strip().partition("\n")[0] or repr(error)
+        logger.warning("A step of a kernel's self-check failed:", exc_info=True)
+        return None, gist(error)

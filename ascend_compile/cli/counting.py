@@ -61,7 +61,7 @@ def count(python: Python, model: str, flags: Sequence[str], question: Question) 
     ):
         theirs, own = steps_of(stock, "without ascend-compile"), steps_of(ours, "with ascend-compile")
         facts = ours.call("describe")
-        steps = [compare(n * facts.tokens_per_request, n, theirs[n], own[n]) for n in own]
+        steps = [compare(n * facts.tokens_per_request + question.prompt, n, theirs[n], own[n]) for n in own]
         yield Counted(steps, facts, ours)
 
 

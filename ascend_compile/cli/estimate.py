@@ -1,4 +1,4 @@
-"""Estimate a decode step on an NPU, for vllm-ascend alone and with us, from a model's config alone."""
+"""Estimate a step on an NPU, for vllm-ascend alone and with us, from a model's config alone."""
 
 import argparse
 import dataclasses
@@ -32,6 +32,7 @@ class Estimate(Deployment):
     context: int
     assumed_kernels: list[str]
     batches: list[StepComparison]
+    prompt: int = 0
 
     @classmethod
     def read(cls, path: Path) -> "Estimate":
@@ -55,6 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the tokens that each request has so far (default: {counting.CONTEXT})",
     )
+    parser.add_argument(
+        "--prompt",
+        type=lambda text: _whole_number(text, _LONGEST_CONTEXT),
+        default=0,
+        metavar="N",
+        help="each step also holds a new request's prompt of N tokens",
+    )
     parser.add_argument("--all-layers", action="store_true", help="run every layer, and not one of each kind")
     counting.add_scheme_argument(parser)
 
@@ -63,7 +71,9 @@ def run(args: argparse.Namespace) -> int:
     import rich  # noqa: F401  (the tables need it, so fail before the slow part)
 
     refuse_broken_folder(args.model)
-    question = Question(args.target, args.batches, args.context, args.all_layers, scheme=args.scheme)
+    question = Question(
+        args.target, args.batches, args.context, args.all_layers, None, args.prompt, args.scheme
+    )
     with (
         stand_in(args.target) as python,
         progress("Counting the launches of vllm-ascend alone, and ours"),
@@ -77,6 +87,7 @@ def run(args: argparse.Namespace) -> int:
             context=args.context,
             assumed_kernels=counted.ours.call("assumed_kernels"),
             batches=counted.steps,
+            prompt=args.prompt,
         )
     if args.json:
         print(json.dumps({"format": FORMAT, **dataclasses.asdict(result)}, indent=1))
@@ -87,9 +98,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _print(result: Estimate, asked: Sequence[int]) -> None:
     ranks = f"each of {result.ranks} NPUs" if result.ranks > 1 else "one NPU"
+    prompt = f" Each step also holds a prompt of {result.prompt:,} tokens." if result.prompt else ""
     print(
         f"{result.model} on {ranks} ({result.chip}), at -O{result.level} with "
-        f"{result.cudagraph_mode} and {result.context:,} tokens of context.\n"
+        f"{result.cudagraph_mode} and {result.context:,} tokens of context.{prompt}\n"
         f"Stock is vllm-ascend {result.versions['vllm-ascend']} alone. "
         "Launches are counted on the null NPU. Times are estimates: nothing was measured.\n"
     )
@@ -105,7 +117,7 @@ def _notes(result: Estimate, asked: Sequence[int]) -> list[str]:
     if result.layers_run < result.layers:
         notes.append(f"{result.layers_run} of the {result.layers} layers ran, with one of each kind.")
     if max(asked) > (most := result.batches[-1].requests):
-        notes.append(f"No batch is larger than {most}, which is --max-num-seqs.")
+        notes.append(f"No batch is larger than {most}, because of --max-num-seqs.")
     if result.tokens_per_request > 1:
         notes.append(f"A step includes the drafter, and checks {result.tokens_per_request} tokens a request.")
     if result.weights_gib > _MEMORY_GIB:

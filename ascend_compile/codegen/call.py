@@ -34,6 +34,9 @@ class Generator(Protocol):
     def tiling(self, program: RowProgram) -> Hashable:
         """How the program is cut to fit the device, which sets the order of its sums. May raise Declined."""
 
+    def has_tiles(self, program: RowProgram, tokens: int) -> bool:
+        """Whether a batch of this size could take several tokens at once."""
+
     def samples(self) -> Sequence[Kernel]:
         """Generated kernels for a few of our ops, for `doctor` to try."""
 

@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -80,14 +80,18 @@ class RowProgram:
     labels: tuple[str, ...]
     """For each step, a name for the source to use, or nothing."""
     stores: tuple[Store, ...]
+    takes_tiles: bool = False
+    """Whether a large batch gets a second kernel, which takes several tokens at once."""
 
     @functools.cached_property
     def text(self) -> str:
         parts = self.topics, self.operands, self.steps, self.labels, self.stores
-        return json.dumps(parts, separators=(",", ":"))
+        return json.dumps([*parts, *[True] * self.takes_tiles], separators=(",", ":"))
 
     @functools.cached_property
     def name(self) -> str:
+        if self.takes_tiles:
+            return f"{replace(self, takes_tiles=False).name}_tiles"
         return "_".join([*self.topics[:4], hashlib.sha256(self.text.encode()).hexdigest()[:8]])
 
     @property
@@ -100,13 +104,14 @@ class RowProgram:
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> RowProgram:
-    topics, operands, steps, labels, stores = _tuples(json.loads(text))
+    topics, operands, steps, labels, stores, *tiles = _tuples(json.loads(text))
     program = RowProgram(
         topics,
         tuple(Operand(*each) for each in operands),
         tuple(RowStep(*each) for each in steps),
         labels,
         tuple(Store(*each) for each in stores),
+        bool(tiles),
     )
     if not _is_plain(program):
         raise ValueError("the row program is malformed")

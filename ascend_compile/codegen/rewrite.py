@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -65,6 +65,10 @@ class Generated:
     original: Fragment
     replacement: Fragment
 
+    @property
+    def name(self) -> str:
+        return self.program.name
+
 
 @dataclass(frozen=True)
 class _Plan:
@@ -99,6 +103,7 @@ def generate(
     """`fixed` are the inputs that belong to the model, and so have no tokens."""
     uses, remarks, chosen = [], list[Remark](), []
     for plan in _plans(graph, context, terms, fixed, remarks):
+        plan = _with_tiles(plan, terms, context.tokens)
         name, source = plan.program.name, _source(plan.members)
         # A fold is worth the launcher, since in a kernel it needs no value to be kept.
         if not (plan.folds or terms.captured) and (reason := _launcher_costs_more(plan, terms.generator)):
@@ -119,6 +124,14 @@ def generate(
     for plan in reversed(chosen):  # so that no plan's inputs have been replaced yet
         _commit(plan, terms.generator)
     return uses, remarks
+
+
+def _with_tiles(plan: _Plan, terms: Terms, tokens: tuple[int, int] | None) -> _Plan:
+    """If that form is refused, the plain one gets its own check. Their sums may differ in the last bit."""
+    tiled = replace(plan.program, takes_tiles=True)
+    if terms.batch_invariant or not (tokens and terms.generator.version) or terms.refusal(tiled.name):
+        return plan
+    return replace(plan, program=tiled) if terms.generator.has_tiles(tiled, tokens[1]) else plan
 
 
 def _plans(

@@ -15,5 +15,6 @@ def computes(device: torch.device) -> bool:
 
 
 def require_checked_results(options: Options, device: torch.device) -> None:
-    if options.self_check is SelfCheck.TRUST and computes(device):
-        raise OptionError("self_check=trust is for the null NPU only, and this device computes results")
+    if options.self_check in (SelfCheck.TRUST, SelfCheck.TIME) and computes(device):
+        value = options.self_check.value
+        raise OptionError(f"self_check={value} is for the null NPU only, and this device computes results")

@@ -1,7 +1,7 @@
 """What every device provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op
 from ascend_compile.ops.kernel import UNSET_BATCH_INVARIANCE, Declined, Kernel, Site, require
 
+Laps = Callable[[Sequence[int]], list[float]]
+"""Replays these of a stopwatch's graphs, one straight after the other, and gives each one's microseconds."""
 NO_SUCH_KERNEL = (
     "Nothing on this chip, which has no such kernel. An extension can add one: see docs/extending.md."
 )
@@ -49,8 +51,8 @@ class Device(ABC):
         """Has every use of a storage's memory raise `message`."""
         torch._C._set_storage_data_ptr_access_error_msg(storage, message)
 
-    def stopwatch(self, call: Callable[[], object], calls: int) -> Callable[[], float]:
-        """Captures so many calls. The result replays them, and gives the device's microseconds for one."""
+    def stopwatch(self, contenders: Sequence[Callable[[], object]], calls: int) -> Laps:
+        """Captures a graph of so many calls of each."""
         raise NotImplementedError(f"{self.name} does not time its kernels")
 
     def like_the_model(self, weight: object) -> object:

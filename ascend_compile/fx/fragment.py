@@ -69,9 +69,7 @@ class Fragment:
     def launching(self) -> list[Node]:
         return [node for node in self.graph.nodes if is_launch(node)]
 
-    def specialised(self, symbols: int | None) -> Graph:
-        """A runnable copy for one set of sizes."""
+    def copy(self) -> Graph:
         graph = Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        sizes.specialise(graph, symbols)
         return graph

@@ -105,12 +105,17 @@ class _Arithmetic(PythonReferenceAnalysis):
     round_to_int, sqrt, to_dtype = map(_recorded, (round, math.sqrt, torch.sym_float))
 
 
-def bind(graph: Graph) -> None:
-    """Undo `inline`: compute each symbolic argument from the inputs, so that the graph can run."""
-    origins, tracer = _origins(graph), GraphAppendingTracer(graph)
+def bind(graph: Graph, tokens: Node | None = None) -> None:
+    """Undo `inline`: compute each symbolic argument from the inputs, so that the graph can run.
+
+    With `tokens`, that input is the value of every symbol.
+    """
+    origins, tracer = {} if tokens else _origins(graph), GraphAppendingTracer(graph)
 
     @functools.cache
     def node_for(expr: sympy.Expr) -> Any:
+        if tokens and expr.is_symbol:
+            return tokens
         if expr in origins:
             source, reader, dim = origins[expr]
             return source if reader is None else graph.call_function(reader, (source, dim))
@@ -127,6 +132,15 @@ def specialise(graph: Graph, symbols: int | None) -> None:
     """Replace each symbolic argument by a number, as `evaluate` chooses it."""
     for node in graph.nodes:
         _map_sizes(node, lambda size: evaluate(size, symbols))
+
+
+def take_tokens(graph: Graph, keeps_hints: bool) -> None:
+    """Gives the graph a first input, for all its symbols to follow, unless they keep their traced values."""
+    with graph.inserting_before(next(iter(graph.nodes))):
+        tokens = graph.placeholder("tokens")
+    if keeps_hints:
+        specialise(graph, None)
+    bind(graph, tokens)
 
 
 def _map_sizes(node: Node, convert: Any) -> None:

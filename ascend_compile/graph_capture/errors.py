@@ -1,9 +1,11 @@
 """The errors of capture and replay, and the model's line that they name."""
 
+import re
 import traceback
 from pathlib import Path
 
 _NOT_THE_MODEL = (str(Path(__file__).parents[1]), "/torch/", "/torch_npu/", "/contextlib.py", "<")
+_MOST_CAUSES, _LONGEST_GIST = 3, 600
 
 
 class CaptureError(RuntimeError):
@@ -16,6 +18,13 @@ class StaleGraphError(RuntimeError):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or repr(error)
+
+
+def gist(error: BaseException) -> str:
+    """For a report. A compiler's message starts with a banner or a place, and has the cause further down."""
+    lines = [line.strip(" -=*") for line in str(error).splitlines() if re.search(r"[^\W\d_]", line)]
+    causes = [line for line in lines[1:] if re.search(r"error\b|exception", line, re.IGNORECASE)]
+    return ": ".join(dict.fromkeys([*lines[:1], *causes[:_MOST_CAUSES]]))[:_LONGEST_GIST] or repr(error)
 
 
 def is_plumbing(path: str) -> bool:

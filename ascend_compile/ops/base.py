@@ -17,9 +17,8 @@ T = TypeVar("T")
 Args = dict[str, Any]
 Results = Sequence[Tensor | None]
 
-_LOUDNESS = 4
-_QUIET = ("bias", "zero")
-"""Large values in these arguments would cancel, and leave only rounding to compare."""
+_UNSCALED = ("bias", "zero", "weight", "scale", "reciprocal", "cos", "sin", "table", "ones")
+"""The model's own tensors. Other values in these would cancel or overflow, and leave only rounding."""
 
 
 @dataclass(frozen=True)
@@ -85,18 +84,18 @@ class Op:
         return dict(bound.arguments)
 
     def generate(
-        self, layouts: Mapping[str, Any], device: torch.device, seed: int = 0, loud: bool = False
+        self, layouts: Mapping[str, Any], device: torch.device, seed: int = 0, scale: float = 1
     ) -> Args:
         """Valid random arguments, with a tensor in place of each Layout.
 
-        `loud` ones are several times larger.
+        `scale` is the size of the activations.
         """
         rng = torch.Generator().manual_seed(seed)
         tensors = {name: value for name, value in layouts.items() if isinstance(value, Layout)}
         args = {
             **layouts,
             **{
-                name: layout.random(rng, _LOUDNESS if loud and not name.endswith(_QUIET) else 1)
+                name: layout.random(rng, 1 if name.endswith(_UNSCALED) or len(layout.shape) < 2 else scale)
                 for name, layout in tensors.items()
             },
         }

@@ -29,7 +29,8 @@ def _valid_angles(args: Args) -> None:
     if args.get("ones") is not None:
         args["ones"].fill_(1)
     if "positions" in args:
-        args["positions"].random_(args["layouts"]["table"].shape[0], generator=args["rng"])
+        args["positions"].random_(rows := args["layouts"]["table"].shape[0], generator=args["rng"])
+        args["positions"][:1] = rows - 1
 
 
 def widen(angles: Tensor, interleaved: bool) -> Tensor:

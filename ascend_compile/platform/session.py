@@ -127,6 +127,7 @@ class Session:
             self.dump,
             HoistedValues() if _can_hoist(vllm_config, integration.device) else None,
         )
+        self.compiler.captured_sizes = lambda: vllm_config.compilation_config.cudagraph_capture_sizes or ()
         self.fuser = CaptureFuser(self.compiler, first_of_any_replica)
         self.wrappers: list[GraphOwner] = []
         self.managers: dict[GraphManager, Model] = {}
@@ -135,7 +136,7 @@ class Session:
         """The FULL graphs of a runner that has no managers."""
         self.capturing_for: Model = "target"
         self.step = CurrentStep()
-        self.is_weightless = False
+        self.is_weightless = self.is_serving = False
         self.has_skipped_a_graph = False
         self._capture_seconds = 0.0
         self.target: Callable[[], Any] = lambda: None
@@ -206,6 +207,7 @@ class Session:
             self.dump.write()
 
     def announce(self) -> None:
+        self.is_serving = True
         self.write_report()
         for setting in self.report.settings:
             # vLLM turns this one on by itself.

@@ -17,6 +17,7 @@ from ascend_compile.files import InputError
 WHEELS = {"torch_npu": "**/*.so", "vllm_ascend": "*.so"}
 """The packages that call CANN, and the files that do."""
 DEVICE = Path(__file__).parent / "cann" / "library.c"
+WAITS, PRELOADED = DEVICE.with_name("waits.c"), "libwaits.so"
 LEGACY = Path(__file__).parent / "kernels" / "legacy.py"
 LINKED = re.compile(
     r"acl|rt[A-Z]|Hccl|Msprof|mm[A-Z]|CheckLogLevel$|\w+_s$|_Z[A-Z]*(2ge|2fe|3atb|4hixl|4gert)"
@@ -70,7 +71,7 @@ def libraries(packages: Mapping[str, Path], parent: Path) -> Path:
         name for path in (*DEVICE.parent.glob("*.py"), LEGACY) for name in HANDLED.findall(path.read_text())
     }
     inputs = [(path, path.stat().st_size, path.stat().st_mtime) for path in objects], sorted(handled)
-    sources = repr(inputs).encode() + DEVICE.read_bytes() + Path(__file__).read_bytes()
+    sources = repr(inputs).encode() + b"".join(map(Path.read_bytes, (DEVICE, WAITS, Path(__file__))))
     folder = parent / f"cann-{hashlib.sha256(sources).hexdigest()[:12]}"
     if not folder.exists():
         parent.mkdir(parents=True, exist_ok=True)
@@ -139,6 +140,7 @@ def _compile(folder: Path, symbols: set[str], names: set[str]) -> None:
     )
     generated.write_text("\n".join([PRELUDE, *map(definition, sorted(symbols - forwarded)), ""]))
     run("cc", "-shared", "-fPIC", f"-I{folder}", "-o", folder / "libnull_npu.so", generated, DEVICE)
+    run("cc", "-shared", "-fPIC", "-o", folder / PRELOADED, WAITS, "-ldl")
     for library in sorted(names):
         linking = f"-Wl,-soname,{library},--no-as-needed,-rpath,$ORIGIN"
         run("cc", "-shared", "-o", folder / library, linking, f"-L{folder}", "-lnull_npu")

@@ -60,6 +60,7 @@ def usual_chip() -> str:
 def stand_in(chip: str) -> Iterator[Python]:
     """The null NPU. A chip that it cannot play gets an A2."""
     null = {"NULL_NPU_COMPUTE": "0", "NULL_NPU_SOC": CHIPS.get(chip, CHIPS["A2"]).soc}
+    null["TASK_QUEUE_ENABLE"] = "0"  # a launch then comes from the Python that made it
     if is_loaded():
         yield Python.ours().with_env(null)
         return
@@ -91,11 +92,17 @@ def variables(packages: Mapping[str, Path], folder: Path) -> dict[str, str]:
         "PYTHONPATH": ":".join(filter(None, [str(Path(__file__).with_name("site")), env.get("PYTHONPATH")])),
         "HF_HOME": env.get("HF_HOME") or str(user_cache_dir().with_name("huggingface")),
         "HOME": str(folder / "home"),  # vllm-ascend writes logs and settings there
-        "TASK_QUEUE_ENABLE": "0",  # launches are then logged in the order of the Python that made them
+        **task_queue(env.get("TASK_QUEUE_ENABLE", "0"), libraries),  # without its thread it is quicker
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
+
+
+def task_queue(level: str, libraries: str) -> dict[str, str]:
+    """The variables that turn torch_npu's task queue on or off."""
+    preloaded = {} if level == "0" else {"LD_PRELOAD": f"{libraries}/{build.PRELOADED}"}
+    return {"TASK_QUEUE_ENABLE": level, **preloaded}
 
 
 def _has_cann(folder: str) -> bool:

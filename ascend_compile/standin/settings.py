@@ -22,9 +22,11 @@ def poisons_memory() -> bool:
 
 
 def slowdown(kernel: str) -> float:
-    """How many times longer the clock says that a kernel takes: `NULL_NPU_SLOW=aclnnSwiGlu=50,...`."""
+    """How many times longer the clock says that a kernel takes: `NULL_NPU_SLOW=aclnnSwiGlu=50,triton=2`."""
     entries = (entry.rpartition("=") for entry in os.environ.get("NULL_NPU_SLOW", "").split(","))
-    return next((float(factor) for name, _, factor in entries if name == kernel), 1)
+    return next(
+        (float(factor) for name, _, factor in entries if name in (kernel, kernel.partition(":")[0])), 1
+    )
 
 
 def chip() -> str:
@@ -36,8 +38,13 @@ def memory_bytes() -> int:
     return int(os.environ.get("NULL_NPU_GIB", 64)) << 30
 
 
-def trace_path() -> Path | None:
-    return Path(path) if (path := os.environ.get("NULL_NPU_TRACE")) else None
+def noise() -> float:
+    """How much the clock's times scatter, as a share: 0.05 is 5%. The CPU's calls are then late too."""
+    return float(os.environ.get("NULL_NPU_NOISE", 0))
+
+
+def trace_path() -> Path:
+    return Path(os.environ["NULL_NPU_TRACE"])
 
 
 def max_graphs() -> float:

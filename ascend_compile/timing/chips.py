@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from ascend_compile.timing.work import Work
 
-WAIT_US = 1.1
-"""The measured gap before each kernel of a static graph."""
+L2_BYTES, _L2_SPEED = 96 << 20, 3.7
+"""Half of the L2 cache, which is a guess at what a weight can count on, and how much faster it is."""
+_WAIT_US, _WAIT_FOR_BOTH_KINDS_US = 0.1, 2.2
 # Every core has started at about this much work.
 _RAMP_BYTES, _RAMP_ROWS = 1 << 20, 64
 
@@ -53,33 +54,44 @@ class Curve:
 
     def us(self, work: Work, chip: Chip) -> float:
         """From the kernel's start to its end, as a profiler gives it."""
-        rate = _link_rate(chip, work.ranks) if work.kind == "collectives" else chip.memory
-        moving = work.nbytes / (rate * self.memory_share)
+        moving = self.memory_us(work, chip) + work.cached / (chip.memory * self.memory_share * _L2_SPEED)
+        if work.kind == "collectives":
+            moving = work.nbytes / (_link_rate(chip, work.ranks) * self.memory_share)
         computing = work.flops / (chip.flops[min(work.itemsize, 4)] * self.flops_share)
         busy = work.nbytes / _RAMP_BYTES if work.rows is None else work.rows / _RAMP_ROWS
         return self.fixed_us + self.ramp_us * math.sqrt(min(busy, 1)) + max(moving, computing)
 
+    def memory_us(self, work: Work, chip: Chip) -> float:
+        """The part of that for which no other kernel can use the memory."""
+        return (work.nbytes - work.cached) / (chip.memory * self.memory_share)
+
 
 # `tools/run npu python -m tools.fit_time_model` prints these.
 FITTED = {
-    "matmul": Curve(3.96, 5.17, 0.68, 0.83, 0.77, 1.95),
-    "attention": Curve(14.9, 14.21, 0.68, 0.83, 0.79, 1.21),
-    "elementwise": Curve(1.36, 6.4, 1.0, 1.0, 0.72, 1.93),
-    "indexing": Curve(8.5, 14.96, 0.88, 1.0, 0.48, 6.31),
-    "int8 matmul": Curve(7.62, 7.07, 0.68, 0.69, 0.8, 1.32),
-    "norms": Curve(3.01, 4.84, 0.49, 1.0, 0.68, 1.33),
-    "other": Curve(15.4, 0.0, 0.15, 1.0, 0.55, 2.99),
+    "matmul": Curve(4.75, 3.25, 0.64, 0.86, 0.83, 1.69),
+    "activations": Curve(2.61, 8.33, 0.74, 1.0, 0.7, 1.14),
+    "attention": Curve(15.3, 13.52, 0.64, 0.86, 0.8, 1.2),
+    "combine": Curve(22.28, 13.93, 0.64, 0.86, 0.7, 1.6),
+    "dispatch": Curve(51.54, 9.97, 0.64, 0.86, 0.7, 1.6),
+    "elementwise": Curve(1.31, 6.48, 1.0, 1.0, 0.73, 1.96),
+    "experts": Curve(4.0, 0.0, 0.8, 1.0, 0.7, 1.6),
+    "gating": Curve(4.39, 26.29, 0.04, 1.0, 0.7, 1.6),
+    "indexing": Curve(7.39, 14.24, 1.0, 1.0, 0.64, 2.86),
+    "int8 matmul": Curve(6.44, 5.54, 0.64, 0.41, 0.86, 1.23),
+    "norms": Curve(2.14, 5.28, 0.44, 1.0, 0.81, 1.91),
+    "other": Curve(12.57, 17.77, 0.08, 1.0, 0.42, 2.32),
     "quantisation": Curve(5.53, 5.97, 0.51, 1.0, 0.64, 1.38),
+    "rows": Curve(3.75, 2.79, 0.64, 0.86, 0.7, 1.6),
+    "sparse attention": Curve(42.92, 41.72, 0.64, 0.86, 0.7, 1.6),
 }
 CURVES = {
     **FITTED,
-    # The vendor's files do not say how tokens were routed.
-    "experts": FITTED["matmul"],
-    # vllm-ascend reports 9 to 12 us for three of its Triton kernels, each over a decode batch's heads.
-    "triton": dataclasses.replace(FITTED["norms"], ramp_us=12, low=0.5, high=1.5),
-    # msmodeling takes 10 us and 0.7 of a link's rate. The only measured ones, an MoE dispatch and a combine
-    # of one token, take 54 and 40 us. The range spans them all.
+    # A real profile has 4.4 us outside the cores, and 11.5 us in all for a decode batch's heads.
+    "triton": dataclasses.replace(FITTED["norms"], fixed_us=5.8, ramp_us=10, low=0.6, high=1.4),
+    # msmodeling takes 10 us and 0.7 of a link's rate. The range runs from there to a measured MoE dispatch.
     "collectives": Curve(20, 0, 0.7, 1, 0.5, 2.7),
+    # A guess: nobody has published a time.
+    "prefetch": dataclasses.replace(FITTED["matmul"], fixed_us=2, ramp_us=0),
 }
 
 
@@ -91,7 +103,12 @@ def chip_of(soc: str) -> str:
 
 def launch_us(work: Work, chip: Chip) -> float:
     """What one launch adds to a replayed graph."""
-    return WAIT_US + CURVES[work.kind].us(work, chip)
+    return wait_us(work) + CURVES[work.curve].us(work, chip)
+
+
+def wait_us(work: Work) -> float:
+    """The measured gaps round a kernel in a graph. They are long where it takes both kinds of core."""
+    return _WAIT_FOR_BOTH_KINDS_US if len(work.units) > 1 else _WAIT_US
 
 
 def _link_rate(chip: Chip, ranks: int) -> float:

@@ -1,27 +1,17 @@
-"""From a decode step's launches to its estimated time, with a range."""
+"""From a step's trace to its estimated time, with a range."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ascend_compile.timing.chips import CURVES, Chip, launch_us
-from ascend_compile.timing.work import Work
+from ascend_compile.timing.machine import CPU_US
+from ascend_compile.timing.trace import Stretch, spans
 
-# The CPU's time for a launch outside a graph. Triton's launcher measures 23.7 us, and eager kernels under the
-# profiler lie 41 us apart. With async scheduling, the CPU may get so far ahead that the NPU never waits.
-_CPU_US, _CPU_RANGE = 23.7, (0.0, 41 / 23.7)
-_WAITING = "waiting for the CPU"
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One launch of a traced step."""
-
-    kernel: str
-    work: Work
-    is_replayed: bool
-    count: int = 1
-    """How many layers it stands for."""
+WAITING, OVERLAP = "waiting for the CPU", "streams and L2"
+"""Two kinds of time that are no kernel's. The second is what events cost, less what overlap and hits save."""
+# With async scheduling the CPU may get so far ahead that the NPU never waits. One server took 90 us a launch.
+_RANGES = {WAITING: (0.0, 90 / CPU_US["launch"]), OVERLAP: (0.0, 1.5)}
 
 
 @dataclass
@@ -34,7 +24,7 @@ class StepPart:
 
 @dataclass(frozen=True)
 class DecodeStep:
-    """One decode step on one rank. Times are estimates, in microseconds."""
+    """One step on one rank. Times are estimates, in microseconds."""
 
     launches: int
     replayed: int
@@ -43,6 +33,11 @@ class DecodeStep:
     range_us: list[float]
     kinds: dict[str, StepPart] = field(default_factory=dict)
     kernels: dict[str, StepPart] = field(default_factory=dict)
+    uncaptured: int = 0
+    """Those of the launches that no graph holds."""
+
+    def __post_init__(self) -> None:
+        vars(self)["uncaptured"] = self.launches - self.replayed  # an earlier release did not store it
 
 
 @dataclass(frozen=True)
@@ -57,20 +52,21 @@ class StepComparison:
     saved_range_us: list[float]
 
 
-def estimate_step(launches: Iterable[Launch], chip: Chip) -> DecodeStep:
-    """A launch outside a graph lasts at least as long as the CPU takes to issue the next."""
+def estimate_step(trace: Sequence[Stretch], chip: Chip) -> DecodeStep:
+    """Each kernel counts with the time that it would take alone. The kinds add up to the longest path."""
     kinds: dict[str, StepPart] = defaultdict(StepPart)
     kernels: dict[str, StepPart] = defaultdict(StepPart)
-    total = replayed = 0
-    for launch in launches:
-        us, total = launch_us(launch.work, chip), total + launch.count
-        for part in kinds[launch.work.kind], kernels[launch.kernel]:
-            part.launches += launch.count
-            part.us += launch.count * us
-        if launch.is_replayed:
-            replayed += launch.count
-        else:
-            kinds[_WAITING].us += launch.count * max(_CPU_US - us, 0)
+    timed, total, replayed = [*spans(trace, chip)], 0, 0
+    for entry, work, *_ in timed:
+        if work:
+            us = 0 if work.kind == "prefetch" else launch_us(replace(work, cached=0), chip)
+            total, replayed = total + 1, replayed + entry.is_replayed
+            for part in kinds[work.kind], kernels[entry.name.removeprefix("aclnn")]:
+                part.launches += 1
+                part.us += us
+    busy = _covered([(each.start, each.end) for each in timed if each.entry.action not in ("call", "sync")])
+    kinds[OVERLAP].us = busy - sum(part.us for part in kinds.values())
+    kinds[WAITING].us = max((each.end for each in timed), default=0) - busy
     times = {kind: part.us for kind, part in kinds.items()}
     middle = round(sum(times.values()), 1)
     return DecodeStep(
@@ -91,10 +87,18 @@ def compare(tokens: int, requests: int, baseline: DecodeStep, ours: DecodeStep) 
 
 def range_of(times: Mapping[str, float]) -> list[float]:
     """For the sum of these times, by kind. Every layer repeats the same kernels, so their errors add up."""
-    ranges = {kind: (curve.low, curve.high) for kind, curve in CURVES.items()} | {_WAITING: _CPU_RANGE}
+    ranges = {kind: (curve.low, curve.high) for kind, curve in CURVES.items()} | _RANGES
     # A report from a later release may have more kinds.
     ends = [[us * factor for factor in ranges.get(kind, ranges["other"])] for kind, us in times.items()]
     return [round(sum(map(pick, ends)), 1) for pick in (min, max)]
+
+
+def _covered(periods: list[tuple[float, float]]) -> float:
+    """For how long at least one of them lasts."""
+    total = reached = 0.0
+    for start, end in sorted(periods):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
 
 
 def _longest_first(parts: dict[str, StepPart]) -> dict[str, StepPart]:

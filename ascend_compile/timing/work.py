@@ -1,5 +1,7 @@
 """What a launch must do, from its kernel's name and its tensors: its kind, the bytes to move, the FLOPs."""
 
+import dataclasses
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -7,10 +9,11 @@ from dataclasses import dataclass
 
 # The first match counts. CANN, torch_npu and ATen spell a kernel alike, but for case and underscores.
 _KINDS = {
+    "prefetch": r"^(cmoasync|prefetch)",
     "collectives": r"hccl|distribute(dispatch|combine)|^(allreduce|allgather|reducescatter|alltoall)$",
     "experts": r"groupedmatmul|dispatchffn|megamoe",
     "matmul": r"matmul|gemm$|^(add|b|baddb)?mm(weightnz)?$|^linear$|^mm(all|reduce)|^mlapr",
-    "attention": r"attention(?!update)|lightningindexer",
+    "attention": r"attention(?!update)|lightningindexer|sparseattn(?!\w*metadata)",
     "triton": r"^triton",
     "norms": r"norm(?!al)|rope|rotary|glu|gelumul|recurrent|conv1d",
     "quantisation": r"quant",
@@ -21,8 +24,17 @@ _KINDS = {
     r"|stridedcopy|slice|contiguous|^(con)?catd?$|^stack$|^repeat",
     "indexing": r"index|gather|scatter|embedding|transpose|viewcopy|^moe",
 }
+# Kernels that have a curve of their own, within their kind.
+_CURVES = {
+    "dispatch": r"distributedispatch",
+    "combine": r"distributecombine",
+    "sparse attention": r"sparse\w*att(entio)?n(?!\w*metadata)",
+    "activations": r"^(?!grouped)\w*(glu|gelumul)$",
+    "gating": r"^moegating",
+    "rows": r"^(scatterpakv|reshapeandcache|embedding|indexselect|gather$)",
+}
 _RECURRENT = r"recurrent|conv1d|selective|deltarule"
-_ROUTED = r"^moe|dequantswiglu"
+_ROUTED = r"^moe|dequantswiglu|tritonrouted"
 _STRIDED_COPY = "cann:Copy"
 
 
@@ -42,7 +54,7 @@ class LaunchedTensor:
 
 @dataclass(frozen=True)
 class Load:
-    """What a decode step's tensors hold, which their shapes do not tell."""
+    """What a step's tensors hold, which their shapes do not tell."""
 
     requests: int
     context: int
@@ -53,6 +65,10 @@ class Load:
     picks: int = 0
     """The experts that one token goes to."""
     expert_ranks: int = 1
+    prompt: int = 0
+    """The tokens of one more request, which has only just arrived."""
+    window: int | None = None
+    """The most tokens that this layer's attention reads for one."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +84,25 @@ class Work:
     ranks: int = 1
     rows: int | None = None
     """Of a kernel that gives whole rows to each core."""
+    own_curve: str | None = None
+    cached: float = 0
+    """Those of the bytes that are in the L2 cache."""
+
+    @property
+    def curve(self) -> str:
+        return self.own_curve or self.kind
+
+    @property
+    def units(self) -> tuple[str, ...]:
+        """What it keeps to itself while it runs, apart from the memory."""
+        if self.kind == "collectives":
+            return ("links", "vector") if self.own_curve else ("links",)
+        if self.kind in ("attention", "experts", "int8 matmul"):
+            return "cube", "vector"
+        return {"matmul": ("cube",), "prefetch": ("prefetcher",)}.get(self.kind, ("vector",))
 
 
+@functools.cache
 def kind_of(kernel: str) -> str:
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, _plain(kernel))), "other")
 
@@ -78,16 +111,27 @@ def work_of(
     kernel: str, operands: Sequence[LaunchedTensor], load: Load | None = None, ranks: int = 1
 ) -> Work:
     """Without a `load`, no table counts for more than the launch's largest other tensor."""
-    kind, operands = kind_of(kernel), [operand for operand in operands if operand.nbytes]
+    own = next((curve for curve, pattern in _CURVES.items() if re.search(pattern, _plain(kernel))), None)
+    work = _work_of(kernel, [operand for operand in operands if operand.nbytes], load, ranks)
+    return dataclasses.replace(work, own_curve=own)
+
+
+def _work_of(kernel: str, operands: Sequence[LaunchedTensor], load: Load | None, ranks: int) -> Work:
+    kind = kind_of(kernel)
     matrices = [operand for operand in operands if len(operand.sizes) > 1]
     if kind == "collectives":
         return _collective(_plain(kernel), operands, load, ranks)
     if kind == "matmul" and len(matrices) > 1:
         read = [x for x in operands if not (x.is_table and len(x.sizes) > 3)]  # MLA's prologue writes a cache
-        return _matmul(read, [x for x in matrices if x in read])
+        work = _matmul(read, [x for x in matrices if x in read])
+        if _plain(kernel).startswith("mlapr"):  # each token meets each of several weights once
+            tokens = matrices[0].sizes[0]
+            weights = sum(math.prod(x.sizes) for x in matrices if x in read and x.sizes[0] != tokens)
+            return dataclasses.replace(work, flops=2 * tokens * weights)
+        return work
     if kind == "experts" and len(matrices) > 1:
         return _experts(matrices, load)
-    if kind == "attention" and load:
+    if kind == "attention" and load and operands:
         return _attention(operands, load)
     rows = math.prod(matrices[0].sizes[:-1]) if kind in ("norms", "quantisation") and matrices else None
     return Work(kind, _bytes_of_a_vector_kernel(_plain(kernel), operands, load), rows=rows)
@@ -97,6 +141,8 @@ def _plain(kernel: str) -> str:
     if kernel == _STRIDED_COPY:
         return "stridedcopy"
     if kernel.startswith("triton:"):  # its author's words say nothing of how it runs
+        if kernel.startswith("triton:routed_"):  # ours, which stop at the rows in use
+            return "tritonrouted"
         return "tritonrecurrent" if re.search(_RECURRENT, kernel.replace("_", "")) else "triton"
     return re.sub(r"^(aclnn|aclrt|npu)|v\d+$", "", kernel.rpartition(":")[2].lower().replace("_", ""))
 
@@ -106,6 +152,7 @@ def _bytes_of_a_vector_kernel(name: str, operands: Sequence[LaunchedTensor], loa
     tables = [operand for operand in operands if operand.is_table]
     # These buffers have room for the worst routing, and the kernel visits the rows in use.
     rows = load.routed_tokens * load.picks if load and load.picks and re.search(_ROUTED, name) else math.inf
+    rows /= load.expert_ranks if load and not name.startswith("moe") else 1
     sizes = [_bytes_of_rows(operand, rows) for operand in plain]
     if load and re.search(_RECURRENT, name):  # each request's state is read and written
         return sum(sizes) + sum(2 * _bytes_of_rows(table, load.requests) for table in tables)
@@ -143,7 +190,7 @@ def _experts(matrices: Sequence[LaunchedTensor], load: Load | None) -> Work:
 
 
 def _attention(operands: Sequence[LaunchedTensor], load: Load) -> Work:
-    query, context = operands[0], load.context
+    query, window = operands[0], load.window or math.inf
     caches = [operand for operand in operands if operand.is_table and len(operand.sizes) > 2]
     # Sparse attention is given the positions to read, for each token. Its indexer writes them.
     for indices in operands[1:-1]:
@@ -152,11 +199,18 @@ def _attention(operands: Sequence[LaunchedTensor], load: Load) -> Work:
             and indices.itemsize == 4
             and tuple(indices.sizes[:2]) == (query.sizes[0], 1)
         ):
-            context = min(context, indices.sizes[-1]) if indices.sizes[-1] > 1 else context
+            window = min(window, indices.sizes[-1]) if indices.sizes[-1] > 1 else window
     # A paged cache has blocks, then a block's tokens, then a token's values. Some have a 1 in between.
     per_token = sum(math.prod([n for n in x.sizes[1:] if n > 1][1:]) * x.itemsize for x in caches)
-    nbytes = per_token * context * load.requests + 2 * query.nbytes
-    return Work("attention", nbytes, 4 * math.prod(query.sizes) * context)
+    # Latent attention takes a prompt in a call of its own, and then no cache.
+    rows, context = query.sizes[0], min(load.context, window)
+    new = load.prompt if load.prompt <= rows else 0
+    requests, seen = (
+        0 if new == rows else load.requests,
+        (new * min(new / 2, window) + (rows - new) * context),
+    )
+    nbytes = per_token * (context * requests + new) + 2 * query.nbytes
+    return Work("attention", nbytes, 4 * math.prod(query.sizes) * seen / rows)
 
 
 def _collective(name: str, operands: Sequence[LaunchedTensor], load: Load | None, ranks: int) -> Work:

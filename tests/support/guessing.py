@@ -80,9 +80,9 @@ class Forward:
     def warm_up(self):
         self.function(self.x)
 
-    def run(self, follower, seed=None):
+    def run(self, follower, seed=None, around=contextlib.nullcontext):
         self.runs += 1
-        with self.fencing(), follower.following():
+        with around(), self.fencing(), follower.following():
             return self.function(self.x)
 
     def visible(self, tensor):

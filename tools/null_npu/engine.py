@@ -15,8 +15,13 @@ from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.null_npu.traffic import Served, serve_traffic
 
-SIMULATED = {"NULL_NPU_COMPUTE": "1", "NULL_NPU_LATE": "1", "NULL_NPU_POISON": "1"}
-"""The environment of the simulated NPU at its strictest."""
+SIMULATED = {
+    "NULL_NPU_COMPUTE": "1",
+    "NULL_NPU_LATE": "1",
+    "NULL_NPU_POISON": "1",
+    "NULL_NPU_SLOW": "triton=0.2",
+}
+"""The simulated NPU at its strictest. Its Triton is so quick that every generated kernel is served."""
 SERVER_FLAGS = [
     "--load-format=dummy",
     "--skip-tokenizer-init",

@@ -6,8 +6,6 @@ tools/run npu python -m tools.tutorials [PAGE ...] [--results FOLDER]
 import argparse
 import json
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -18,7 +16,8 @@ from ascend_compile.files import write_atomically
 from ascend_compile.standin import settings
 from ascend_compile.timing.chips import CHIPS
 from tools.forked import ForkedError
-from tools.null_npu.counting import Setup, count, on_chip
+from tools.null_npu.counting import Setup, count, run_on_chip
+from tools.null_npu.families import FAMILIES
 from tools.tutorials.lines import Line, lines_of
 from tools.vendor_source import source_of_vllm_ascend
 
@@ -64,7 +63,7 @@ def _as_setup(family: str, line: Line) -> Setup:
     is_w4a8 = "w4a8" in line.model.lower() or family == "kimi-k3"
     scheme = ("W4A8_DYNAMIC" if is_w4a8 else "W8A8_DYNAMIC") if is_quantised else None
     exported = {name: value for name, value in line.exported.items() if name.startswith("VLLM_ASCEND_")}
-    return Setup(family, line.chip or "A2", flags, scheme, exported)
+    return Setup(FAMILIES[family].real(), line.chip or "A2", flags, scheme, exported)
 
 
 def outcome(name: str, setup: Setup, results: Path) -> str:
@@ -73,7 +72,7 @@ def outcome(name: str, setup: Setup, results: Path) -> str:
     if not (kept := results / f"{name}.json").exists():
         start = time.perf_counter()
         try:
-            steps = [count(setup, choice, results / f"{name}-{choice}.json") for choice in ("off", "auto")]
+            steps = [count(setup, choice, results / f"{name}-{choice}.json")[0] for choice in ("off", "auto")]
             text = f"table: {steps[0].launches} launches for stock, and {steps[1].launches} for us"
         except ForkedError as error:
             write_atomically(results / f"{name}.log", str(error))
@@ -101,15 +100,8 @@ def main() -> None:
                 print(f"{name} ({setup.chip}): {outcome(name, setup, results)}", flush=True)
         if not args.only_count:
             for chip in {x.chip for x in lines.values()} & CHIPS.keys() - {settings.chip()}:
-                again = (
-                    sys.executable,
-                    "-m",
-                    "tools.tutorials",
-                    *args.pages,
-                    f"--results={results}",
-                    "--only-count",
-                )
-                subprocess.run(again, env=on_chip(chip), check=True)
+                again = *args.pages, f"--results={results}", "--only-count"
+                run_on_chip(chip, "tools.tutorials", *again, quietly=False)
             outcomes = Counter(
                 (x.chip, outcome(name, x, results).partition(":")[0]) for name, x in lines.items()
             )

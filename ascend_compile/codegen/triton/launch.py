@@ -9,22 +9,37 @@ from torch import Tensor
 
 from ascend_compile.codegen.call import LIBRARY, new_results, token_counts
 from ascend_compile.codegen.program import READ, Operand, as_rows, parse
-from ascend_compile.codegen.triton.tiling import module_of, source_of
+from ascend_compile.codegen.triton.source import Source
+from ascend_compile.codegen.triton.tiling import module_of, sources_of
 
 
 @torch.library.impl(LIBRARY, "rows", "PrivateUse1")
 def _launch(
     inputs: list[Tensor], caches: list[Tensor], text: str, buffer_bytes: int, cores: int
 ) -> list[Tensor]:
-    program = parse(text)
-    tokens = min(token_counts(program, inputs))
-    results = new_results(program, inputs[0], tokens)
-    given = {**dict.fromkeys(READ, iter(inputs)), "cache": iter(caches), "result": iter(results)}
-    if tokens:
-        arguments = [x for each in program.operands for x in _arguments(each, next(given[each.kind]))]
-        kernel, options = _kernel(text, buffer_bytes)
-        kernel[(min(tokens, cores),)](*arguments, tokens, **options)
+    results = new_results(parse(text), inputs[0], min(token_counts(parse(text), inputs)))
+    start(inputs, caches, results, text, buffer_bytes, cores)
     return results
+
+
+def start(
+    inputs: list[Tensor],
+    caches: list[Tensor],
+    results: list[Tensor],
+    text: str,
+    buffer_bytes: int,
+    cores: int,
+) -> bytes:
+    """Launches the kernel, and gives the machine code that Triton chose."""
+    program = parse(text)
+    if not (tokens := min(token_counts(program, inputs))):
+        return b""
+    given = {**dict.fromkeys(READ, iter(inputs)), "cache": iter(caches), "result": iter(results)}
+    arguments = [x for each in program.operands for x in _arguments(each, next(given[each.kind]))]
+    sources = _sources(text, buffer_bytes)
+    has_a_tile_for_each_core = tokens >= sources[-1].tiling.tokens * cores
+    kernel, options = _kernel(sources[-1] if has_a_tile_for_each_core else sources[0])
+    return kernel[(min(tokens, cores),)](*arguments, tokens, **options).kernel
 
 
 def _arguments(operand: Operand, tensor: Tensor) -> tuple[object, ...]:
@@ -54,12 +69,15 @@ def _rearranged(operand: Operand, tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _kernel(text: str, buffer_bytes: int) -> tuple[Any, dict[str, object]]:
+def _sources(text: str, buffer_bytes: int) -> list[Source]:
+    return sources_of(parse(text), buffer_bytes)
+
+
+@functools.cache
+def _kernel(source: Source) -> tuple[Any, dict[str, object]]:
     """Triton's function, and the options to launch it with."""
-    program = parse(text)
-    source = source_of(program, buffer_bytes)
-    code, path = module_of([source]), f"<generated {program.name} for {buffer_bytes} bytes>"
+    code, path = module_of([source]), f"<generated {source.name} with {source.tiling}>"
     linecache.cache[path] = len(code), None, code.splitlines(keepends=True), path  # Triton reads it
     module: dict[str, object] = {"__name__": __name__}
     exec(compile(code, path, "exec"), module)
-    return module[program.name], {"multibuffer": False} if source.tiling.keeps_row else {}
+    return module[source.name], {"multibuffer": False} if source.tiling.keeps_row else {}

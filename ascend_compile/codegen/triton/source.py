@@ -48,7 +48,20 @@ _ROLES = {
 }
 _STRIDES = {"shared": (), "result": (), "table": ("rows", "stride"), "cache": ("page_stride", "stride")}
 """The run-time arguments that follow a pointer, where that is not one stride."""
-_RESERVED = ("tl", "triton", "range", "float", "token", "head", "start", *keyword.kwlist)
+_RESERVED = (
+    "tl",
+    "triton",
+    "range",
+    "float",
+    "token",
+    "head",
+    "start",
+    "tile",
+    "first",
+    "lane",
+    "one",
+    *keyword.kwlist,
+)
 _NAMES = {"add": "total", "mul": "product", "div": "quotient", "sub": "difference", "where": "chosen"}
 _LONGEST_TERM = 56
 _WIDEST_KEPT = 512
@@ -68,18 +81,23 @@ class Tiling(NamedTuple):
 
     Otherwise a loop sweeps them, once for each reduction over the row and once for the stores.
     """
+    tokens: int = 1
+    """Above 1, whole rows of so many tokens are one block, and the batch must have at least that many."""
 
 
 @dataclass(frozen=True)
 class Source:
     """A kernel's function."""
 
+    name: str
     text: str
     tiling: Tiling
     buffer_bytes: int
     """An estimate of the unified buffer that it needs."""
     tiles_reduced: int
     """The most tiles that a reduction runs over."""
+    sweeps: bool
+    """Whether some row is too wide for one block."""
 
 
 def write_source(program: RowProgram, writes: Sequence[Write], tiling: Tiling) -> Source:
@@ -142,25 +160,21 @@ class _SourceWriter:
         ] + ["tokens"]
         self._outer, self._inner = {*_RESERVED, *self._arguments}, set[str]()
         self._top, self._row = _Scope(), _Scope()
+        self._lanes: dict[int, _Scope] = {}
         self._grids: dict[str, str] = {}
-        self._rows: dict[tuple[int, Block | None], str] = {}
+        self._rows: dict[tuple[int, Block | None, _Scope], str] = {}
         self._readers: Counter[Block] = Counter()
         self._by_token: set[Block] = set()
+        self._of_a_token: set[Block] = set()
+        """Those that differ between tokens. A wide weight does not, and is still loaded for each."""
+        self._token, self._tokens, self._sweeps = "token", 1, False
         for write in self._writes:
             for block in filter(None, (write.value, write.slot, write.slot)):
                 self._survey(block)
 
     def source(self) -> Source:
-        sweeps: dict[tuple[int, int], list[Write]] = defaultdict(list)
-        for write in self._writes:
-            sweeps[_swept(write.window.counts)].append(write)
-        for (axis, extent), writes in sweeps.items():
-            widths = [write.window.counts[COLUMNS] for write in writes]
-            for scope in self._sweep(axis, extent, [write.value for write in writes], max(widths)):
-                for write in writes:
-                    self._store(write, scope)
+        body = self._tiles() if self._tiling.tokens > 1 else self._each_token()
         signature = textwrap.wrap(", ".join(self._arguments) + ",", 100)
-        loop = "for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):"
         lines = [
             "# Nothing is specialised, so that the binary which was checked serves every batch.",
             f"@triton.jit(do_not_specialize=range({len(self._arguments)}))",
@@ -168,11 +182,60 @@ class _SourceWriter:
             *_indented(signature),
             "):",
             *_indented(self._docstring()),
-            *_indented([*self._top.lines, loop, *_indented(self._row.lines)]),
+            *_indented([*self._top.lines, *body]),
         ]
         kept = BufferUse(None, 0, [use.name for use in self._top.uses if use.name])
         size = peak_bytes([*self._top.uses, *self._row.uses, kept], is_doubled=not self._tiling.keeps_row)
-        return Source("\n".join(lines) + "\n", self._tiling, size, self._tiles_reduced)
+        return Source(
+            self._program.name, "\n".join(lines) + "\n", self._tiling, size, self._tiles_reduced, self._sweeps
+        )
+
+    def _each_token(self) -> list[str]:
+        self._store_all(self._writes)
+        loop = "for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):"
+        return [loop, *_indented(self._row.lines)]
+
+    def _tiles(self) -> list[str]:
+        """The last tile starts early, so it needs no mask. A cache's slots lie apart, and go one by one."""
+        count, tile = self._tiling.tokens, self._row
+        self._tokens = count
+        self._store_all([write for write in self._writes if not write.slot])
+        self._tokens, self._row = 1, _Scope()
+        self._store_all([write for write in self._writes if write.slot])
+        each, self._row.uses = self._row.lines, [*tile.uses, *self._row.uses]
+        body = [f"first = tl.minimum(tile * {count}, tokens - {count})", "token = first + lane", *tile.lines]
+        body += [f"for one in range(first, first + {count}):", *_indented(each)] if each else []
+        tiles = f"(tokens + {count - 1}) // {count}"
+        loop = f"for tile in range(tl.program_id(0).to(tl.int64), {tiles}, tl.num_programs(0)):"
+        return [f"lane = tl.arange(0, {count})[:, None, None]", loop, *_indented(body)]
+
+    def _store_all(self, writes: Sequence[Write]) -> None:
+        self._token = "one" if self._tokens < self._tiling.tokens else "token"
+        sweeps: dict[tuple[int, int], list[Write]] = defaultdict(list)
+        for write in writes:
+            sweeps[_swept(write.window.counts)].append(write)
+        for (axis, extent), alike in sweeps.items():
+            widths = [write.window.counts[COLUMNS] for write in alike]
+            for scope in self._sweep(axis, extent, [write.value for write in alike], max(widths)):
+                for write in alike:
+                    self._store(write, scope)
+
+    def _in_tile(self, block: Block) -> bool:
+        """Whether the block has the tile's tokens as the first of three dimensions."""
+        return self._tokens > 1 and block in self._of_a_token
+
+    def _looked_up(self, block: Block) -> _Term:
+        """Each token's row of a table is a load of its own, since one load of them all would be a gather."""
+        tile, count, text = self._row, self._tokens, ""
+        for i in range(count):
+            self._row = self._lanes.setdefault(i, _Scope())
+            self._tokens, self._token = 1, f"(first + {i})"
+            row = self._term(block, self._row).text
+            text = f"tl.where(lane == {i}, {row}, {text})" if i else row
+            tile.lines, tile.uses = tile.lines + self._row.lines, tile.uses + self._row.uses
+            self._row.lines, self._row.uses = [], []
+        self._row, self._tokens, self._token = tile, count, "token"
+        return _Term(text)
 
     def _docstring(self) -> list[str]:
         note = ["", "Launch it with multibuffer=False."] if self._tiling.keeps_row else []
@@ -193,6 +256,8 @@ class _SourceWriter:
             is_kept = math.prod(block.shape) <= _WIDEST_KEPT and block.op != "total"
             if is_of_token or not is_kept or not self._by_token.isdisjoint(block.args):
                 self._by_token.add(block)
+            if is_of_token or not self._of_a_token.isdisjoint(block.args):
+                self._of_a_token.add(block)
 
     def _sweep(self, axis: int, extent: int, blocks: Sequence[Block], width: int) -> Iterator[_Scope]:
         """The scopes that together cover an axis: the row's own, or a loop and then what that leaves."""
@@ -202,6 +267,7 @@ class _SourceWriter:
         if extent <= most:
             yield self._row
             return
+        self._sweeps = True
         unit = 1 if axis == HEADS else _ALIGNMENT
         most = max(most - most % unit, unit)
         tile = next((n for n in range(most, most // 2, -unit) if extent % n == 0), most)
@@ -232,7 +298,7 @@ class _SourceWriter:
             scope.lines += [f"    {line}"] if is_guarded else [guard, f"    {line}"]
         else:
             scope.lines.append(line)
-        size = _bytes(scope.counts(write.window.counts), write.value.dtype)
+        size = _bytes(scope.counts(write.window.counts), write.value.dtype) * self._tokens
         scope.uses.append(BufferUse(None, size, [self._key(write.value, scope)], is_transfer=True))
 
     def _home(self, block: Block, scope: _Scope) -> _Scope:
@@ -254,6 +320,7 @@ class _SourceWriter:
         reads = [self._key(arg, home) for arg in block.args]
         size = _bytes(home.counts(block.shape), block.dtype)
         size *= _PADDING_OF_PAIRS if block.op == "interleave" else 1
+        size *= self._tokens if self._in_tile(block) else 1
         home.uses.append(BufferUse(self._key(block, home), size, reads, is_transfer=block.op == "load"))
         label = self._label(block)
         is_short = not label and len(term.text) <= _LONGEST_TERM
@@ -274,6 +341,8 @@ class _SourceWriter:
         return block.label or (self._label(block.args[0]) if block.op == "cast" else "")
 
     def _expression(self, block: Block, scope: _Scope) -> _Term:
+        if block.op == "load" and block.args and self._in_tile(block):
+            return self._looked_up(block)
         if block.op == "load":
             operand, place = block.detail
             load = f"tl.load({self._address(operand, place, next(iter(block.args), None), scope)})"
@@ -297,6 +366,8 @@ class _SourceWriter:
                 return _Term(f"{args[0].within(_ATOM)}.to(tl.{block.dtype.replace('bool', 'int1')})")
             case "neg":
                 return _Term(f"-{args[0].within(_ATOM)}", _NEGATES)
+            case "sum" | "max" if self._in_tile(block):
+                return _Term(f"tl.{block.op}({texts[0]}, 2)[:, :, None]")
             case "sum" | "max":
                 return _Term(f"tl.{block.op}({texts[0]}, 1)[:, None]")
             case "maximum" | "minimum" if block.dtype == "float32":  # torch's keep a NaN
@@ -306,7 +377,9 @@ class _SourceWriter:
     def _split(self, pairs: Block, scope: _Scope) -> list[str]:
         if pairs not in scope.halves:
             (heads, columns), whole = scope.counts(pairs.shape), self._term(pairs, scope).text
-            shape = (heads, columns // 2, 2) if pairs.shape[HEADS] > 1 else (columns // 2, 2)
+            shape: tuple[int, ...] = (heads, columns // 2, 2) if pairs.shape[HEADS] > 1 else (columns // 2, 2)
+            if self._in_tile(pairs):
+                shape = self._tokens, heads, columns // 2, 2
             label = self._label(pairs) or "value"
             names = scope.halves[pairs] = [
                 self._name(f"{label}_{half}", within=scope) for half in ("even", "odd")
@@ -318,8 +391,9 @@ class _SourceWriter:
         (source,), op, name = block.args, block.detail, ""
         for scope in self._sweep(*_swept(source.shape), [source], 1):
             text = self._term(source, scope).text
-            for axis in reversed(range(sum(_axes(source.shape)))):
+            for axis in (2, 1) if self._in_tile(source) else reversed(range(sum(_axes(source.shape)))):
                 text = f"tl.{op}({text}, {axis})"
+            text += "[:, None, None]" * self._in_tile(source)
             scope.uses.append(BufferUse(None, 0, [self._key(source, scope)]))
             if scope is self._row:
                 return _Term(text)
@@ -337,8 +411,8 @@ class _SourceWriter:
         operand, name = self._program.operands[index], self._pointers[index]
         if operand.kind == "shared":
             return f"{name}_ptr"
-        if (index, row) not in self._rows:
-            at, page = self._term(row, self._row).within(_ATOM) if row else "token", operand.page_rows
+        if (key := (index, row, self._row)) not in self._rows:
+            at, page = self._term(row, self._row).within(_ATOM) if row else self._token, operand.page_rows
             start = {
                 "result": _times(at, operand.width),
                 # A wrong index must not fault the device.
@@ -347,9 +421,9 @@ class _SourceWriter:
             }.get(operand.kind, f"{at} * {name}_stride")
             if not operand.dims:  # which is used once
                 return f"{name}_ptr + {start}"
-            self._rows[index, row] = self._name(f"{name}_row")
-            self._row.lines.append(f"{self._rows[index, row]} = {name}_ptr + {start}")
-        return self._rows[index, row]
+            self._rows[key] = self._name(f"{name}_row")
+            self._row.lines.append(f"{self._rows[key]} = {name}_ptr + {start}")
+        return self._rows[key]
 
     def _offsets(self, place: Window, scope: _Scope) -> list[str]:
         offset, moving = place.offset, []

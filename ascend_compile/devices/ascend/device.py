@@ -1,16 +1,18 @@
 """One Ascend chip, and the kernels that it has in this process."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from ascend_compile.devices.ascend.generator import BUFFER_BYTES, TritonGenerator
-from ascend_compile.devices.base import NO_SUCH_KERNEL, Device
+from ascend_compile.devices.base import NO_SUCH_KERNEL, Device, Laps
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op, Results
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
@@ -28,6 +30,7 @@ _CHIPS_BY_SOC = {
 # From vllm-ascend's release notes, for HDK 25.5.1 and CANN 8.5 or later. They give no figure for A2.
 _GRAPH_LIMITS = {A3: 32 * 1024, A950: 64 * 1024}
 _NZ = 29
+_LIBRARIES = "op_api/lib/*opapi*.so", "lib64/libopapi*.so"
 _INSTALL = "Install vllm-ascend with its custom ops and triton-ascend."
 # A batch matmul that a rule takes costs a copy too, in the kernel that reads its transposed result.
 _SEVERAL_LAUNCHES = ("aten::rms_norm", "aten::bmm", "aten::matmul")
@@ -86,6 +89,7 @@ class AscendDevice(Device):
             "torch_npu": version("torch_npu"),
             "Triton": self.generator and self.generator.version,
             "CANN or the chip": self._driver,
+            "the libraries of kernels": _kernel_libraries(),
             "the fusions that are ruled out": sorted(map(str, self._ruled_out)),
             "VLLM_BATCH_INVARIANT": self.batch_invariant,
             "process groups": repr(self._groups),
@@ -105,13 +109,18 @@ class AscendDevice(Device):
     def synchronize(self) -> None:
         torch.get_device_module(self.torch_device).synchronize(self.torch_device)
 
-    def stopwatch(self, call: Callable[[], object], calls: int) -> Callable[[], float]:
+    def stopwatch(self, contenders: Sequence[Callable[[], object]], calls: int) -> Laps:
         from ascend_compile.devices.ascend.graph import stopwatch
 
-        return stopwatch(self.torch_device, call, calls)
+        return stopwatch(self._timing_pool, contenders, calls)
+
+    @functools.cached_property
+    def _timing_pool(self) -> Any:
+        """One for all races. Each pool takes a stream, and torch_npu hands out the same 32 in turn."""
+        return self.new_pool()
 
     def like_the_model(self, weight: object) -> object:
-        if not (isinstance(weight, torch.Tensor) and weight.ndim == 2 and weight.device.type == "npu"):
+        if not (isinstance(weight, torch.Tensor) and weight.ndim > 1 and weight.device.type == "npu"):
             return weight
         import torch_npu
 
@@ -168,6 +177,14 @@ class AscendDevice(Device):
             return kernel.run(**{key: self._groups[x] if key == "group" else x for key, x in args.items()})
 
         return dataclasses.replace(kernel, run=run, installed=not self._is_preview)
+
+
+def _kernel_libraries() -> list[str]:
+    """A kernel may be rebuilt or patched with no new version, so its library's size and date count."""
+    places = (os.environ.get(name, "") for name in ("ASCEND_CUSTOM_OPP_PATH", "ASCEND_HOME_PATH"))
+    folders = [Path(each) for listed in places for each in listed.split(":") if each]
+    found = (path for folder in folders for pattern in _LIBRARIES for path in sorted(folder.glob(pattern)))
+    return [f"{path} {path.stat().st_size} {path.stat().st_mtime}" for path in found if path.exists()]
 
 
 def _is_registered(name: str) -> bool:

@@ -1,6 +1,7 @@
 """What one chip allows a generated kernel."""
 
 import functools
+import importlib.metadata
 import importlib.util
 
 import torch
@@ -9,7 +10,7 @@ from ascend_compile.codegen.program import RowProgram
 from ascend_compile.codegen.triton import launch  # noqa: F401  (it registers the op)
 from ascend_compile.codegen.triton.samples import samples
 from ascend_compile.codegen.triton.source import Tiling
-from ascend_compile.codegen.triton.tiling import source_of
+from ascend_compile.codegen.triton.tiling import source_of, tiled_source_of
 from ascend_compile.ops.kernel import Kernel
 from ascend_compile.vendor.limits import A2, A3, A950
 
@@ -33,7 +34,9 @@ class TritonGenerator:
             return None
         import triton.backends
 
-        return str(triton.__version__) if "ascend" in triton.backends.backends else None
+        # `triton.__version__` is upstream's number, which many builds of triton-ascend share.
+        builds = (each.version for each in importlib.metadata.distributions(name="triton-ascend"))
+        return next(builds, str(triton.__version__)) if "ascend" in triton.backends.backends else None
 
     @functools.cached_property
     def cores(self) -> int:
@@ -44,6 +47,10 @@ class TritonGenerator:
 
     def tiling(self, program: RowProgram) -> Tiling:
         return source_of(program, self.buffer_bytes).tiling
+
+    def has_tiles(self, program: RowProgram, tokens: int) -> bool:
+        source = tiled_source_of(program, self.buffer_bytes) if tokens >= 2 * self.cores else None
+        return bool(source and tokens >= source.tiling.tokens * self.cores)
 
     def samples(self) -> list[Kernel]:
         return samples(self)

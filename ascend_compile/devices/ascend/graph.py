@@ -1,14 +1,16 @@
 """Capture and replay with aclgraph."""
 
 import contextlib
+import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch_npu
 
 from ascend_compile.devices.ascend.launches import AclObserver
+from ascend_compile.devices.base import Laps
 from ascend_compile.graph_capture.errors import CaptureError, model_line
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.observer import unobserved
@@ -94,15 +96,15 @@ class AclGraphPool(GraphPool):
         self._handle, self._super_kernels = handle or self._own_handle, super_kernels
         self._own: object = None
         self._graphs: weakref.WeakSet[_Segments] = weakref.WeakSet()
-        self._card, self._stream = card, torch_npu.npu.Stream(card)
+        self.card, self._stream = card, torch_npu.npu.Stream(card)
 
     @contextlib.contextmanager
     def capture(self, check: bool = False) -> Iterator[DeviceGraph]:
         # Not torch.npu.graph: that empties both caches for every piece, and a failure leaves its stream set.
-        segments, observer = _Segments(self._card, self._handle()), AclObserver(check)
+        segments, observer = _Segments(self.card, self._handle()), AclObserver(check)
         self._graphs.add(segments)
-        torch_npu.npu.synchronize(self._card)
-        with advice(), torch_npu.npu.device(self._card), torch_npu.npu.stream(self._stream):
+        torch_npu.npu.synchronize(self.card)
+        with advice(), torch_npu.npu.device(self.card), torch_npu.npu.stream(self._stream):
             segments.begin()
             try:
                 with observer:
@@ -121,7 +123,7 @@ class AclGraphPool(GraphPool):
         return bool(torch_npu.npu.is_current_stream_capturing())
 
     def weak_ref(self, tensor: torch.Tensor) -> torch.Tensor:
-        with torch_npu.npu.device(self._card):
+        with torch_npu.npu.device(self.card):
             return tensor if tensor.is_cpu else torch_npu._C._weak_ref_tensor(tensor)
 
     def size(self) -> int:
@@ -129,19 +131,22 @@ class AclGraphPool(GraphPool):
         return sum(s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == handle)
 
 
-def stopwatch(card: torch.device, call: Callable[[], object], calls: int) -> Callable[[], float]:
-    """Captures so many calls. The result replays them, and gives the device's microseconds for one."""
-    with AclGraphPool(card).capture() as graph:
-        for _ in range(calls):
-            call()
+def stopwatch(pool: AclGraphPool, contenders: Sequence[Callable[[], object]], calls: int) -> Laps:
+    graphs = []
+    for call in contenders:
+        with pool.capture() as graph:
+            for _ in range(calls):
+                call()
+        graphs.append(graph)
 
-    def replay() -> float:
-        with torch_npu.npu.device(card):
-            start, end = (torch_npu.npu.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            return 1000 * start.elapsed_time(end) / calls
+    def laps(order: Sequence[int]) -> list[float]:
+        with torch_npu.npu.device(pool.card):
+            events = [torch_npu.npu.Event(enable_timing=True) for _ in range(len(order) + 1)]
+            events[0].record()
+            for which, end in zip(order, events[1:], strict=True):
+                graphs[which].replay()
+                end.record()
+            events[-1].synchronize()
+            return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
-    return replay
+    return laps

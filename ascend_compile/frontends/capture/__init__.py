@@ -8,5 +8,6 @@
 4. `script` cuts the record at the fence. `segment_job` hands `silu(a) * b` to the compiler.
 5. In the capture, `following/guided` holds both ops back, and launches one SwiGLU before attention.
 
+`forward_check` compares the plans with the model before that.
 `leftovers` names the launches that stay inside opaque ops.
 """

@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -13,43 +12,33 @@ from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.crash import CompilerError
 from ascend_compile.backend.program import Program
 from ascend_compile.backend.setbacks import differs
-from ascend_compile.checks.forward import ForwardComparison
+from ascend_compile.cache import digest
+from ascend_compile.checks.checker import RUN_DOCTOR
 from ascend_compile.checks.trial import Agree, alone
 from ascend_compile.frontends.capture import leftovers
-from ascend_compile.frontends.capture.following.follower import Follower
 from ascend_compile.frontends.capture.following.guided import Guided, Lockstep, Witness
 from ascend_compile.frontends.capture.following.rehearsal import Rehearsal
 from ascend_compile.frontends.capture.following.stand_ins import StandIns
+from ascend_compile.frontends.capture.forward_check import (
+    Forward,
+    ForwardCheck,
+    TrialFailed,
+    described,
+    failure_of,
+)
 from ascend_compile.frontends.capture.record import Record, source_of, specialised
 from ascend_compile.frontends.capture.sampling import Family, families
 from ascend_compile.frontends.capture.script import Part, Script, Segment, write_script
 from ascend_compile.frontends.capture.segment_job import SegmentJob
 from ascend_compile.frontends.capture.trust import treatment_on
 from ascend_compile.fx.nodes import is_model_code
-from ascend_compile.graph_capture.errors import first_line, is_plumbing
+from ascend_compile.graph_capture.errors import is_plumbing
 from ascend_compile.options import SelfCheck
 from ascend_compile.report import Leftover, Refusal, Remark
 
 logger = logging.getLogger(__name__)
 
 _STILL_CAPTURED = "The graphs are still captured. Send us this report, and any crash folder that it names."
-_BATCHES = 8
-"""A near tie between experts can fall the other way after a rounding. A fault shows in every batch."""
-
-
-class Forward(Protocol):
-    """One capture size's forward, run outside any capture but along the path that a capture takes."""
-
-    tokens: int
-
-    def warm_up(self) -> None:
-        """Runs it plainly, so that whatever it makes on first use exists."""
-
-    def run(self, follower: Follower, seed: int | None = None) -> None:
-        """With a `seed`, on made-up tokens that write the KV cache, and leaving no trace in it."""
-
-    def visible(self, tensor: Tensor) -> Tensor:
-        """The part of a tensor that such a run can change."""
 
 
 @dataclass
@@ -79,12 +68,12 @@ class Guide:
         return self.plans.script
 
     def fused(self, witness: Witness | None = None) -> Guided:
-        return self.fuser._guided(self.plans, self._record(), witness)
+        return self.fuser._guided(self.plans, self.record(), witness)
 
     def unfused(self, witness: Witness | None = None) -> Lockstep:
-        return Lockstep(self.fuser._device.type, self.fuser._treatment, self._record(), self.script, witness)
+        return Lockstep(self.fuser._device.type, self.fuser._treatment, self.record(), self.script, witness)
 
-    def _record(self) -> Record:
+    def record(self) -> Record:
         return self.family.rehearsed.get(self.position) or self.family.predicted(self.tokens)
 
 
@@ -98,7 +87,8 @@ class CaptureFuser:
         self._jobs: dict[tuple[Segment, tuple[int, int]], SegmentJob] = {}
         self.refusals: list[str] = []
         """Which graphs were captured unfused, and why."""
-        self._counted: set[Program] = set()
+        self._plain: set[Hashable] = set()
+        """The segments whose fused form was wrong."""
         self._described: set[Program] = set()
         self._leftovers: dict[int, list[Leftover]] = {}
         """For each model, by its id, those of the graphs that were planned last."""
@@ -126,19 +116,41 @@ class CaptureFuser:
         found.sort(key=lambda family: -len(family.rehearsed))
         guides: dict[Forward, Guide] = {}
         for family in found if self._ranks_agree(what, [[*each.rehearsed] for each in found]) else ():
-            plans, failure = self._compile(family.record, (tokens[-1], tokens[0]))
-            if not (failure := self._agree(failure)) and plans:
-                smallest = max(family.rehearsed)
-                with self._report.timed("the self-check"):
-                    failure = self._try(plans, family.rehearsed[smallest], forwards[smallest])
-            if plans and not failure:
-                failure = self._agree(self._adopt(plans, family, None if guides else model))
-            if failure or not plans:
+            try:
+                for plans, sizes in self._tried_plans(what, family, forwards):
+                    if failure := self._agree(self._adopt(plans, family, None if guides else model)):
+                        raise TrialFailed(failure)
+                    guides |= {forwards[i]: Guide(self, plans, family, i, tokens[i]) for i in sizes}
+            except TrialFailed as failure:
                 self.refuse(what, family.record.tokens, str(failure))
-                continue
-            for i in *family.rehearsed, *family.between:
-                guides[forwards[i]] = Guide(self, plans, family, i, tokens[i])
+                guides = {each: guide for each, guide in guides.items() if guide.family is not family}
         return guides
+
+    def _tried_plans(
+        self, what: str, family: Family, forwards: Sequence[Forward]
+    ) -> Iterator[tuple[_Plans, list[int]]]:
+        """One for all the family's sizes, or one for each range of them in which other kernels win."""
+        record, sizes, compiler = family.record, (forwards[-1].tokens, forwards[0].tokens), self._compiler
+        self._compile(record, sizes)  # which races its kernels
+        ranges = [
+            (a, b)
+            for a, b in compiler.speeds.parts_of(sizes)
+            if a <= record.tokens[1] and record.tokens[0] <= b
+        ]
+        if differs(self._agree, ranges):  # each replica has raced by itself
+            ranges = [sizes]
+        for least, most in reversed(ranges):
+            own = sorted(
+                i for i in (*family.rehearsed, *family.between) if least <= forwards[i].tokens <= most
+            )
+            while own:
+                part = dataclasses.replace(record, tokens=(forwards[own[-1]].tokens, forwards[own[0]].tokens))
+                plans = self._compile(record if len(ranges) == 1 else part, (least, most))
+                with self._report.timed("the self-check"):
+                    is_right = self._is_right(what, plans, family, {i: forwards[i] for i in own})
+                if is_right:
+                    yield plans, own
+                    break
 
     def can_add_to_dynamo(self, what: str, forward: Forward) -> bool:
         """Whether a compiled forward has anything left to fuse, so that planning it is worth the time."""
@@ -161,7 +173,7 @@ class CaptureFuser:
     def _rehearse(self, what: str, forward: Forward, attributes: Collection[int]) -> Record | None:
         forward.warm_up()
         rehearsal = Rehearsal(self._device.type, self._treatment, _is_source, forward.tokens, attributes)
-        if failure := self._agree(_failure_of(lambda: forward.run(rehearsal))):
+        if failure := self._agree(failure_of(lambda: forward.run(rehearsal))):
             self.refuse(what, rehearsal.record.tokens, f"the rehearsal failed: {failure}")
             return None
         return rehearsal.record
@@ -173,26 +185,28 @@ class CaptureFuser:
             self.refuse(what, None, "the ranks' rehearsals differ, so they could not be checked together")
         return not differ
 
-    def _compile(self, record: Record, sizes: tuple[int, int]) -> tuple[_Plans | None, str | None]:
+    def _compile(self, record: Record, sizes: tuple[int, int]) -> _Plans:
         compiler, scripts = self._compiler, list[Script]()
 
         def jobs() -> list[SegmentJob]:
             scripts.append(self._script(record))
             return [self._job(part, record.tokens, sizes) for part in scripts[-1].parts]
 
+        programs, failure = [], None
         try:
             programs = compiler.compile(jobs)
         except CompilerError as error:
-            return None, str(error)
-        self._report.segments += len({*programs} - self._counted)
-        self._counted.update(programs)
-        return _Plans(record, scripts[-1], programs), None
+            failure = str(error)
+        if failure := self._agree(failure):
+            raise TrialFailed(failure)
+        return _Plans(record, scripts[-1], programs)
 
     def _adopt(self, plans: _Plans, family: Family, model: nn.Module | None) -> str | None:
         """Readies plans that have passed, and reports them; with `model`, also what they leave of it."""
         try:
             for record in family.rehearsed.values():
                 self._prepare_weights(plans, record)
+            self._report.segments += len({*plans.programs} - self._described)
             self._describe(plans)
             if model is not None:
                 segments = [program.compilation.leftovers for program in plans.programs]
@@ -215,11 +229,17 @@ class CaptureFuser:
             # One row needs no copy to be contiguous, so a kernel that wins at other sizes may lose there.
             sizes = max(sizes[0], 2), sizes[1]
         key = part.segment, tokens if least == most or not part.segment.fits_any_batch() else sizes
+        if _identity(part) in self._plain:
+            return dataclasses.replace(
+                SegmentJob.of(part.segment, part.origins, self._device, key[1]), is_plain=True
+            )
         if key not in self._jobs:
             wider = (
                 job
                 for (segment, (first, last)), job in self._jobs.items()
-                if first <= least == most <= last and specialised(segment, most) == part.segment
+                if first <= least == most <= last
+                and len(self._compiler.speeds.parts_of((first, last))) == 1
+                and specialised(segment, most) == part.segment
             )
             self._jobs[key] = next(wider, None) or SegmentJob.of(
                 part.segment, part.origins, self._device, key[1]
@@ -243,28 +263,54 @@ class CaptureFuser:
             stand_ins=StandIns(self._device, self._compiler.device.forbid),
         )
 
-    def _try(self, plans: _Plans, record: Record, forward: Forward) -> str | None:
-        """Runs the plans once before they are captured, and under the self-check compares them."""
-        self._prepare_weights(plans, record)
-        if self._compiler.options.self_check is not SelfCheck.RUN:
-            return self._run(forward, self._guided(plans, record))
-        errors: dict[int, float] | None = None
-        for seed in range(_BATCHES):
-            comparison = ForwardComparison(plans.script.dtypes(), forward.visible)
-            unfused = Lockstep(
-                self._device.type, self._treatment, record, plans.script, comparison.note_unfused
-            )
-            for follower in unfused, self._guided(plans, record, comparison.check_fused):
-                if failure := self._run(forward, follower, seed):
-                    return failure
-            errors = {part: e for part, e in comparison.errors.items() if errors is None or part in errors}
-            if not (failure := self._agree(_difference(plans.script, errors))):
-                break
-        return failure
+    def _is_right(self, what: str, plans: _Plans, family: Family, forwards: Mapping[int, Forward]) -> bool:
+        """Runs the plans before they are captured, and under the self-check compares them at both ends.
 
-    def _run(self, forward: Forward, follower: Lockstep, seed: int | None = None) -> str | None:
-        failure = _failure_of(lambda: forward.run(follower, seed))
-        return self._agree(follower.departure or (failure and f"a trial run failed: {failure}"))
+        If not, the segments at fault are to be compiled again without a rule.
+        """
+        compiler, rehearsed = self._compiler, [i for i in forwards if i in family.rehearsed] or [*forwards]
+        guides = [
+            Guide(self, plans, family, i, forwards[i].tokens)
+            for i in dict.fromkeys([rehearsed[-1], rehearsed[0]])
+        ]
+        key = compiler.cache and compiler.verdict_key(plans.programs)
+        key = key and digest([key, [guide.tokens for guide in guides], [p.job.key for p in plans.programs]])
+        has_passed = bool(key and compiler.cache and compiler.cache.has_passed(key))
+        compares = compiler.options.self_check is SelfCheck.RUN and self._agree(
+            None if has_passed else "not yet"
+        )
+        for guide in guides if compares else guides[:1]:
+            self._prepare_weights(plans, guide.record())
+            forward = forwards[guide.position]
+            check = ForwardCheck(forward, plans.script, self._device, self._agree)
+            if guide.position not in family.rehearsed:
+                forward.warm_up()
+            if not compares:
+                check.run(guide.fused())
+            elif not self._keeps_all(what, check, guide):
+                return False
+        if compares and key and compiler.cache:
+            compiler.cache.store_pass(key)
+        return True
+
+    def _keeps_all(self, what: str, check: ForwardCheck, guide: Guide) -> bool:
+        parts, errors = guide.script.parts, check.wrong_parts(guide.unfused, guide.fused)
+        plain = {i for i in errors if guide.plans.programs[i].job.is_plain}
+        if self._agree("some" if plain else None):
+            # The model's own ops may differ between two runs, as where they read memory that nothing wrote.
+            steady = sorted(plain - check.wrong_parts(guide.unfused, guide.unfused).keys())
+            if failure := self._agree(described(parts[steady[0]], errors[steady[0]]) if steady else None):
+                raise TrialFailed(f"the fused forward failed its self-check: {failure}")
+        for i in sorted(errors.keys() - plain):
+            if _identity(parts[i]) not in self._plain:
+                reason = f"a segment of {what} runs unfused, because it failed its self-check: "
+                reason += described(parts[i], errors[i])
+                logger.warning("%s", reason[0].upper() + reason[1:])
+                self._plain.add(_identity(parts[i]))
+                self._report.remarks.append(
+                    Remark.miss("capture_fusion", Refusal(reason, RUN_DOCTOR, "failed"))
+                )
+        return not self._agree("again" if errors.keys() - plain else None)
 
     def _describe(self, plans: _Plans) -> None:
         """Reports each segment where it first occurs, and not again for other sizes or a later capture."""
@@ -283,24 +329,9 @@ class CaptureFuser:
                     dump.add(len(dump.pieces), compilation.history, tokens)
 
 
-def _difference(script: Script, errors: Mapping[int, float]) -> str | None:
-    if not errors:
-        return None
-    part, error = min(errors.items())
-    sources = [*filter(None, map(source_of, script.parts[part].origins))] or ["compiled code"]
-    return (
-        f"the fused forward failed its self-check: from {sources[0]} to {sources[-1]}, its error is "
-        f"{error:.3g} times the tolerance"
-    )
-
-
-def _failure_of(action: Callable[[], None]) -> str | None:
-    try:
-        action()
-    except Exception as error:
-        logger.debug("A run of the forward failed", exc_info=True)
-        return first_line(error)
-    return None
+def _identity(part: Part) -> Hashable:
+    """The same in every layer, and at every size."""
+    return tuple(step.op for step in part.segment.steps), tuple(part.origins)
 
 
 @functools.cache

@@ -71,7 +71,7 @@ class SegmentJob(Job):
         if strange := [part for part in parts if not isinstance(part, _PLAIN)]:
             raise Unidentifiable(f"a segment holds a {type(strange[0]).__name__}")
         schemas = sorted({str(step.op._schema) for step in self.segment.steps})
-        return digest([repr((self.segment, self.origins, self.tokens, self.device)), schemas])
+        return digest([repr((self.segment, self.origins, self.tokens, self.device, self.is_plain)), schemas])
 
     def described(self, compilation: Compilation, chip: str) -> Compilation:
         assert self.tokens

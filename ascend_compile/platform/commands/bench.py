@@ -13,7 +13,7 @@ from ascend_compile.platform import compat, patching, selection
 from ascend_compile.platform.commands import bench_worker
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import our_options, parse_engine_flags, trust_the_kernels
-from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
+from ascend_compile.platform.commands.weightless.launch_trace import trace_step
 from ascend_compile.timing.chips import CHIPS, chip_of
 from ascend_compile.timing.step import DecodeStep, estimate_step
 
@@ -119,7 +119,7 @@ class BenchedEngine(OfflineEngine):
         chip = CHIPS.get(
             chip_of(self.probe("machine")["name"]), CHIPS["A2"]
         )  # the caller then takes only counts
-        return estimate_step(decode_launches(self, batch, context), chip)
+        return estimate_step(trace_step(self, batch, context), chip)
 
     def decode_by_the_devices_clock(self, batch: int, context: int) -> float:
         """For the simulated NPU, whose steps take the CPU far longer than any NPU."""

@@ -61,7 +61,7 @@ def _findings(worker: Worker) -> Json:
             "rule": check.rule,
             "kernel": check.kernel,
             "shapes": _shapes(check),
-            "tokens": [case.tokens for case in check.cases],
+            "tokens": check.batches(session.compiler.captured_sizes()),
             "status": "passed" if not failure else "slower" if failure.kind == "slower" else "failed",
             "reason": failure and failure.reason,
         }
@@ -75,7 +75,7 @@ def _findings(worker: Worker) -> Json:
 
 def _shapes(check: KernelCheck) -> dict[str, list[int]]:
     """At the first of the check's batch sizes."""
-    layouts = check.cases[0].layouts
+    layouts = check.layouts(check.batches()[0])
     return {name: list(value.shape) for name, value in layouts.items() if isinstance(value, Layout)}
 
 

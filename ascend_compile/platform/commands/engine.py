@@ -37,7 +37,7 @@ class OfflineEngine:
         start = time.perf_counter()
         self.engine = LLMEngine(self.config, self.executor_class(), log_stats=False)
         self.start_seconds = time.perf_counter() - start
-        self._requests = 0
+        self.submitted = 0
 
     def adjust_config(self) -> None:
         """Lets a subclass change settings that depend on the model, before the engine starts."""
@@ -50,8 +50,8 @@ class OfflineEngine:
     def submit(self, prompts: Sequence[Sequence[int]], count: int, **sampling: object) -> list[str]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        names = [str(self._requests + i) for i in range(len(prompts))]
-        self._requests += len(prompts)
+        names = [str(self.submitted + i) for i in range(len(prompts))]
+        self.submitted += len(prompts)
         greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling}
         for name, prompt in zip(names, prompts, strict=True):
             params = SamplingParams(max_tokens=count, output_kind=RequestOutputKind.FINAL_ONLY, **greedy)

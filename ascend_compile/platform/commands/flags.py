@@ -84,10 +84,10 @@ def our_options(engine_args: EngineArgs) -> dict[str, object]:
 
 
 def trust_the_kernels(engine_args: EngineArgs) -> None:
-    """For the null NPU, where every kernel would fail a self-check. The user's `self_check=false` stands."""
+    """For the null NPU, where no result can be compared. The user's `self_check=false` stands."""
     asked = our_options(engine_args).get("self_check")
     if Options.parse({"self_check": asked}, ()).self_check is SelfCheck.RUN:
-        our_options(engine_args)["self_check"] = SelfCheck.TRUST.value
+        our_options(engine_args)["self_check"] = SelfCheck.TIME.value
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from vllm.model_executor.offloader.base import get_offloader
 
 from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
 from ascend_compile.frontends.capture.following.guided import Guided
-from ascend_compile.frontends.capture.fuser import Forward, Guide
+from ascend_compile.frontends.capture.forward_check import Around, Forward
+from ascend_compile.frontends.capture.fuser import Guide
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import fences
 from ascend_compile.platform.first_runner.wrapper import reset_metadata_events
@@ -90,7 +91,7 @@ def _capture_fused(
 def _plan(
     session: Session, runner: ModelRunner, batches: Sequence[PaddedBatch], thorough: bool
 ) -> dict[PaddedBatch, Guide]:
-    trial, guides = _WrappersTrial(runner), dict[Forward, Guide]()
+    trial, guides = _WrappersTrial(runner, session.is_serving), dict[Forward, Guide]()
     forwards = {batch: _DummyRun(session, runner, trial, batch) for batch in batches}
     for adapters in dict.fromkeys(batch.num_active_loras for batch in batches):
         alike = [each for batch, each in forwards.items() if batch.num_active_loras == adapters]
@@ -191,7 +192,9 @@ class _DummyRun:
         """It also gives every token the slot -1, which a capture's dummy run counts on."""
         self._dummy_run(cudagraph_runtime_mode=CUDAGraphMode.NONE, force_attention=True)
 
-    def run(self, follower: Follower, seed: int | None = None) -> None:
+    def run(
+        self, follower: Follower, seed: int | None = None, around: Around = contextlib.nullcontext
+    ) -> None:
         def rehearse(wrapper: GraphWrapper, theirs: Method, model: Method) -> object:
             get_forward_context().capturing = True
             torch.accelerator.synchronize()  # since no external event is waited for
@@ -203,7 +206,7 @@ class _DummyRun:
                 stack.enter_context(self.session.integration.rehearsing())
                 stack.enter_context(applied(_AS_IF_CAPTURED))
                 stack.callback(get_offloader().join_after_forward)
-                with _following(self.session, follower):
+                with around(), _following(self.session, follower):
                     return model()
 
         with (
@@ -224,11 +227,11 @@ class _WrappersTrial(TrialBatch):
 
     def _buffers(self, tokens: int) -> TrialBuffers:
         runner = self._runner
-        numbers = [runner.input_ids.gpu[:tokens], runner.positions[:tokens]]
-        numbers += [runner.mrope_positions.gpu[:, :tokens].T] if runner.uses_mrope else []
+        ids, positions = [runner.input_ids.gpu[:tokens]], [runner.positions[:tokens]]
+        positions += [runner.mrope_positions.gpu[:, :tokens].T] if runner.uses_mrope else []
         states = [runner.inputs_embeds.gpu, getattr(runner.intermediate_tensors, "tensors", None)]
         slots = [table.slot_mapping.gpu[:tokens] for table in runner.input_batch.block_table.block_tables]
-        return TrialBuffers(numbers, states, [], slots, runner.model_config.get_vocab_size())
+        return TrialBuffers(ids, positions, states, [], slots, runner.model_config.get_vocab_size())
 
 
 def _forget(runner: ModelRunner, batches: Sequence[PaddedBatch]) -> list[object]:

@@ -13,7 +13,8 @@ from vllm.model_executor.offloader.base import get_offloader
 
 from ascend_compile.frontends.capture.following.follower import Crossing, Follower, fence
 from ascend_compile.frontends.capture.following.guided import Guided
-from ascend_compile.frontends.capture.fuser import Forward, Guide
+from ascend_compile.frontends.capture.forward_check import Around, Forward
+from ascend_compile.frontends.capture.fuser import Guide
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.graphs.fused_check import FusedGraph, run_unfused
 from ascend_compile.platform.graphs.trial_batch import ManagersTrial, TrialBatch
@@ -91,9 +92,11 @@ class _Forward:
         self.manager._warmup_for_capture(self.create(self.batch))
         self.is_warm = True
 
-    def run(self, follower: Follower, seed: int | None = None) -> None:
+    def run(
+        self, follower: Follower, seed: int | None = None, around: Around = contextlib.nullcontext
+    ) -> None:
         forward = self.create(self.batch)
-        with contextlib.nullcontext() if seed is None else self.trial.filled(self.tokens, seed):
+        with contextlib.nullcontext() if seed is None else self.trial.filled(self.tokens, seed), around():
             self.rehearse(follower, forward)
 
     def rehearse(self, follower: Follower, forward: Method) -> object:
@@ -136,7 +139,9 @@ class FusedCapture:
     def __init__(self, session: Session, runner: ModelRunner, manager: GraphManager, create: Method) -> None:
         self._session, self._manager, self._create = session, manager, create
         self._model = model_of(session, runner)
-        self._forward = functools.partial(_Forward, session, manager, create, ManagersTrial(runner))
+        self._forward = functools.partial(
+            _Forward, session, manager, create, ManagersTrial(runner, session.is_serving)
+        )
         self._modes = [
             CUDAGraphMode.FULL,
             *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner else []),

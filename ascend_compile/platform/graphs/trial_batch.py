@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ascend_compile.checks.replay import Snapshot
 from ascend_compile.graph_capture.observer import storage_id, tensors_in
+from ascend_compile.platform import compat
 from ascend_compile.platform.vllm_types import ModelRunner
 
 _DISTINCT_ROWS = 3
 """Rows repeat, so that a large batch meets no more near ties between experts than a small one."""
-_LOW_TOKEN_IDS = 100
 _MOST_SLOTS = 16
 """No backend's block is smaller."""
 
@@ -22,20 +22,24 @@ _MOST_SLOTS = 16
 class TrialBuffers(NamedTuple):
     """A runner's buffers, each with the batch's tokens in its first dimension."""
 
-    numbers: Sequence[Tensor]
-    """Token ids and positions."""
+    ids: Sequence[Tensor]
+    positions: Sequence[Tensor]
     states: object
     """What may reach a model in place of token ids: embeddings, or another model's or stage's states."""
     padding_flags: Sequence[Tensor]
     slots: Sequence[Tensor]
+    """One for each group of caches."""
     vocabulary: int
 
 
 class TrialBatch(ABC):
-    """Gives the rows tokens, positions and slots in block 0, which vLLM lends to no request."""
+    """Gives the rows tokens and positions up to the last, and slots in the first and the last block.
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
+    vLLM lends block 0 to no request. Once it is serving, another node may be reading any other.
+    """
+
+    def __init__(self, runner: ModelRunner, is_serving: bool) -> None:
+        self._runner, self._is_serving = runner, is_serving
         layers = runner.compilation_config.static_forward_context.values()
         self._caches = [
             x for layer in layers for x in tensors_in(getattr(layer, "kv_cache", ())) if x.numel()
@@ -43,7 +47,9 @@ class TrialBatch(ABC):
         self._cache_storages = set(map(storage_id, self._caches))
 
     def visible(self, tensor: Tensor) -> Tensor:
-        return tensor[:1] if storage_id(tensor) in self._cache_storages else tensor
+        if storage_id(tensor) not in self._cache_storages:
+            return tensor
+        return tensor[:1] if self._is_serving else tensor[:: max(len(tensor) - 1, 1)]
 
     @contextlib.contextmanager
     def filled(self, tokens: int, seed: int) -> Iterator[None]:
@@ -51,7 +57,8 @@ class TrialBatch(ABC):
         given, random = self._buffers(tokens), torch.Generator().manual_seed(seed)
         states = [x[:tokens] for x in tensors_in(given.states) if x.is_floating_point() and len(x) >= tokens]
         changed = [
-            *given.numbers,
+            *given.ids,
+            *given.positions,
             *states,
             *given.padding_flags,
             *given.slots,
@@ -59,19 +66,31 @@ class TrialBatch(ABC):
         ]
         before = Snapshot({str(i): tensor for i, tensor in enumerate(changed)})
         rows = torch.arange(tokens) % _DISTINCT_ROWS
-        most = min(_LOW_TOKEN_IDS, given.vocabulary, self._runner.max_model_len // 2)
+        last_position = self._runner.max_model_len - compat.query_length(self._runner.vllm_config)
         try:
-            for x in given.numbers:
-                x.copy_(torch.randint(1, most, (_DISTINCT_ROWS, *x.shape[1:]), generator=random)[rows])
+            for buffers, most in (given.ids, given.vocabulary), (given.positions, last_position):
+                for x in buffers:
+                    numbers = torch.randint(most, (_DISTINCT_ROWS, *x.shape[1:]), generator=random)
+                    numbers[0] = most - 1
+                    x.copy_(numbers[rows])
             for x in states:
                 x.copy_(torch.randn(_DISTINCT_ROWS, *x.shape[1:], generator=random)[rows])
             for flags in given.padding_flags:
                 flags.fill_(False)
             for slots in given.slots:
-                slots[:_MOST_SLOTS] = torch.arange(min(tokens, _MOST_SLOTS)).to(slots)
+                chosen = torch.arange(min(tokens, _MOST_SLOTS))
+                if len(given.slots) == 1 and (end := self._count_slots()):
+                    chosen[::2] = end - 1 - chosen[::2]
+                slots[:_MOST_SLOTS] = chosen.to(slots)
             yield
         finally:
             before.restore()
+
+    def _count_slots(self) -> int | None:
+        """If every cache plainly has a row for each of the same slots, and so they end in its last block."""
+        block = self._runner.vllm_config.cache_config.block_size
+        counts = {x.shape[:2].numel() if x.ndim == 4 and x.shape[1] == block else None for x in self._caches}
+        return counts.pop() if len(counts) == 1 and not self._is_serving else None
 
     @abstractmethod
     def _buffers(self, tokens: int) -> TrialBuffers: ...
@@ -84,12 +103,12 @@ class ManagersTrial(TrialBatch):
         runner = self._runner
         owners = [each for each in (runner, runner.speculator) if hasattr(each, "input_buffers")]
         buffers = [owner.input_buffers for owner in owners]
-        numbers = [x[:tokens] for x in (*(b.input_ids for b in buffers), *(b.positions for b in buffers))]
+        ids, positions = [b.input_ids[:tokens] for b in buffers], [b.positions[:tokens] for b in buffers]
         if rope := getattr(runner.model_state, "rope_state", None):
-            numbers.append(rope.get_positions(tokens).movedim(-1, 0))
+            positions.append(rope.get_positions(tokens).movedim(-1, 0))
         states = [getattr(runner.speculator, name, None) for name in ("hidden_states", "inputs_embeds")]
         states.append(getattr(runner.intermediate_tensors, "tensors", None))
         if runner.model_config.supports_multimodal_inputs and runner.is_first_pp_rank:
             states.append(runner.model_state.dummy_inputs_embeds(tokens))
         flags, slots = runner.input_buffers.is_padding[:tokens], runner.block_tables.slot_mappings[:, :tokens]
-        return TrialBuffers(numbers, states, [flags], list(slots), runner.vocab_size)
+        return TrialBuffers(ids, positions, states, [flags], list(slots), runner.vocab_size)

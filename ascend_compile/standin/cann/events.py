@@ -2,15 +2,18 @@
 
 import ctypes
 import operator
+from collections import defaultdict
 from dataclasses import dataclass
 
 from ascend_compile.standin import settings
 from ascend_compile.standin.cann.abi import DeviceError, handles, int32, new, put, require
+from ascend_compile.standin.cann.clock import trace
 from ascend_compile.standin.cann.graphs import Capture, Mark
-from ascend_compile.standin.cann.streams import Stream, Task, device, poll, submit, wait_until
+from ascend_compile.standin.cann.streams import Signal, Stream, Task, device, poll, submit, wait_until
 
 _EXTERNAL, _EVENT_IS_CAPTURED, _DEPENDS_ON_UNCAPTURED_WORK = 0x20, 107028, 107024
 _QUERIES_BEFORE_WORK_ENDS = 50
+_words: dict[int, Signal] = defaultdict(Signal)
 
 
 @dataclass
@@ -33,8 +36,10 @@ def aclrtCreateEventWithFlag(out: int, flag: int32) -> None:
 def aclrtRecordEvent(event: Event, given: Stream | None) -> None:
     stream = given or device.default_stream
     if not (event.is_external and event.mark):
-        event.mark = stream.capture.mark(stream) if isinstance(stream.capture, Capture) else Mark(stream)
-    submit(stream, event.mark.record())
+        event.mark = (
+            stream.capture.mark(stream) if isinstance(stream.capture, Capture) else Mark(stream=stream)
+        )
+    submit(stream, event.mark.setting())
 
 
 @handles()
@@ -61,18 +66,20 @@ def aclrtStreamWaitEvent(given: Stream | None, event: Event) -> None:
 def aclrtValueWait(address: int, value: int, how: int32, stream: Stream | None) -> None:
     """torch_npu makes an external event of a word in device memory, where CANN has this call."""
     test, word = (operator.ge, operator.eq)[how], ctypes.c_uint64.from_address(address)
-    submit(stream, Task("wait for an external event", is_ready=lambda: test(word.value, value)))
+    submit(stream, _words[address].waiting(lambda: test(word.value, value)))
 
 
 @handles()
 def aclrtValueWrite(address: int, value: int, flag: int32, stream: Stream | None) -> None:
-    submit(stream, Task("set an external event", lambda stream: put(address, value)))
+    submit(stream, (_words[address] if value else Signal()).setting(lambda: put(address, value)))
 
 
 @handles()
 def aclrtSynchronizeEvent(event: Event) -> None:
     if mark := _uncaptured(event):
         wait_until(mark.is_reached, mark.stream)
+        device.clock.cpu = max(device.clock.cpu, mark.time or 0)
+        trace("sync", mark.name)
     settings.log("aclrtSynchronizeEvent")
 
 

@@ -7,34 +7,36 @@ from dataclasses import dataclass, field
 
 from ascend_compile.standin import settings
 from ascend_compile.standin.cann.abi import DeviceError, handles, new, put, require
-from ascend_compile.standin.cann.streams import STREAM_IS_CAPTURED, Stream, Task, device, enqueue, submit
+from ascend_compile.standin.cann.streams import (
+    STREAM_IS_CAPTURED,
+    Signal,
+    Stream,
+    Task,
+    device,
+    enqueue,
+    start,
+    submit,
+)
 
 _OUT_OF_STREAMS, _STREAM_NOT_JOINED = 207008, 107025
 _captures = itertools.count()
 
 
 @dataclass(eq=False)
-class Mark:
+class Mark(Signal):
     """One record of an event: a point in a stream that others can wait for."""
 
     stream: Stream | None = None
     capture: "Capture | None" = None
     after: dict[Stream, int] = field(default_factory=dict)
     """In a capture, how many of each stream's launches lie before it."""
-    time: float | None = None
     queries: int = 0
 
     def is_reached(self) -> bool:
         return self.time is not None
 
-    def record(self) -> Task:
-        return Task("record an event", lambda stream: setattr(self, "time", stream.clock))
-
     def wait(self) -> Task:
-        def catch_up(stream: Stream) -> None:
-            stream.clock = max(stream.clock, self.time or 0)
-
-        return Task("wait for an event", catch_up, self.is_reached, waits_for=lambda: self.stream)
+        return self.waiting(self.is_reached, lambda: self.stream)
 
 
 class Capture:
@@ -48,7 +50,7 @@ class Capture:
         self._add(origin)
 
     def mark(self, stream: Stream) -> Mark:
-        mark = Mark(None, self, {**self._seen[stream], stream: _launches(self.lanes[stream])})
+        mark = Mark(capture=self, after={**self._seen[stream], stream: _launches(self.lanes[stream])})
         self._marks.append((mark, stream))
         return mark
 
@@ -67,15 +69,19 @@ class Capture:
         if any(self._seen[self.origin].get(side, 0) < _launches(self.lanes[side]) for side in sides):
             raise DeviceError("a stream that joined the capture was never waited for", _STREAM_NOT_JOINED)
         tasks = [task for lane in self.lanes.values() for task in lane]
-        involves_ranks = any(task.involves_ranks for task in tasks)
-        self.replay = Task("replay", self._start, involves_ranks=involves_ranks)
+        self._involves_ranks = any(task.involves_ranks for task in tasks)
+
+    def replay(self) -> Task:
+        return Task("replay", self._start, involves_ranks=self._involves_ranks)
 
     def _add(self, stream: Stream) -> None:
         stream.capture, self._seen[stream] = self, {}
         stream.diverted = self.lanes[stream] = []
 
     def _start(self, stream: Stream) -> None:
-        runners = {lane: stream if lane is self.origin else Stream(clock=stream.clock) for lane in self.lanes}
+        device.clock.drift()
+        runners = {lane: Stream(clock=stream.clock, number=lane.number) for lane in self.lanes}
+        runners[self.origin] = stream
         for mark, lane in self._marks:
             mark.time, mark.stream = None, runners[lane]
         for lane, tasks in self.lanes.items():
@@ -144,7 +150,9 @@ def aclmdlRIExecuteAsync(graph: Capture, stream: Stream | None) -> None:
     if (stream or device.default_stream).capture:
         raise DeviceError("a replay during a capture", STREAM_IS_CAPTURED)
     settings.log("aclmdlRIExecuteAsync")
-    submit(stream, graph.replay)
+    begin = Signal().setting()  # so that a trace shows the graph wait for its call
+    begin.cpu_call = "replay"
+    start(stream, [begin, graph.replay()])
 
 
 @handles()
@@ -174,7 +182,7 @@ def aclmdlRICaptureTaskUpdateEnd(stream: Stream) -> None:
     group, tasks, stream.diverted = _updating.pop(stream), stream.diverted or [], None
     before, after = ([task.name for task in some] for some in (group.tasks, tasks))
     require(before == after, f"an update must launch what was captured: {before} became {after}")
-    submit(stream, Task("update a task group", lambda stream: setattr(group, "tasks", tasks)))
+    submit(stream, Task("update a task group", lambda _: setattr(group, "tasks", tasks), cpu_call="update"))
     settings.log("aclmdlRICaptureTaskUpdateEnd")
 
 

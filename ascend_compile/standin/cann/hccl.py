@@ -57,7 +57,7 @@ class Peers:
     ) -> list[Task]:
         """Sends each rank its part, and then calls `finish` with the bytes from each of `senders`."""
         if not settings.computes():
-            return [kernel_task(name, None, 0, operands, len(self.ranks))]
+            return [kernel_task(name, None, operands, len(self.ranks))]
         inboxes = [self._inboxes[rank] for rank in senders]
 
         def send() -> None:
@@ -72,7 +72,7 @@ class Peers:
             require(names <= {name}, f"another rank is in {names - {name}}")
             finish([torch.frombuffer(bytearray(message), dtype=torch.uint8)[32:] for message in messages])
 
-        sending = kernel_task(name, send, 0, operands, len(self.ranks))
+        sending = kernel_task(name, send, operands, len(self.ranks))
         sending.involves_ranks = True
         return [sending, Task(name, receive, lambda: all(inboxes), involves_ranks=True)]
 
@@ -216,7 +216,7 @@ def HcclAllGather(source: int, to: int, count: int, dtype: int32, group: Peers, 
             finish([_buffer(source, count, dtype)().view(torch.uint8)] * len(group.ranks))
 
         placeholders.note_counts(Descriptor([count * len(group.ranks)], [1], _DTYPES[dtype], to))
-        tasks = [kernel_task("HcclAllGather", repeat, 0, whole, len(group.ranks))]
+        tasks = [kernel_task("HcclAllGather", repeat, whole, len(group.ranks))]
     start(stream, tasks)
 
 

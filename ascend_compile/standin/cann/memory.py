@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ascend_compile.standin import settings
 from ascend_compile.standin.cann.abi import DeviceError, array, handles, int32, put
+from ascend_compile.standin.cann.clock import bytes_at
 from ascend_compile.standin.cann.streams import (
     Stream,
     device,
@@ -155,7 +156,8 @@ def aclrtMemcpy(to: int, most: int, source: int, count: int) -> None:
 @handles("aclrtMemcpyAsyncWithCondition")
 def aclrtMemcpyAsync(to: int, most: int, source: int, count: int, kind: int32, stream: Stream | None) -> None:
     settings.log("aclrtMemcpyAsync")
-    submit(stream, kernel_task("aclrtMemcpyAsync", lambda: aclrtMemcpy(to, most, source, count), 2 * count))
+    places = bytes_at((source, count), (to, count))
+    submit(stream, kernel_task("aclrtMemcpyAsync", lambda: aclrtMemcpy(to, most, source, count), places))
     host = {_TO_DEVICE: source, _TO_HOST: to}.get(kind)
     if host and host not in _pinned:
         finish(stream)  # a copy of pageable memory is over when the call returns
@@ -172,14 +174,14 @@ def aclrtMemcpyBatchAsync(
         for to, source, size in copies:
             ctypes.memmove(to, source, size)
 
-    moved = 2 * sum(size for *_, size in copies)
+    moved = bytes_at((0, 2 * sum(size for *_, size in copies)))
     start(stream, [kernel_task("aclrtMemcpyBatchAsync", copy if settings.computes() else None, moved)])
 
 
 @handles()
 def aclrtCmoAsync(address: int, size: int, operation: int32, stream: Stream | None) -> None:
     """A prefetch is a task on its stream, and changes no value."""
-    start(stream, [kernel_task("aclrtCmoAsync", None, size)])
+    start(stream, [kernel_task("aclrtCmoAsync", None, bytes_at((address, size)))])
 
 
 @handles()
@@ -190,4 +192,5 @@ def aclrtMemset(to: int, most: int, value: int32, count: int) -> None:
 @handles()
 def aclrtMemsetAsync(to: int, most: int, value: int32, count: int, stream: Stream | None) -> None:
     settings.log("aclrtMemsetAsync")
-    submit(stream, kernel_task("aclrtMemsetAsync", lambda: aclrtMemset(to, most, value, count), count))
+    place = bytes_at((to, count))
+    submit(stream, kernel_task("aclrtMemsetAsync", lambda: aclrtMemset(to, most, value, count), place))

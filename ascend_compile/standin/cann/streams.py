@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import itertools
 import sys
 import threading
 import traceback
@@ -11,7 +12,8 @@ from dataclasses import dataclass, field
 
 from ascend_compile.standin import settings
 from ascend_compile.standin.cann.abi import INTERNAL_ERROR, DeviceError, handles, new, on_the_cpu, put
-from ascend_compile.standin.cann.clock import Call
+from ascend_compile.standin.cann.clock import Clock, TimedLaunch, is_tracing, trace
+from ascend_compile.timing.machine import BETWEEN_STREAMS_US, EVENT_US, CpuCall
 from ascend_compile.timing.work import LaunchedTensor
 
 STREAM_IS_CAPTURED = 107027
@@ -30,6 +32,10 @@ class Task:
     """The stream that will make it ready, where that is known."""
     involves_ranks: bool = False
     is_captured: bool = False
+    cpu_call: CpuCall | None = None
+    """What the CPU must do to issue it, unless that is part of another task's call."""
+    issued: tuple[int, float] = 0, 0
+    """The number of the call that issued it, and when that ended."""
 
 
 @dataclass(eq=False)
@@ -42,6 +48,7 @@ class Stream:
     diverted: list[Task] | None = None
     """Where its tasks go instead of the queue, in a capture or an update."""
     capture: object = None
+    number: int = field(default_factory=itertools.count().__next__)
     is_urgent: bool = False
     """Other ranks wait for its queue, so it cannot wait for this rank's CPU."""
 
@@ -53,7 +60,7 @@ class _Device:
         self.default_stream = Stream()
         self.busy: dict[Stream, None] = {}
         self.capturing_threads: dict[object, int] = {}
-        self.cpu_clock = 0.0
+        self.clock, self.latest_call, self.latest_end = Clock(), 0, 0.0
         self.fault: DeviceError | None = None
         self.lock = threading.RLock()
 
@@ -65,26 +72,59 @@ news_from_ranks = threading.Condition()
 def kernel_task(
     name: str,
     compute: Callable[[], int | None] | None,
-    nbytes: int = 0,
     operands: Sequence[tuple[int, LaunchedTensor]] = (),
     ranks: int = 1,
 ) -> Task:
     """One launch, with its tensors. `compute` may return the bytes that it really moved."""
-    call = Call(name, operands, ranks, nbytes)
+    launch = TimedLaunch(name, operands, ranks)
 
     def run(stream: Stream) -> None:
-        stream.clock += call.microseconds(compute() if compute else None)
-        call.trace(task.is_captured)
+        stream.clock = device.clock.end_of(launch, stream.clock, compute() if compute else None)
+        if is_tracing():
+            _trace("launch", name, task, stream, **launch.described())
 
-    task = Task(name, run, launches=1)
+    task = Task(name, run, launches=1, cpu_call="launch")
     return task
+
+
+@dataclass(eq=False)
+class Signal:
+    """When an event was set, and by which stream."""
+
+    time: float | None = None
+    setter: int = 0
+    name: str = field(default_factory=map(str, itertools.count()).__next__)
+
+    def setting(self, also: Callable[[], object] = tuple) -> Task:
+        def run(stream: Stream) -> None:
+            stream.clock += EVENT_US
+            self.time, self.setter = stream.clock, stream.number
+            _trace("record", self.name, task, stream)
+            also()
+
+        task = Task("record an event", run, cpu_call="event")
+        return task
+
+    def waiting(self, is_set: Callable[[], bool], setter: Callable[[], Stream | None] | None = None) -> Task:
+        def run(stream: Stream) -> None:
+            seen = (self.time or 0) + BETWEEN_STREAMS_US * (self.setter != stream.number)
+            stream.clock = max(stream.clock + EVENT_US, seen)
+            _trace("wait", self.name, task, stream)
+
+        task = Task("wait for an event", run, is_set, waits_for=setter, cpu_call="event")
+        return task
+
+
+def _trace(action: str, name: str, task: Task, stream: Stream, **facts: object) -> None:
+    trace(action, name, stream=stream.number, call=task.issued[0], is_replayed=task.is_captured, **facts)
 
 
 def start(stream: Stream | None, tasks: Iterable[Task]) -> None:
     """Submits the tasks, and logs those that are launches."""
-    for task in tasks:
+    for i, task in enumerate(tasks):
         if task.launches:
             settings.log(task.name)
+        task.cpu_call = None if i else task.cpu_call
         submit(stream, task)
 
 
@@ -103,10 +143,13 @@ def submit(stream: Stream | None, task: Task) -> None:
     stream = stream or device.default_stream
     if stream.diverted is not None:
         task.is_captured = True
+        if stream.capture and task.cpu_call:
+            device.clock.call(task.cpu_call)
         stream.diverted.append(task)
         return
     with device.lock:
-        stream.clock = stream.clock if stream.queue else max(stream.clock, device.cpu_clock)
+        device.latest_call = device.clock.call(task.cpu_call) if task.cpu_call else device.latest_call
+        task.issued = device.latest_call, device.clock.cpu
         enqueue(stream, [task])
         stream.is_urgent |= task.involves_ranks
         if settings.streams_run_late():
@@ -134,6 +177,7 @@ def _step(stream: Stream) -> bool:
     if not stream.queue or (stream.queue[0].is_ready and not stream.queue[0].is_ready()):
         return False
     task = stream.queue.popleft()
+    stream.clock = max(stream.clock, task.issued[1])
     try:
         if task.run:
             task.run(stream)
@@ -144,6 +188,7 @@ def _step(stream: Stream) -> bool:
             f"{task.name} failed: {''.join(traceback.format_exception(error, limit=-4))}"
         ) from error
     finally:
+        device.latest_end = max(device.latest_end, stream.clock)
         if not stream.queue:
             stream.is_urgent = False
             del device.busy[stream]
@@ -166,7 +211,9 @@ def _in_order_of_need(stream: Stream | None) -> Iterable[Stream]:
         seen.append(stream)
         waits_for = stream.queue[0].waits_for
         stream = waits_for() if waits_for else None
-    yield from list(device.busy)
+    yield from (
+        list(device.busy) if settings.streams_run_late() else sorted(device.busy, key=lambda s: s.clock)
+    )
 
 
 def wait_until(is_done: Callable[[], bool], wanted: Stream | None = None) -> None:
@@ -179,7 +226,6 @@ def wait_until(is_done: Callable[[], bool], wanted: Stream | None = None) -> Non
                 device.fault = None
                 raise fault
             if _run_until(is_done, wanted):
-                device.cpu_clock = max(device.cpu_clock, wanted.clock if wanted else 0)
                 return
             heads = [stream.queue[0] for stream in device.busy]
         if not any(head.involves_ranks for head in heads):
@@ -197,10 +243,13 @@ def poll(is_done: Callable[[], bool], wanted: Stream | None) -> bool:
 def finish(stream: Stream | None) -> None:
     wanted = stream or device.default_stream
     wait_until(lambda: not wanted.queue, wanted)
+    device.clock.cpu = max(device.clock.cpu, wanted.clock)
+    trace("sync", "", stream=wanted.number)
 
 
 def finish_all() -> None:
     wait_until(lambda: not device.busy)
+    device.clock.cpu = max(device.clock.cpu, device.latest_end)
 
 
 @handles("aclrtCreateStreamWithConfig")

@@ -1,8 +1,9 @@
-"""Stands in for CANN's package `cann_ops_transformer`, as far as MiniMax's block-sparse attention needs it.
+"""Stands in for CANN's package `cann_ops_transformer`, for MiniMax's block-sparse attention and MegaMoE.
 
 vllm-ascend asks this package what it has, and takes other paths for the rest, so it has no other names.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ascend_compile.standin import settings
 from ascend_compile.standin.cann.abi import require
+from ascend_compile.standin.cann.descriptors import Descriptor
 from ascend_compile.standin.kernels.sparse_attention import attend_to_blocks, score_blocks
 from ascend_compile.standin.packages.modules import add_package, launch
 
@@ -17,9 +19,32 @@ from ascend_compile.standin.packages.modules import add_package, launch
 def install() -> None:
     add_package("cann_ops_transformer")
     ops = add_package("cann_ops_transformer.ops")
-    for entry in msa_index_score, generic_block_sparse_attention, generic_block_sparse_attention_metadata:
+    context = add_package("cann_ops_transformer.ops.comm_context")
+    context.CommContextManager = SimpleNamespace(_ensure_loaded=lambda: None)
+    attention = msa_index_score, generic_block_sparse_attention, generic_block_sparse_attention_metadata
+    for entry in *attention, get_symm_buffer_for_mega_moe, mega_moe:
         entry.__module__ = ops.__name__
         setattr(ops, entry.__name__, entry)
+
+
+def get_symm_buffer_for_mega_moe(group: Any, experts: int, *sizes: Any, **how: Any) -> SimpleNamespace:
+    return SimpleNamespace(local_experts=experts // group.size())
+
+
+def mega_moe(
+    x: Tensor, experts: Tensor, weights: Tensor, first: list[Tensor], second: list[Tensor], buffer: Any,
+    activation: str = "swiglu", activation_clamp: Any = None, activation_params: Any = None, **more: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Dispatch, both matmuls and combine in one launch. It is counted, and has no reference."""
+    require(not settings.computes(), "simulated NPU: mega_moe has no reference")
+    y, counts = torch.empty_like(x), experts.new_empty(buffer.local_experts)
+    # The clock takes one stack of experts for each matmul, where a kernel may be given a list.
+    stacks = {
+        name: Descriptor([buffer.local_experts, *w.shape[-2:]], [0, 0, 1], w.dtype, w.data_ptr())
+        for name, w in (("first", first[0]), ("second", second[0]))
+    }
+    launch("aclnnMegaMoe", dict, stacks, x=x, **stacks, y=y)
+    return y, counts
 
 
 def msa_index_score(

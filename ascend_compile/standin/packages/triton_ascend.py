@@ -1,5 +1,6 @@
 """Makes stock Triton look like triton-ascend, and launches its kernels on the stand-in device."""
 
+import statistics
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,6 +56,11 @@ class _Compiled:
         self._kernel, self._named = kernel, named
 
     @property
+    def kernel(self) -> bytes:
+        """Its source stands for the machine code."""
+        return str(self._kernel.src).encode()
+
+    @property
     def src(self) -> SimpleNamespace:
         kinds = {each.name: "constexpr" if each.is_constexpr else "value" for each in self._kernel.params}
         return SimpleNamespace(signature=kinds)
@@ -72,17 +78,18 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: 
     if warmup:
         return _Compiled(kernel, kwargs)
     name = kernel.fn.__name__
-    tensors = [Descriptor.of(x).operand() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    # For the clock: most tensors have a row for each token, and of any other matrix a few rows are read.
+    tokens = statistics.mode([len(x) for x in given if x.ndim] or [0])
+    tensors = [Descriptor.of(x).operand(is_table=x.ndim > 1 and len(x) != tokens) for x in given]
     if settings.computes():
         from ascend_compile.standin.packages import (
             interpreter,  # only now, since it changes triton.language for good
         )
 
-        task = kernel_task(
-            f"triton:{name}", interpreter.freeze_launch(kernel, grid, args, kwargs), 0, tensors
-        )
+        task = kernel_task(f"triton:{name}", interpreter.freeze_launch(kernel, grid, args, kwargs), tensors)
     else:
-        task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), 0, tensors)
+        task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), tensors)
     start(current_stream(), [task])
     return _Compiled(kernel, kwargs)
 

@@ -204,7 +204,7 @@ def check(seed):
     """Gives the programs that it compared with eager."""
     graph = RowGraph(seed)
     module, uses = graph.generated()
-    tokens = 5 if graph.is_symbolic else graph.tokens
+    tokens = (5, 9)[seed % 2] if graph.is_symbolic else graph.tokens
     mine, theirs = graph.inputs(tokens), graph.inputs(tokens)
     got, want = Guarded(module).run(*mine), graph(*theirs)
     tolerance = {torch.bfloat16: 4e-2, torch.float16: 6e-3, torch.float32: 1e-4}[graph.dtype]

@@ -62,12 +62,10 @@ def unchecked(function, args, tokens=(2, 8), **how):
 
 @pytest.mark.parametrize("name", [x if x in _IN_CI else pytest.param(x, marks=slow) for x in LAYERS])
 def test_a_layers_row_wise_work_is_one_checked_launch(simulated, name):
-    # The simulator's clock is a guess, by which a few of the widest lose.
-    with mock.patch("ascend_compile.checks.checker._slowness", return_value=None):
-        compiled = compiled_like_eager(*LAYERS[name]())
+    compiled = compiled_like_eager(*LAYERS[name]())
     assert compiled.launches == [GENERATED]
     timings = [timing for timing in compiled.compiler.report.timings if timing.rule == "generate"]
-    assert [timing.tokens for timing in timings] == [8, 2] and timings[0].kernel == compiled.kernels[0]
+    assert [timing.tokens for timing in timings] == [2, 8] and timings[0].kernel == compiled.kernels[0]
 
 
 @pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 600), marks=slow)], ids=str)
@@ -88,13 +86,14 @@ def test_one_kernel_serves_every_batch_size(simulated):
         compiled = compiled_like_eager(function, args, (count, count), compiler=compiler, by_token=by_token)
         assert compiled.launches == [GENERATED]
         names |= set(compiled.kernels)
-    assert names == set(unchecked(*attention_prologue()).kernels) and len(names) == 1
-    assert [timing.tokens for timing in compiler.report.timings if timing.rule == "generate"] == [8, 4, 2, 1]
+    (name,) = {each.removesuffix("_tiles") for each in names}
+    assert unchecked(*attention_prologue()).kernels == [f"{name}_tiles"]
+    assert [timing.tokens for timing in compiler.report.timings if timing.rule == "generate"] == [8, 4]
 
 
 def test_a_rows_bits_do_not_depend_on_the_batch(simulated):
     function, (x, residual, *weights) = sandwich_norms(64)
-    compiled = unchecked(function, [x, residual, *weights])
+    compiled = unchecked(function, [x, residual, *weights], (2, 3))
     x, residual, weights = *on_npu([rows(64, tokens=90), rows(64, tokens=90)]), on_npu(weights)
     assert (
         compiled(x, residual, *weights)[0][83:]
@@ -243,17 +242,17 @@ def test_the_self_check_refuses_a_kernel_that_is_slower_at_all(simulated):
         attention_gate()[0], on_npu(attention_gate()[1]), (2, 8)
     ).compiler.report.timings
     slowdown = 1.1 * timing.original_us / timing.kernel_us
-    with mock.patch.dict(os.environ, NULL_NPU_SLOW=f"triton:{timing.kernel}={slowdown}"):
+    with mock.patch.dict(os.environ, NULL_NPU_SLOW=f"triton={0.2 * slowdown}"):
         compiled = compiled_like_eager(*attention_gate())
     assert "was slower in its self-check" in compiled.outcome.why("generate")
 
 
-def test_a_kernel_is_checked_again_only_at_a_batch_outside_those_that_it_passed(simulated):
+def test_a_kernel_is_raced_once_in_each_band(simulated):
     function, args = attention_gate()
-    compiler = compile_for_npu(function, on_npu(args), (2, 8)).compiler
-    for tokens in (3, 8), (1, 8):
+    compiler = compile_for_npu(function, on_npu(args), (5, 8)).compiler
+    for tokens in (6, 8), (1, 8):
         compile_for_npu(function, on_npu(args), tokens, compiler=compiler)
-    assert [timing.tokens for timing in compiler.report.timings] == [8, 2, 8, 1]
+    assert [timing.tokens for timing in compiler.report.timings] == [8, 1]
 
 
 def test_the_cache_holds_a_program_and_no_source(simulated, tmp_path):
@@ -261,7 +260,7 @@ def test_the_cache_holds_a_program_and_no_source(simulated, tmp_path):
     assert warm.compiler.report.cache.status == "hit" and warm.kernels == cold.kernels
     assert not any("tl." in path.read_text() for path in tmp_path.rglob("*.json"))
     (check,) = warm.program.compilation.checks
-    assert KernelCheck.from_json(json.loads(json.dumps(check.to_json()))).generated == check.generated
+    assert KernelCheck(**json.loads(json.dumps(check.to_json()))) == check
 
 
 def test_a_stored_program_cannot_smuggle_in_code(simulated):
@@ -285,7 +284,7 @@ def test_verify_can_switch_one_kernel_off(simulated):
 
 
 def test_the_dump_shows_the_source(simulated, tmp_path):
-    (name,) = unchecked(*attention_gate(), dump=tmp_path).kernels
+    (name,) = unchecked(*attention_gate(), (2, 3), dump=tmp_path).kernels
     assert "ascend_compile.rows([" in (listing := (tmp_path / "piece_0_3_lowered.py").read_text())
     assert name in listing
     assert (
@@ -325,4 +324,5 @@ def test_doctor_tries_the_generator(simulated):
 def test_the_vendors_compiler_takes_every_layer(simulated, tmp_path):
     for i, layer in enumerate(LAYERS.values()):
         unchecked(*layer(), dump=tmp_path / str(i))
-    assert len(assert_all_lower(tmp_path)) == len(LAYERS)
+    tiled = [name.endswith("_tiles") for name in assert_all_lower(tmp_path)]
+    assert tiled.count(False) == len(LAYERS) and tiled.count(True) > len(LAYERS) / 2

@@ -44,11 +44,11 @@ class Forward:
     def warm_up(self):
         self.function(self.x)
 
-    def run(self, follower, seed=None):
+    def run(self, follower, seed=None, around=contextlib.nullcontext):
         if seed is not None:
             torch.manual_seed(seed)
             self.x.copy_(self.make(self.tokens))
-        with follower.following():
+        with around(), follower.following():
             self.result = self.function(self.x)
 
     def visible(self, tensor):

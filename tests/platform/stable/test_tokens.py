@@ -4,12 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.platform.ascend.tokens.test_families import (
-    FAMILIES,
-    SPAWN,
-    assert_fused_and_replayed,
-    assert_kimi_k3_is_like_stock,
-)
+from tests.platform.ascend.tokens.test_families import FAMILIES, SPAWN, assert_fused_and_replayed
 from tests.platform.ascend.tokens.test_tokens import (
     CASES,
     assert_no_kernel_failed_its_check,
@@ -30,7 +25,7 @@ from tools.null_npu.models import write_model
 from tools.null_npu.traffic import serve_traffic
 
 pytestmark = pytest.mark.slow
-# In one process, 0.30 gives a hybrid model's worker the scheduler's block size, with or without us.
+# In one process, 0.30 gives DeepSeek-V4's worker the scheduler's block size, with or without us.
 IN_A_WORKER = {"distributed_executor_backend": "mp"}
 
 
@@ -53,10 +48,6 @@ def test_todays_families(tmp_path, name):
     served, verdict = serve_and_judge(tmp_path, FAMILIES[name], env=SPAWN, **how)
     assert_right(verdict)
     assert_fused_and_replayed(served, tmp_path)
-
-
-def test_kimi_k3(tmp_path):
-    assert_kimi_k3_is_like_stock(tmp_path, SPAWN, **IN_A_WORKER)
 
 
 def test_embeddings(tmp_path):

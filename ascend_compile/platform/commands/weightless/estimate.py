@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torch import nn
 
+from ascend_compile.files import InputError
 from ascend_compile.platform import compat, selection
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import (
@@ -20,7 +21,7 @@ from ascend_compile.platform.commands.flags import (
 )
 from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig, Worker
 from ascend_compile.platform.commands.weightless import layer_kinds, lone_rank, schemes
-from ascend_compile.platform.commands.weightless.launch_trace import decode_launches
+from ascend_compile.platform.commands.weightless.launch_trace import trace_step
 from ascend_compile.platform.commands.weightless.question import Deployment, Question
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.patching import applied, patch
@@ -29,6 +30,7 @@ from ascend_compile.platform.vllm_types import Method
 from ascend_compile.report import Launches, Setting
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
+from ascend_compile.timing.trace import Stretch
 
 # The null NPU backs no page that nothing writes, so this costs no memory.
 _KV_CACHE_BYTES = 32 << 30
@@ -70,13 +72,14 @@ class CountedEngine(OfflineEngine):
 
     def adjust_config(self) -> None:
         config = self.config
-        most = config.scheduler_config.max_num_seqs
+        most = config.scheduler_config.max_num_seqs - bool(self._question.prompt)
+        _require_room(config, min(max(self._question.requests), most), self._question.prompt)
         self._requests_to_count = sorted({min(n, most) for n in self._question.requests})
         config.cache_config.kv_cache_memory_bytes = _KV_CACHE_BYTES
         config.cache_config.num_gpu_blocks_override = None
         sizes = sum(map(len, compat.capture_sizes(config.compilation_config)))
         if sizes > (_MOST_SIZES_IN_A_DUMP if self._question.dump_dir else 0):
-            _capture_only_what_is_counted(config, self._requests_to_count)
+            _capture_only_what_is_counted(config, self._requests_to_count, self._question.prompt)
             why = "only the counted batch's sizes and the largest were captured, to save time"
             self._fewer_sizes = [Setting("capture sizes", None, "fewer", why)]
         self._stack.enter_context(lone_rank.alone(config))
@@ -90,14 +93,14 @@ class CountedEngine(OfflineEngine):
 
     def steps(self) -> dict[int, DecodeStep]:
         """By the number of requests."""
-        question, counts = self._question, self._layer_counts
-        built = self.in_workers(_built_layers)
-        if built != len(counts):  # this model builds its layers in a way of its own, and so has them all
-            counts = self._layer_counts = []
-        return {
-            n: estimate_step(decode_launches(self, n, question.context, counts), CHIPS[question.chip])
-            for n in self._requests_to_count
-        }
+        asked = self._question
+        traces = {n: self.trace(n, asked.context, asked.prompt) for n in self._requests_to_count}
+        return {n: estimate_step(trace, CHIPS[asked.chip]) for n, trace in traces.items()}
+
+    def trace(self, requests: int, context: int, prompt: int) -> list[Stretch]:
+        if self.in_workers(_built_layers) != len(self._layer_counts):
+            self._layer_counts = []  # this model builds its layers in a way of its own, and so has them all
+        return trace_step(self, requests, context, self._layer_counts, prompt)
 
     def describe(self) -> Deployment:
         config = self.config
@@ -152,7 +155,18 @@ def _play_the_first_rank(args: EngineArgs, scratch: Path) -> list[Setting]:
     return ignored
 
 
-def _capture_only_what_is_counted(config: VllmConfig, requests: Sequence[int]) -> None:
+def _require_room(config: VllmConfig, requests: int, prompt: int) -> None:
+    room = config.scheduler_config.max_num_batched_tokens - requests * compat.query_length(config)
+    if prompt and not requests:
+        raise InputError("--prompt needs a --max-num-seqs of at least 2")
+    if prompt and prompt > (most := min(room, config.model_config.max_model_len - 1)):
+        raise InputError(
+            f"a step of {requests} requests has room for a prompt of {max(most, 0):,} tokens, and not "
+            f"{prompt:,}. Raise --max-num-batched-tokens or --max-model-len"
+        )
+
+
+def _capture_only_what_is_counted(config: VllmConfig, requests: Sequence[int], prompt: int) -> None:
     """Keeps the sizes that these batches are padded to, and the largest, which sizes the MoE buffers."""
 
     def needed(sizes: Sequence[int], batches: Sequence[int]) -> list[int]:
@@ -161,7 +175,7 @@ def _capture_only_what_is_counted(config: VllmConfig, requests: Sequence[int]) -
 
     compilation, length = config.compilation_config, compat.query_length(config)
     mixed, decode = compat.capture_sizes(compilation)
-    mixed = needed(mixed, [n * length for n in requests])
+    mixed = needed(mixed, [n * length + more for n in requests for more in (0, prompt)])
     compat.set_capture_sizes(config, mixed, needed(decode, requests))
 
 

@@ -1,49 +1,60 @@
-"""Reads what one decode step launches from a stand-in NPU, which writes each launch down as it runs it."""
+"""Reads what one step does from a stand-in NPU, which writes each task down as it runs it."""
 
 import bisect
 import json
 import math
 import os
+import random
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 
+from ascend_compile.files import as_type
 from ascend_compile.platform import compat
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.vllm_types import Worker
 from ascend_compile.platform.commands.weightless.layer_kinds import decoder_layers
-from ascend_compile.timing.step import Launch
-from ascend_compile.timing.work import LaunchedTensor, Load, kind_of, work_of
+from ascend_compile.timing.trace import Stretch, TraceEntry
+from ascend_compile.timing.work import Load, kind_of
 
 T = TypeVar("T")
 _PROMPT_TOKENS = 4
 # The first steps after a prefill still update state that a steady step leaves alone.
 _SETTLING_STEPS = 3
+_READ_WEIGHTS = ("matmul", "experts")
 
 
-def decode_launches(
-    engine: OfflineEngine, requests: int, context: int, layer_counts: Sequence[int] = ()
-) -> list[Launch]:
-    """The first rank's launches, from the runner's to the sampler's, with the work of `context` tokens."""
+def trace_step(
+    engine: OfflineEngine, requests: int, context: int, layer_counts: Sequence[int] = (), prompt: int = 0
+) -> list[Stretch]:
+    """The first rank's step, from the runner to the sampler, with the work of `context` tokens a request."""
     config = engine.config
     budget = config.scheduler_config.max_num_batched_tokens
     steps = 2 * math.ceil(requests * _PROMPT_TOKENS / budget) + _SETTLING_STEPS
     vocabulary = config.model_config.get_vocab_size()
-    prompts = [[(i + j) % vocabulary for j in range(_PROMPT_TOKENS)] for i in range(requests)]
-    names = engine.submit(prompts, (steps + 4) * compat.query_length(config))
-    for _ in range(steps):
+
+    def submit(lengths: Sequence[int], count: int) -> list[str]:
+        tokens = random.Random(engine.submitted)  # no prompt may hit the prefix cache
+        return engine.submit([tokens.choices(range(vocabulary), k=n) for n in lengths], count)
+
+    names = submit([_PROMPT_TOKENS] * requests, (steps + 4 + _SETTLING_STEPS) * compat.query_length(config))
+    for step in range(steps + _SETTLING_STEPS * bool(prompt)):
+        if prompt and step == steps:  # the first such step makes what later ones keep
+            submit([prompt], 1)
         engine.engine.step()
+    names += submit([prompt], 1) if prompt else []
     engine.in_workers(_start_tracing)
     engine.engine.step()
-    launches = engine.in_workers(_stop_tracing, requests, context, layer_counts)
+    trace = engine.in_workers(_stop_tracing, Load(requests, context, prompt=prompt), layer_counts)
     engine.engine.abort_request(names)
     while engine.engine.has_unfinished_requests():
         engine.engine.step()
-    return list(launches)
+    return list(trace)
 
 
 class _Ranges(Generic[T]):
@@ -65,49 +76,55 @@ def _start_tracing(worker: Worker) -> None:
     os.close(handle)
 
 
-def _stop_tracing(worker: Worker, requests: int, context: int, layer_counts: Sequence[int]) -> list[Launch]:
+def _stop_tracing(worker: Worker, asked: Load, layer_counts: Sequence[int]) -> list[Stretch]:
     torch.get_device_module(worker.device).synchronize()
     path = Path(os.environ.pop("NULL_NPU_TRACE"))
-    lines = path.read_text().splitlines()
+    entries = [as_type(TraceEntry, json.loads(line), "the trace") for line in path.read_text().splitlines()]
     path.unlink()
 
     layers = decoder_layers(worker.get_model(), worker.vllm_config)
-    owners, lasting = _layers_by_address(layers), _lasting_memory(worker)
-    tokens = requests * compat.query_length(worker.vllm_config)
-    launches, count, load = [], 1, _load(worker, requests, context)
-    last_layer, is_over = len(layer_counts) - 1, False
-    for kernel, tensors, ranks, is_replayed in map(json.loads, lines):
-        # A compiler may copy weights back after the last layer, and what follows those is in no layer.
-        count = 1 if is_over else count
-        # A layer's launches begin with the first that reads one of its weights.
-        for layer in (i for address, *_ in tensors if (i := owners.at(address)) is not None):
+    owners, lasting, load = _layers_by_address(layers), _lasting_memory(worker), _load(worker, asked)
+    tokens = asked.requests * compat.query_length(worker.vllm_config) + asked.prompt
+    trace, latest = [Stretch([], load)], -1
+    for entry in entries:
+        kind = kind_of(entry.name) if entry.action == "launch" else None
+        # A layer begins with the first launch that reads one of its weights.
+        layer = max((i for x in entry.addresses if (i := owners.at(x)) is not None), default=-1)
+        # Arithmetic on weights may be done for all layers ahead of the first, which has a matmul.
+        if layer > latest and kind != "prefetch" and (latest >= 0 or kind in _READ_WEIGHTS):
+            window = min(_windows(layers[latest := layer]), default=None)
             count = layer_counts[layer] if layer_counts else 1
-            is_over |= layer == last_layer and kind_of(kernel) in ("matmul", "experts")
-            load = _load(worker, requests, min([context, *_windows(layers[layer])]))
-        if kind_of(kernel) == "attention":  # a latent cache is given as both key and value
-            tensors = list({address: (address, *rest) for address, *rest in tensors}.values())
-        operands = [
-            LaunchedTensor(
-                sizes, itemsize, is_table or bool(lasting.at(address) and sizes[1:] and sizes[0] > tokens)
-            )
-            for address, sizes, itemsize, is_table in tensors
-        ]
-        work = work_of(kernel, operands, load, ranks)
-        launches.append(Launch(kernel.removeprefix("aclnn"), work, is_replayed, count))
-    return launches
+            trace.append(Stretch([], replace(load, window=window), count, layer))
+        elif latest < 0 <= layer and kind != "prefetch" and layer_counts:
+            trace += [Stretch([_with_tables(entry, kind, lasting, tokens)], load, layer_counts[layer])]
+            trace += [Stretch([], load)]
+            continue
+        trace[-1].entries.append(_with_tables(entry, kind, lasting, tokens))
+    return trace
 
 
-def _load(worker: Worker, requests: int, context: int) -> Load:
+def _with_tables(entry: TraceEntry, kind: str | None, lasting: _Ranges[bool], tokens: int) -> TraceEntry:
+    pairs = [*zip(entry.addresses, entry.operands, strict=True)]
+    if kind == "attention":  # a latent cache is given as both key and value
+        pairs = [*dict(pairs).items()]
+    operands = [
+        replace(x, is_table=x.is_table or bool(lasting.at(address) and x.sizes[1:] and x.sizes[0] > tokens))
+        for address, x in pairs
+    ]
+    return replace(entry, operands=operands, addresses=[address for address, _ in pairs])
+
+
+def _load(worker: Worker, asked: Load) -> Load:
     config = worker.vllm_config
     model, parallel = config.model_config, config.parallel_config
     ranks = parallel.data_parallel_size * parallel.tensor_parallel_size
-    return Load(
-        requests,
-        context,
-        requests * compat.query_length(config) * parallel.data_parallel_size,
-        model.get_num_experts(),
-        compat.experts_per_token(model) if model.is_moe else 0,
-        ranks if parallel.enable_expert_parallel else 1,
+    tokens = asked.requests * compat.query_length(config) + asked.prompt
+    return replace(
+        asked,
+        routed_tokens=tokens * parallel.data_parallel_size,
+        experts=model.get_num_experts(),
+        picks=compat.experts_per_token(model) if model.is_moe else 0,
+        expert_ranks=ranks if parallel.enable_expert_parallel else 1,
     )
 
 

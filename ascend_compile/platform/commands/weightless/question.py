@@ -16,6 +16,8 @@ class Question:
     context: int
     runs_all_layers: bool = False
     dump_dir: Path | None = None
+    prompt: int = 0
+    """The tokens of a prompt that each step also holds."""
     scheme: str | None = None
     """How the model is quantised, where its folder does not say."""
 
