@@ -294,6 +294,6 @@ def _key(job: Job) -> tuple[str | None, str | None]:
 
 def enabled_rules(options: Options) -> set[str]:
     by_level = {name for name, level in catalogue().levels.items() if level <= options.level}
-    if options.executor == "torchair":  # which has no converter for a generated kernel
+    if options.executor == "torchair":  # which can neither convert a Triton kernel nor make it static
         by_level.discard("generate")
     return (by_level | options.enable) - options.disable if options.level else set()

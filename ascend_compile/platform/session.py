@@ -22,6 +22,7 @@ from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.backend.dump import Dump
 from ascend_compile.backend.hoisted import HoistedValues
+from ascend_compile.backend.program import Program
 from ascend_compile.cache import Cache
 from ascend_compile.devices.arithmetic import require_checked_results
 from ascend_compile.devices.base import Device
@@ -31,7 +32,14 @@ from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.effective import choose_rules, describe_settings
 from ascend_compile.platform.config.user_settings import user_settings
-from ascend_compile.platform.vllm_types import GraphManager, Method, PaddedBatch, RankGroup, VllmConfig
+from ascend_compile.platform.vllm_types import (
+    CompileRange,
+    GraphManager,
+    Method,
+    PaddedBatch,
+    RankGroup,
+    VllmConfig,
+)
 from ascend_compile.report import CapturedGraph, Leftover, Report, Setting
 
 logger = logging.getLogger(__name__)
@@ -60,6 +68,9 @@ class Integration(Protocol):
 
     def piece_scope(self) -> AbstractContextManager[Any]:
         """Surrounds a compiled piece inside its PIECEWISE capture."""
+
+    def through_torchair(self, program: Program, inputs: Sequence[object], tokens: CompileRange) -> Method:
+        """What takes the place of `program.run` under `executor=torchair`."""
 
     def observe_kernel_libraries(self) -> None:
         """Has captures see the launches that bypass torch. It is called once the model's code is loaded."""
@@ -266,7 +277,8 @@ def _can_hoist(vllm_config: VllmConfig, device: Device) -> bool:
     """Whether to take weights to hold still during a forward. Only a capture can confirm that."""
     is_offloaded = not isinstance(get_offloader(), NoopOffloader)
     has_graphs = vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-    return bool(device.chip) and has_graphs and not is_offloaded
+    is_ours_to_run = user_settings(vllm_config).options.executor != "torchair"
+    return bool(device.chip) and has_graphs and is_ours_to_run and not is_offloaded
 
 
 def _dump_dir(vllm_config: VllmConfig) -> Path | None:

@@ -3,8 +3,9 @@
 import pytest
 
 from ascend_compile.timing.chips import CHIPS, launch_us
-from ascend_compile.timing.step import Launch, compare, estimate_step
-from ascend_compile.timing.work import LaunchedTensor, Load, Work, kind_of, work_of
+from ascend_compile.timing.step import WAITING, compare, estimate_step
+from ascend_compile.timing.trace import Stretch, TraceEntry
+from ascend_compile.timing.work import LaunchedTensor, Load, kind_of, work_of
 
 A2 = CHIPS["A2"]
 
@@ -66,20 +67,47 @@ def test_a_collective_is_slower_across_nodes():
     assert far > 3 * near
 
 
+def launch(name, *operands, stream=0, at=0, call=0):
+    return TraceEntry("launch", name, stream, call, [*operands], [at] * len(operands), 8, not call)
+
+
+def matmul(at, stream=0):
+    return launch("aclnnMm", bf16(8, 4096), bf16(4096, 4096), bf16(8, 4096), stream=stream, at=at)
+
+
+def step(*entries, times=1):
+    return estimate_step([Stretch([*entries], Load(8, 1), times)], A2)
+
+
 def test_a_saving_has_only_the_error_of_what_was_removed():
-    matmuls, copy = (
-        Launch("Mm", Work("matmul", 1e8), True, 100),
-        Launch("Copy", Work("elementwise", 1e3), True),
-    )
-    step = compare(8, 8, estimate_step([matmuls, copy], A2), estimate_step([matmuls], A2))
-    assert (step.baseline.launches, step.ours.launches) == (101, 100)
-    assert 1 < step.saved_range_us[0] < step.saved_us < step.saved_range_us[1] < 6
-    assert step.ours.range_us[0] < step.ours.step_us - 1000 < step.ours.range_us[1] - 2000
+    matmuls = [matmul(at) for at in range(100)]
+    compared = compare(8, 8, step(*matmuls, launch("aclnnInplaceCopy", bf16(500))), step(*matmuls))
+    assert (compared.baseline.launches, compared.ours.launches) == (101, 100)
+    assert 1 < compared.saved_range_us[0] < compared.saved_us < compared.saved_range_us[1] < 6
+    assert compared.ours.range_us[0] < 0.9 * compared.ours.step_us < 0.6 * compared.ours.range_us[1]
 
 
 def test_without_graphs_the_cpu_sets_the_pace():
-    replayed, eager = (
-        estimate_step([Launch("Add", Work("elementwise", 1e3), in_graph, 1000)], A2)
-        for in_graph in (True, False)
-    )
-    assert eager.step_us > 4 * replayed.step_us and eager.range_us[0] == replayed.range_us[0]
+    replayed = step(launch("aclnnAdd", bf16(500)), times=1000)
+    eager = step(TraceEntry("call", "launch", call=1), launch("aclnnAdd", bf16(500), call=1), times=1000)
+    assert eager.step_us > eager.kinds[WAITING].us > 4 * replayed.step_us
+    assert (eager.uncaptured, replayed.uncaptured) == (1000, 0)
+
+
+def test_streams_overlap_only_where_they_need_different_parts_of_the_chip():
+    alone, reduce = step(matmul(1)).step_us, launch("HcclAllReduce", bf16(8, 4096), stream=1)
+    assert step(matmul(1), matmul(2, stream=1)).step_us == pytest.approx(2 * alone, rel=0.02)
+    assert step(matmul(1), reduce).step_us < alone + 0.1 * step(reduce).step_us
+
+
+def test_a_fork_and_a_join_cost_time():
+    fork = TraceEntry("record", "a", 0), TraceEntry("wait", "a", 1)
+    join = TraceEntry("record", "b", 1), TraceEntry("wait", "b", 0)
+    assert step(*fork, matmul(1, stream=1), *join).step_us > step(matmul(1)).step_us + 6
+
+
+def test_a_weight_stays_in_the_l2_cache_until_others_push_it_out():
+    def cost_after(*others):
+        return step(matmul(1), *others, matmul(1)).step_us - step(matmul(1), *others).step_us
+
+    assert cost_after() < 0.5 * cost_after(*map(matmul, range(2, 6)))

@@ -32,6 +32,7 @@ PAGES = {
     "Gemma4": "gemma-4",
 }
 """The maintained tutorials whose model's config we have."""
+_BEAR_ON_A_STEP = "VLLM_ASCEND_", "VLLM_ALLOW_"
 _OF_ONE_NODE = re.compile(
     r"--(host|port|headless|served-model-name|api-server-count|node-rank|master-|profiler"
     r"|data-parallel-(rank|start-rank|address|rpc-port))"
@@ -62,7 +63,7 @@ def _as_setup(family: str, line: Line) -> Setup:
     is_quantised = "ascend" in flags or family == "kimi-k3"  # whose only checkpoint for these chips is W4A8
     is_w4a8 = "w4a8" in line.model.lower() or family == "kimi-k3"
     scheme = ("W4A8_DYNAMIC" if is_w4a8 else "W8A8_DYNAMIC") if is_quantised else None
-    exported = {name: value for name, value in line.exported.items() if name.startswith("VLLM_ASCEND_")}
+    exported = {name: value for name, value in line.exported.items() if name.startswith(_BEAR_ON_A_STEP)}
     return Setup(FAMILIES[family].real(), line.chip or "A2", flags, scheme, exported)
 
 

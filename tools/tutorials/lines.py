@@ -19,7 +19,7 @@ _ASSIGNMENT = re.compile(
     r"""|((?:'[^']*'|"(?:\\.|[^"\\])*"|\S)*))""",
     re.M | re.S,
 )
-_LAUNCHER = re.compile(r"launch_online_dp\.py(?:\s|\\)+--[^`]*?dp-size \d[^`]*")
+_LAUNCHER = re.compile(r"launch_online_dp\.py(?:\s|\\)+--[^`]*?tp-size \d[^`]*")
 _ANY_NUMBER = "1"
 """Stands for a port, an address or a rank that the page leaves to its reader."""
 
@@ -40,26 +40,27 @@ def lines_of(page: str) -> Iterator[Line]:
     for block in _BLOCK.finditer(page):
         script = _LEFT_OPEN.sub(_ANY_NUMBER, _REQUIRED.sub("}", textwrap.dedent(block[2] or "")))
         for start in re.finditer(r"^ *(?:exec |nohup )?vllm serve ", script, re.M):
-            values = _connectors_sizes(script) or _launcher_arguments(page[block.end() :]) or {}
+            values = _launcher_arguments(page[block.end() :], script) | _connectors_sizes(script)
             exported = _assign(script[: start.start()], values)
             model, *flags = _words(script[start.end() :], values)
             number = page.count("\n", 0, block.start(2)) + script.count("\n", 0, start.start()) + 1
             yield Line(number, _chip(prose[: block.start()]), model, tuple(flags), exported)
 
 
-def _launcher_arguments(text: str) -> dict[str, str] | None:
+def _launcher_arguments(text: str, script: str) -> dict[str, str]:
     """The tutorials' launcher gives a script its data-parallel size as $3, and its tensor-parallel as $7."""
-    if not (found := _LAUNCHER.search(text)):
-        return None
-    sizes = (re.search(rf"--{name}-size (\d+)", found[0]) for name in ("dp", "tp"))
+    if not (launchers := _LAUNCHER.findall(text)[:2]):
+        return {}
+    found = launchers[-1 if "kv_consumer" in script else 0]  # a prefill node's comes first
+    sizes = (re.search(rf"--{name}-size (\d+)", found) for name in ("dp", "tp"))
     return {place: size[1] if size else "1" for place, size in zip("37", sizes, strict=True)} | {"4": "0"}
 
 
 def _connectors_sizes(script: str) -> dict[str, str]:
     """The same two, from what the script tells its KV connector of its own side."""
     side = "decode" if "kv_consumer" in script else "prefill"
-    found = re.search(rf'"{side}": *\{{\s*"dp_size": *(\d+),\s*"tp_size": *(\d+)', script)
-    return {"3": found[1], "7": found[2], "4": "0"} if found else {}
+    found = re.search(rf'"{side}": *\{{\s*"dp_size": *(\d+),\s*"tp_size": *(\d*)', script)
+    return {"3": found[1], "4": "0"} | ({"7": found[2]} if found[2] else {}) if found else {}
 
 
 def _assign(script: str, values: dict[str, str]) -> dict[str, str]:

@@ -26,7 +26,7 @@ from ascend_compile.files import user_cache_dir
 from ascend_compile.frontends.dynamo.admission import runs_in_inference_mode
 from ascend_compile.frontends.dynamo.piece import PieceJob, compile_piece
 from ascend_compile.frontends.dynamo.replayer import Replayer
-from ascend_compile.frontends.dynamo.torchair import TorchairError, run_with_torchair
+from ascend_compile.frontends.dynamo.torchair import TorchairError, ge_can_run, run_with_torchair
 from ascend_compile.fx.nodes import placeholders, source_line
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.inputs import overlap
@@ -119,7 +119,9 @@ class _CompiledFunction:
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], device: Device) -> None:
         options, nodes = self._options, placeholders(graph.graph)
         self._pool = device.new_pool()
-        if options.self_check is SelfCheck.RUN and self._pool.is_capturing():
+        if options.executor == "torchair" and device.torch_device.type == "npu":
+            device.kernels = [*filter(ge_can_run, device.kernels)]
+        if options.self_check in (SelfCheck.RUN, SelfCheck.TIME) and self._pool.is_capturing():
             self._miss(
                 "compile",
                 "its first call came inside a capture, where no self-check can run",

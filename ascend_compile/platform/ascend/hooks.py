@@ -1,9 +1,10 @@
 """Makes vllm-ascend's platform name our compiler, PIECEWISE graphs and worker."""
 
+import dataclasses
 from importlib.util import find_spec
 from typing import Any
 
-from vllm.config import CompilationMode, CUDAGraphMode, get_current_vllm_config_or_none
+from vllm.config import CompilationMode, get_current_vllm_config_or_none
 
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
@@ -35,12 +36,6 @@ def with_our_compiler(base: Any) -> type:
         @classmethod
         def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
             use_our_compiler(vllm_config)
-            config, asked = vllm_config.compilation_config, user_settings(vllm_config)
-            if asked.options.executor == "torchair" and config.cudagraph_mode != CUDAGraphMode.NONE:
-                asked.reasons["cudagraph_mode"] = (
-                    "torchair runs its own graphs, which aclgraph cannot capture"
-                )
-                config.cudagraph_mode = CUDAGraphMode.NONE
             super().apply_config_platform_defaults(vllm_config)
 
         @classmethod
@@ -50,7 +45,7 @@ def with_our_compiler(base: Any) -> type:
             config, asked = vllm_config.compilation_config, user_settings(vllm_config)
             mode = config.mode
             if asked.ascend_config.get("enable_static_kernel"):
-                _build_static_kernels_at_warm_up(vllm_config)
+                _choose_who_builds_static_kernels(vllm_config)
             super().check_and_update_config(vllm_config)
             if config.splitting_ops and compat.uses_first_runner(vllm_config):
                 config.splitting_ops += [op for op in UNLISTED_ATTENTION if op not in config.splitting_ops]
@@ -84,12 +79,13 @@ def _is_a_helpers(vllm_config: VllmConfig) -> bool:
     return engine is not None and user_settings(engine) is not user_settings(vllm_config)
 
 
-def _build_static_kernels_at_warm_up(vllm_config: VllmConfig) -> None:
-    """Has vllm-ascend's worker build static kernels itself, as it does when npugraph_ex is off."""
+def _choose_who_builds_static_kernels(vllm_config: VllmConfig) -> None:
+    """vllm-ascend's worker builds them from its warm-up, where it can. Elsewhere, only torchair does."""
     switches, asked = vllm_config.additional_config["ascend_compilation_config"], user_settings(vllm_config)
     parallel, drafts = vllm_config.parallel_config, vllm_config.speculative_config
     drafter = drafts and not drafts.enforce_eager and drafts.draft_parallel_config
-    switches["enable_npugraph_ex"] = False
+    if asked.options.executor == "torchair":
+        return
     if not find_spec("vllm_ascend.compilation.static_kernel"):
         obstacle = "in this release of vllm-ascend"
     elif parallel.pipeline_parallel_size > 1:
@@ -97,9 +93,15 @@ def _build_static_kernels_at_warm_up(vllm_config: VllmConfig) -> None:
     elif drafter and drafter.tensor_parallel_size != parallel.tensor_parallel_size:
         obstacle = "for a drafter on other ranks"
     else:
+        switches["enable_npugraph_ex"] = False
+        return
+    why = f"only torchair builds static kernels {obstacle}"
+    if "executor" not in asked.given_options and switches.get("enable_npugraph_ex", True):
+        asked.options, asked.reasons["executor"] = (
+            dataclasses.replace(asked.options, executor="torchair"),
+            why,
+        )
         return
     for name in "enable_static_kernel", "enable_super_kernel":
         switches[name] = False
-        asked.reasons[f"ascend_compilation_config.{name}"] = (
-            f"only npugraph_ex builds static kernels {obstacle}; ASCEND_COMPILE=off brings it back"
-        )
+        asked.reasons[f"ascend_compilation_config.{name}"] = why

@@ -1,10 +1,10 @@
 """From a command's MODEL and vLLM's own flags to an engine's arguments and config."""
 
+import argparse
 import contextlib
-import dataclasses
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -31,8 +31,32 @@ _NOT_IN_A_STEP = (
 
 def parse_engine_flags(model: str, flags: Sequence[str], **defaults: object) -> EngineArgs:
     """Parses the flags of `vllm serve` into an engine's arguments. The flags may override `defaults`."""
-    refuse_broken_folder(model)
+    return _engine_args(model, _parse(model, flags, defaults))
+
+
+def parse_flags_of_a_step(
+    model: str, flags: Sequence[str], **defaults: object
+) -> tuple[EngineArgs, list[Setting]]:
+    """Also skips what no step needs, so that any node's command line stands for the first rank's."""
+    given, plain = (_parse(model, each, defaults) for each in (flags, ()))
+    skipped = [
+        name for name in vars(given) if name in _NOT_IN_A_STEP and vars(given)[name] != vars(plain)[name]
+    ]
+    vars(given).update({name: vars(plain)[name] for name in skipped})
+    words = " ".join(f"--{name.replace('_', '-')}" for name in skipped)
+    why = "they do not bear on a step of the first rank"
+    return _engine_args(model, given), [Setting("skipped flags", words, None, why)] if skipped else []
+
+
+def _engine_args(model: str, parsed: argparse.Namespace) -> EngineArgs:
     from vllm.engine.arg_utils import EngineArgs
+
+    with refusals_of(model):
+        return EngineArgs.from_cli_args(parsed)
+
+
+def _parse(model: str, flags: Sequence[str], defaults: Mapping[str, object]) -> argparse.Namespace:
+    refuse_broken_folder(model)
     from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -45,20 +69,7 @@ def parse_engine_flags(model: str, flags: Sequence[str], **defaults: object) -> 
     parser = make_arg_parser(Parser())
     parser.set_defaults(**defaults)
     with refusals_of(model):
-        return EngineArgs.from_cli_args(parser.parse_args([*flags, f"--model={model}"]))
-
-
-def skip_what_no_step_needs(engine_args: EngineArgs) -> list[Setting]:
-    """Puts these back to their defaults, so that any node's command line stands for the first rank's."""
-    fields = {each.name: each for each in dataclasses.fields(engine_args) if each.name in _NOT_IN_A_STEP}
-    skipped = []
-    for name, field in fields.items():
-        default = field.default_factory() if callable(field.default_factory) else field.default
-        if getattr(engine_args, name) not in (default, None, ""):
-            skipped.append(f"--{name.replace('_', '-')}")
-            vars(engine_args)[name] = default
-    why = "they do not bear on a step of the first rank"
-    return [Setting("skipped flags", " ".join(skipped), None, why)] if skipped else []
+        return parser.parse_args([*flags, f"--model={model}"])
 
 
 def engine_config(engine_args: EngineArgs) -> VllmConfig:

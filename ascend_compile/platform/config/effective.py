@@ -10,6 +10,7 @@ from vllm.config.vllm import OPTIMIZATION_LEVEL_TO_CONFIG
 from ascend_compile import ops
 from ascend_compile.backend.compiler import enabled_rules
 from ascend_compile.devices.base import Device
+from ascend_compile.options import Options
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.user_settings import UserSettings, user_settings
 from ascend_compile.platform.vllm_types import VllmConfig
@@ -48,6 +49,8 @@ def choose_rules(request: UserSettings) -> set[str]:
     off = {_SWITCHES[name] for name, on in _switches(request).items() if name in _SWITCHES and not on}
     if request.options.level == 0:
         return set()
+    if any(_switches(request).get(name) for name in _LEFT_TO_VLLM_ASCEND):
+        off |= {"generate"} - request.options.enable  # CANN's kernels gain from these, and Triton's do not
     return (enabled_rules(request.options) | set(switches)) - off - request.options.disable
 
 
@@ -166,6 +169,8 @@ def _option_settings(
             "executor": None,
         }
         idle |= {name: (value, "our compiler did not run") for name, value in nothing.items()}
+    elif "executor" in request.reasons:
+        idle["executor"] = request.options.executor, request.reasons["executor"]
     elif request.options.executor == "torchair" and device.torch_device.type != "npu":
         idle["executor"] = "aclgraph", "torchair runs only on Ascend"
     if request.options.check and "check" in request.reasons:
@@ -180,8 +185,8 @@ def _option_settings(
         requested = value if name in request.given_options else None
         if name == "level" and requested is None:
             requested = int(vllm_config.optimization_level)
-        if name == "capture_fusion" and name in request.reasons:
-            requested = value  # so that the log says why the default did not hold
+        if name in ("capture_fusion", "executor") and name in request.reasons:
+            requested = getattr(Options(), name)  # so that the log says why the default did not hold
         effective, reason = idle.get(name, (value, None))
         if vllm_config.model_config.enforce_eager and reason:
             reason = "--enforce-eager means -O0"

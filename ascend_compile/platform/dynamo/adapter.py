@@ -12,7 +12,6 @@ from vllm.platforms import current_platform
 
 from ascend_compile.cache import source_digest
 from ascend_compile.frontends.dynamo.piece import PieceJob, compile_piece
-from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.fx.nodes import placeholders
 from ascend_compile.platform.dynamo.absent_weights import absent_weights
 from ascend_compile.platform.session import session_of
@@ -76,9 +75,9 @@ class AscendCompiler(CompilerInterface):
         program = compile_piece(session.compiler, job)
         if session.is_weightless:  # only Dynamo's graph can give the later pieces fake results
             return session.dump.noting_its_caller(graph.forward) if session.dump else graph.forward, None
-        if session.options.executor == "torchair" and session.integration.device.torch_device.type == "npu":
+        if session.options.executor == "torchair":
             program = copy.copy(program)
-            program.run = run_with_torchair(program, example_inputs)
+            program.run = session.integration.through_torchair(program, example_inputs, compile_range)
         return session.dump.noting_its_caller(program) if session.dump else program, None
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vllm import envs
 
 from ascend_compile.backend.catalogue import catalogue
+from ascend_compile.backend.program import Program
 from ascend_compile.devices.base import Device
 from ascend_compile.devices.host.device import HostDevice
 from ascend_compile.frontends.capture.following.follower import Crossing, fence
@@ -16,7 +17,7 @@ from ascend_compile.graph_capture.errors import CaptureError, model_line
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.graph_capture.observer import active_observer, unobserved
 from ascend_compile.platform.patching import patch
-from ascend_compile.platform.vllm_types import Method
+from ascend_compile.platform.vllm_types import CompileRange, Method
 
 _NO_WAITING = "vLLM's CPU stand-in does nothing, and an NPU refuses to wait during capture."
 _ALWAYS_ON_THE_CPU = (
@@ -47,6 +48,9 @@ class HostIntegration:
 
     def piece_scope(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def through_torchair(self, program: Program, inputs: Sequence[object], tokens: CompileRange) -> Method:
+        return program.run
 
     def observe_kernel_libraries(self) -> None:
         """The host's worker has already patched Triton's interpreter."""

@@ -87,7 +87,9 @@ int null_npu_atb_operation(const char *name, void *parameters, void **out) {
 }
 
 static int device;
-static int devices(void) { return atoi(env("NULL_NPU_DEVICES", "8")); }
+static int devices(void) {
+  return atoi(env("NULL_NPU_DEVICES", strstr(env("NULL_NPU_SOC", ""), "910_93") ? "16" : "8"));  // a node's
+}
 int aclInit(void) { return devices() ? 0 : NO_DRIVER; }
 int aclrtGetDeviceCount(uint32_t *n) { *n = devices(); return 0; }
 int aclrtSetDevice(int id) { device = id; return 0; }

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from ascend_compile.frontends.dynamo import torch_compile
 from tests.support.compiling import Block, Trial, assert_same, assert_same_memory, rms
 from tools.null_npu.log import LaunchLog
 
@@ -40,6 +41,25 @@ def test_a_missing_torchair_is_named(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu.dynamo", None)
     with pytest.raises(Exception, match="torchair could not be imported"):
         run(self_check=False, executor="torchair")
+
+
+def test_ge_is_given_only_ops_that_torchair_can_convert(trial, monkeypatch):
+    """The stand-in has no GE, so this is as far as it reaches."""
+
+    def layers(x, w):
+        gate, up = rms(x + x, w).chunk(2, -1)
+        return torch.nn.functional.gelu(gate) * up, torch.nn.functional.layer_norm(x + x, [64], w, w)
+
+    given, args = [], (torch.ones(4, 64).half().npu(), torch.ones(64).half().npu())
+    hand_over = torch_compile.run_with_torchair
+    monkeypatch.setattr(torch_compile, "run_with_torchair", lambda *x: given.append(x[0]) or hand_over(*x))
+    with pytest.raises(Exception, match="torchair failed to"), torch.no_grad():
+        trial.compile(layers, executor="torchair", self_check="trust")(*args)
+    from torchair._ge_concrete_graph.fx2ge_converter import _get_converter
+
+    nodes = given[0].compilation.module.graph.nodes
+    vendors = [node.target for node in nodes if getattr(node.target, "namespace", "") == "npu"]
+    assert torch.ops.npu.npu_add_rms_norm.default in vendors and all(map(_get_converter, vendors))
 
 
 def small_layer(x):

@@ -294,13 +294,6 @@ def test_off_leaves_vllm_ascend_as_it_is(tmp_path):
     assert len(run.log.layer()) == 17 and "ascend_compile on" not in run.output
 
 
-def test_torchair_gets_the_graph_and_its_failure_is_named(tmp_path):
-    """The null NPU has no GE, so this is as far as it reaches."""
-    with pytest.raises(ForkedError, match="torchair failed to compile the fused graph"):
-        run_engine(tmp_path, "qwen3", options={"executor": "torchair"})
-    assert "GEInitialize" in LaunchLog.read(tmp_path).lines
-
-
 def test_vllm_serve(tmp_path):
     command = ["vllm", "serve", write_model("llama", tmp_path / "model"), "-O3", *SERVER_FLAGS, TRUSTING]
     with serve(command, tmp_path, {"NULL_NPU_LOG": str(tmp_path)}) as server:

@@ -209,7 +209,8 @@ def test_static_and_super_kernels(tmp_path, breakable):
     assert settings_in(ours.report)["ascend_compilation_config.enable_static_kernel"] == (True, True, None)
 
 
-def test_static_kernels_under_pipeline_parallelism_are_off_with_a_warning(tmp_path):
+def test_static_kernels_under_pipeline_parallelism_are_built_by_torchair(tmp_path):
     switches = {"ascend_compilation_config": {"enable_static_kernel": True}}
     run = run_engine(tmp_path, "qwen3", pipeline_parallel_size=2, additional_config=switches)
-    assert "enable_static_kernel=True became False: only npugraph_ex builds" in run.output
+    assert "executor=aclgraph became torchair: only torchair builds static kernels" in run.output
+    assert settings_in(run.report)["ascend_compilation_config.enable_static_kernel"] == (True, True, None)

@@ -7,8 +7,7 @@ from pathlib import Path
 from ascend_compile.platform.commands.flags import (
     engine_config,
     our_options,
-    parse_engine_flags,
-    skip_what_no_step_needs,
+    parse_flags_of_a_step,
     without_caches,
 )
 from ascend_compile.platform.selection import require_our_platform
@@ -24,12 +23,11 @@ class DryRun:
         """`preview` is a chip that the stand-in cannot play, whose limits then hold in place of its own."""
         without_caches()
         os.environ["VLLM_USE_AOT_COMPILE"] = "0"
-        args = parse_engine_flags(model, flags)
+        args, self._skipped = parse_flags_of_a_step(model, flags)
         require_our_platform()
         from ascend_compile.platform.commands.weightless.dump_model import WeightlessModel
 
         ignored = {name: getattr(args, name) for name in _ONE_RANK if getattr(args, name) > 1}
-        self._skipped = skip_what_no_step_needs(args)
         vars(args).update(dict.fromkeys(ignored, 1), load_format="dummy")
         args.compilation_config.debug_dump_path = None
         our_options(args).pop("dump_dir", None)

@@ -56,7 +56,7 @@ class WeightlessModel:
             f"{device.name} (preview)" if target else device.name,
         )
         session.options = dataclasses.replace(session.options, executor="aclgraph")
-        if session.options.self_check is SelfCheck.RUN:  # a check would need memory the size of a weight
+        if session.options.self_check is not SelfCheck.OFF:  # a check needs memory the size of a weight
             session.options = dataclasses.replace(session.options, self_check=SelfCheck.TRUST)
         session.dump = Dump(folder, session.report)
         session.is_weightless = True

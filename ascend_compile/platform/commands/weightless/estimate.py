@@ -14,8 +14,7 @@ from ascend_compile.platform import compat, selection
 from ascend_compile.platform.commands.engine import OfflineEngine
 from ascend_compile.platform.commands.flags import (
     our_options,
-    parse_engine_flags,
-    skip_what_no_step_needs,
+    parse_flags_of_a_step,
     trust_the_kernels,
     without_caches,
 )
@@ -45,11 +44,11 @@ class CountedEngine(OfflineEngine):
     def __init__(self, model: str, flags: Sequence[str], question: Question, scratch: Path) -> None:
         without_caches()  # a server must never load a part of its model
         os.environ["NULL_NPU_GIB"] = str(_DEVICE_GIB)  # one rank may hold every pipeline stage
-        args = parse_engine_flags(
+        args, skipped = parse_flags_of_a_step(
             model, flags, optimization_level=3, skip_tokenizer_init=True, language_model_only=True
         )
         self._question, self._layer_counts, self._stack = question, list[int](), contextlib.ExitStack()
-        self._ignored = _play_the_first_rank(args, scratch)
+        self._ignored = [*skipped, *_play_the_first_rank(args, scratch)]
         self._model, self._fewer_sizes = model, list[Setting]()
         self._stack.enter_context(applied([_showing_skipped_towers]))
         if scheme := question.scheme:
@@ -138,7 +137,7 @@ def _showing_skipped_towers(original: Method) -> Method:
 
 def _play_the_first_rank(args: EngineArgs, scratch: Path) -> list[Setting]:
     """Changes what one process with no weights cannot honour, and returns the changes that bear on a step."""
-    ignored = skip_what_no_step_needs(args)
+    ignored = []
     if (stages := args.pipeline_parallel_size) > 1:
         why = "the stages run one after the other, so one rank counts them all, without the transfers"
         ignored.append(Setting("pipeline_parallel_size", stages, 1, why))

@@ -4,11 +4,13 @@ Streams run late, fresh memory is poisoned, the self-check is on, and vLLM picks
 """
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ascend_compile.standin.environment import task_queue
 from tests.support import simulated
 from tests.support.commands import ROOT
 from tests.support.compiling import Outcome
@@ -122,6 +124,15 @@ def test_a_mixture_of_experts(tmp_path):
     assert_replayed(served, BOTH)
 
 
+@slow
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe"])
+def test_through_torchair(tmp_path, name):
+    served, verdict = serve_and_judge(tmp_path, plain(name), options={"executor": "torchair"})
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+    assert_right(verdict)
+    assert_replayed(served, BOTH)
+
+
 def test_w8a8(tmp_path):
     served, verdict = serve_and_judge(tmp_path, plain("qwen3-w8a8"))
     assert_no_kernel_failed_its_check(tmp_path / "auto")
@@ -156,8 +167,8 @@ def over_http(folder, name, choice, *flags, env=None, allowed=None):
     return judge(folder / "model", answers)
 
 
-def test_a_dense_model_over_http(tmp_path):
-    assert_right(over_http(tmp_path, "llama", "auto"))
+def test_a_dense_model_over_http_with_the_task_queue(tmp_path):
+    assert_right(over_http(tmp_path, "llama", "auto", env=task_queue("1", os.environ["NULL_NPU_LIBRARIES"])))
 
 
 @slow
