@@ -18,7 +18,7 @@ LAYERS = [
     {"cli"},
     {"platform"},
     {"extend", "frontends"},
-    {"backend"},
+    {"backend", "schedule"},
     {"checks"},
     {"devices", "cache", "viewer"},
     {"codegen"},

@@ -8,7 +8,7 @@ import importlib.metadata
 import json
 import shlex
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ascend_compile.cli.step_tables import milliseconds, step_time
@@ -34,6 +34,12 @@ class Deployment:
     @property
     def title(self) -> str:
         return f"{FAMILIES[self.family].title}, {self.how}, {self.setup.chip}"
+
+    @property
+    def untuned(self) -> Setup:
+        """Without the flags that only tune: the graphs' mode and sizes, and vllm-ascend's own switches."""
+        tuning = "-cc.", "--additional-config"
+        return replace(self.setup, flags=[flag for flag in self.setup.flags if not flag.startswith(tuning)])
 
 
 def _deployment(

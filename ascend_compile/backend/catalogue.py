@@ -54,6 +54,9 @@ class Catalogue:
             "generate": 3,
             "cat_in_place": 1,
             "plan_memory": 3,
+            "merge_collectives": 3,
+            "overlap": 3,
+            "prefetch": 3,
         }
 
 

@@ -37,7 +37,7 @@ class ForwardComparison:
         tolerance = tolerances.of_a_segment(self._dtypes[part])
         pairs = list(zip(self._seen(results), self._wanted.pop(part), strict=True))
         on_cpu = [(got.cpu(), want) for got, want in pairs]
-        if (error := max((_error(got, want) for got, want in on_cpu), default=0) / tolerance) > 1:
+        if (error := max((error_of(got, want) for got, want in on_cpu), default=0) / tolerance) > 1:
             self.errors[part] = error
             if any((want.float().isfinite() & ~got.float().isfinite()).any() for got, want in on_cpu):
                 self.nans.add(part)
@@ -80,7 +80,7 @@ def unwritten(dtype: torch.dtype) -> float:
     return math.nan if dtype.is_floating_point else 0 if dtype == torch.bool else torch.iinfo(dtype).max
 
 
-def _error(got: Tensor, want: Tensor) -> float:
+def error_of(got: Tensor, want: Tensor) -> float:
     """The worst row's distance, as a share of its length or else of the mean row's, or the bias of all."""
     is_number = want.is_floating_point() or want.dtype == torch.int8
     blank = unwritten(want.dtype)

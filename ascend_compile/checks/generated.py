@@ -68,6 +68,8 @@ class GeneratedTrial:
         for name, layout in layouts.items():
             if not layout.dtype.is_floating_point:
                 args[name].random_(*((0, 2) if layout.dtype == torch.bool else (-100, 100)), generator=rng)
+            if layout.dtype == torch.bool:  # a small batch must have both values too
+                args[name][:1], args[name][1:2] = False, True
         for index in dict.fromkeys(index for index, _ in self._pairs):
             targets = [target for each, target in self._pairs if each == index]
             page_rows = self._program.operands[targets[0]].page_rows
@@ -85,7 +87,7 @@ class GeneratedTrial:
 
     def _launch(
         self, lengths: Mapping[int, int], inputs: list[Tensor], caches: list[Tensor], *how: Any
-    ) -> Any:
+    ) -> list[Tensor]:
         """Into blank results between guard regions, and then again at the far end of each table and cache."""
         tokens = min(token_counts(self._program, inputs))
         given = dict(zip(_positions(self._program, *READ, "cache"), [*inputs, *caches], strict=True))
@@ -109,9 +111,11 @@ class GeneratedTrial:
             raise RuntimeError("it writes outside its results")
         return [each.tensor for each in blanks]
 
-    def _far_operands(self, given: Mapping[int, Tensor], lengths: Mapping[int, int]) -> dict[int, Any]:
+    def _far_operands(
+        self, given: Mapping[int, Tensor], lengths: Mapping[int, int]
+    ) -> dict[int, tuple[Tensor, Tensor]]:
         """Each index with its tables or caches, moved to the real length. With each, a view of the rows."""
-        far: dict[int, Any] = {}
+        far: dict[int, tuple[Tensor, Tensor]] = {}
         for index in dict.fromkeys(index for index, _ in self._pairs):
             targets = [target for each, target in self._pairs if each == index]
             short, long = (min(map(size, targets)) for size in (lambda i: len(given[i]), lengths.__getitem__))
@@ -122,7 +126,7 @@ class GeneratedTrial:
             far |= {target: _spread(given[target][:short], long, first, gap) for target in targets}
             near = given[index].cpu().long()
             moved = ((first + near // unit * gap) * unit + near % unit).where(near >= 0, near)
-            far[index] = torch.empty_like(given[index]).copy_(moved), None
+            far[index] = torch.empty_like(given[index]).copy_(moved), near
         is_whole = all(index in far for index, target in self._pairs if target in far)
         return far if is_whole else {}
 
@@ -134,7 +138,7 @@ class _Launches(Interpreter):
         super().__init__(module)
         self._launch, self.extra_traceback = launch, False
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> object:
         return self._launch(*args) if target is ROWS else super().call_function(target, args, kwargs)
 
 

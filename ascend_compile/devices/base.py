@@ -1,5 +1,7 @@
 """What every device provides."""
 
+import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -51,9 +53,41 @@ class Device(ABC):
         """Has every use of a storage's memory raise `message`."""
         torch._C._set_storage_data_ptr_access_error_msg(storage, message)
 
+    @functools.cached_property
+    def timing_pool(self) -> GraphPool:
+        """One for all races. Each pool takes a stream, and torch_npu hands out the same 32 in turn."""
+        return self.new_pool()
+
+    @functools.cached_property
+    def side_streams(self) -> Sequence[torch.Stream]:
+        """One for branches, and one for prefetches."""
+        return [torch.get_device_module(self.torch_device).Stream(self.torch_device) for _ in range(2)]
+
+    def laps(self, replays: Sequence[Callable[[], object]], order: Sequence[int]) -> list[float]:
+        """Makes these of the replays, one straight after the other, and gives each one's microseconds."""
+        module = torch.get_device_module(self.torch_device)
+        with module.device(self.torch_device):
+            events = [module.Event(enable_timing=True) for _ in range(len(order) + 1)]
+            events[0].record()
+            for which, end in zip(order, events[1:], strict=True):
+                replays[which]()
+                end.record()
+            events[-1].synchronize()
+            return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
     def stopwatch(self, contenders: Sequence[Callable[[], object]], calls: int) -> Laps:
         """Captures a graph of so many calls of each."""
-        raise NotImplementedError(f"{self.name} does not time its kernels")
+        replays = []
+        for call in contenders:
+            with self.timing_pool.capture() as graph:
+                for _ in range(calls):
+                    call()
+            replays.append(graph.replay)
+        return functools.partial(self.laps, replays)
+
+    def prefetch(self, weight: torch.Tensor, nbytes: int) -> None:
+        """Starts to bring a weight's first bytes into the cache."""
+        raise NotImplementedError(f"{self.name} has no prefetch")
 
     def like_the_model(self, weight: object) -> object:
         """A generated weight, in the storage format that the model's weights of its shape have."""

@@ -232,6 +232,8 @@ class Session:
                 )
         if self.report.pieces:
             logger.info("ascend_compile replaces %s.", self.integration.replaces)
+        if about_prompts := user_settings(self.vllm_config).about_prompts:
+            logger.info("%s.", about_prompts)
         logger.info("%s", self.report.summary())
 
 

@@ -165,6 +165,13 @@ class SpeculativeConfig(Protocol):
     draft_parallel_config: ParallelConfig | None
 
 
+@theirs("vllm.config.KVTransferConfig", Feature.ASCEND)
+class KVTransferConfig(Protocol):
+    """The KV connector's settings."""
+
+    kv_role: str | None
+
+
 @theirs("vllm.config.ObservabilityConfig")
 class ObservabilityConfig(Protocol):
     """Which statistics vLLM keeps."""
@@ -182,7 +189,7 @@ class VllmConfig(Protocol):
     scheduler_config: SchedulerConfig
     cache_config: CacheConfig
     speculative_config: SpeculativeConfig | None
-    kv_transfer_config: object | None
+    kv_transfer_config: KVTransferConfig | None
     additional_config: Any
     optimization_level: int
     num_speculative_tokens: int
@@ -647,6 +654,7 @@ class AscendCompilationConfig(Protocol):
     """vllm-ascend's switches for its compiler."""
 
     enable_static_kernel: bool
+    enable_npugraph_ex: Dynamo[bool]
 
 
 @theirs("vllm_ascend.ascend_config.SparseKVOffloadConfig", Feature.ASCEND, Feature.FUSION)
@@ -663,6 +671,14 @@ class AscendConfig(Protocol):
     ascend_compilation_config: AscendCompilationConfig
     sparse_kv_offload_config: Fusion[SparseKVOffloadConfig]
     enable_fused_mc2: int
+
+
+@theirs("vllm_ascend.worker.device_metadata.DeviceMetadataExecutor", Feature.NONE)
+class MetadataExecutor(Protocol):
+    """Builds some models' attention metadata on a stream of its own."""
+
+    stream: torch.Stream
+    _external_stage_ready: dict[object, torch.Event]
 
 
 @theirs("vllm_ascend.utils", Feature.ASCEND)

@@ -16,7 +16,7 @@ from ascend_compile.files import InputError
 
 WHEELS = {"torch_npu": "**/*.so", "vllm_ascend": "*.so"}
 """The packages that call CANN, and the files that do."""
-DEVICE = Path(__file__).parent / "cann" / "library.c"
+DEVICE = Path(__file__).parent / "c" / "library.c"
 WAITS, PRELOADED = DEVICE.with_name("waits.c"), "libwaits.so"
 LEGACY = Path(__file__).parent / "kernels" / "legacy.py"
 LINKED = re.compile(
@@ -68,7 +68,9 @@ def libraries(packages: Mapping[str, Path], parent: Path) -> Path:
     """The folder of libraries for these wheels, which is built at first use."""
     objects = sorted(path for name, pattern in WHEELS.items() for path in packages[name].glob(pattern))
     handled = {
-        name for path in (*DEVICE.parent.glob("*.py"), LEGACY) for name in HANDLED.findall(path.read_text())
+        name
+        for path in (*DEVICE.parents[1].glob("cann/*.py"), LEGACY)
+        for name in HANDLED.findall(path.read_text())
     }
     inputs = [(path, path.stat().st_size, path.stat().st_mtime) for path in objects], sorted(handled)
     sources = repr(inputs).encode() + b"".join(map(Path.read_bytes, (DEVICE, WAITS, Path(__file__))))

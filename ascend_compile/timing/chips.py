@@ -106,6 +106,11 @@ def launch_us(work: Work, chip: Chip) -> float:
     return wait_us(work) + CURVES[work.curve].us(work, chip)
 
 
+def matmul_us(flops: float, chip: Chip) -> float:
+    """For a large one in bf16, which the memory does not hold back."""
+    return flops / (chip.flops[2] * CURVES["matmul"].flops_share)
+
+
 def wait_us(work: Work) -> float:
     """The measured gaps round a kernel in a graph. They are long where it takes both kinds of core."""
     return _WAIT_FOR_BOTH_KINDS_US if len(work.units) > 1 else _WAIT_US

@@ -60,7 +60,8 @@ def estimate_step(trace: Sequence[Stretch], chip: Chip) -> DecodeStep:
     for entry, work, *_ in timed:
         if work:
             us = 0 if work.kind == "prefetch" else launch_us(replace(work, cached=0), chip)
-            total, replayed = total + 1, replayed + entry.is_replayed
+            is_kernel = work.kind != "prefetch"
+            total, replayed = total + is_kernel, replayed + (is_kernel and entry.is_replayed)
             for part in kinds[work.kind], kernels[entry.name.removeprefix("aclnn")]:
                 part.launches += 1
                 part.us += us

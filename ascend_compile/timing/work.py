@@ -10,7 +10,7 @@ from dataclasses import dataclass
 # The first match counts. CANN, torch_npu and ATen spell a kernel alike, but for case and underscores.
 _KINDS = {
     "prefetch": r"^(cmoasync|prefetch)",
-    "collectives": r"hccl|distribute(dispatch|combine)|^(allreduce|allgather|reducescatter|alltoall)$",
+    "collectives": r"hccl|distribute(dispatch|combine)|^(allreduce|allgather|reducescatter|alltoall)(base)?$",
     "experts": r"groupedmatmul|dispatchffn|megamoe",
     "matmul": r"matmul|gemm$|^(add|b|baddb)?mm(weightnz)?$|^linear$|^mm(all|reduce)|^mlapr",
     "attention": r"attention(?!update)|lightningindexer|sparseattn(?!\w*metadata)",
@@ -20,7 +20,7 @@ _KINDS = {
     "elementwise": r"^(inplace)?(adds?|subs?|muls?|divs?|neg|(dtype)?cast|to|(to)?copy|clone|fill\w*|zeros?"
     r"|ones?|sigmoid|silu|gelu|tanh|exp|r?sqrt|pow\w*|clamp\w*|s?where|greater|(eq|ne|[gl][et])(scalar|tensor)?"
     r"|abs|sign|relu|log(1p|2)?|erf|sin|cos|reciprocal|floor|ceil|round|square|softplus|rsubs?|lerp|addcmul"
-    r"|(logical|bitwise)\w+|maskedfill\w*|arange|mem(cpy|set)async|reducesum|sum|mean|m(in|ax)imum)$"
+    r"|(logical|bitwise)\w+|and|or|maskedfill\w*|arange|mem(cpy|set)async|reducesum|sum|mean|m(in|ax)imum)$"
     r"|stridedcopy|slice|contiguous|^(con)?catd?$|^stack$|^repeat",
     "indexing": r"index|gather|scatter|embedding|transpose|viewcopy|^moe",
 }

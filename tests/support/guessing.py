@@ -74,6 +74,8 @@ def frozen_heap():
 
 
 class Forward:
+    is_one_graph = True
+
     def __init__(self, function, x, fencing):
         self.function, self.x, self.fencing, self.tokens, self.runs = function, x, fencing, len(x), 0
 
@@ -93,16 +95,28 @@ class Captured:
     """`state` are the tensors from before the forward that it writes."""
 
     @torch.inference_mode()
-    def __init__(self, device, function, sizes=SIZES, state=(), fencing=contextlib.nullcontext, **options):
+    def __init__(
+        self,
+        device,
+        function,
+        sizes=SIZES,
+        state=(),
+        fencing=contextlib.nullcontext,
+        model=None,
+        cache=None,
+        **options,
+    ):
         self.report, self.state, self.pool = Report(device.chip), state, device.new_pool()
         options = Options(**{"level": 3, "self_check": False, **options})
-        fuser = CaptureFuser(Compiler(options, device, self.report, None))
+        fuser = CaptureFuser(Compiler(options, device, self.report, cache))
         inputs = (torch.randn(n, WIDTH).to(device.torch_device) for n in sizes)
         self.forwards = {len(x): Forward(function, x, fencing) for x in inputs}
         self.graphs, self.fused, self.departures = {}, set(), {}
 
         def plan(sizes, thorough):
-            return fuser.plan("the graphs", [self.forwards[n] for n in sizes], torch.nn.Module(), thorough)
+            return fuser.plan(
+                "the graphs", [self.forwards[n] for n in sizes], model or torch.nn.Module(), thorough
+            )
 
         guides = plan(sizes, False)
         self.rehearsed = {n for n, forward in self.forwards.items() if forward.runs}

@@ -50,6 +50,11 @@ def _quantised_experts(name, scheme, engine_args, folder):
     return Case(write_checkpoint(name, folder, experts=scheme), dict(engine_args))
 
 
+def wide_mlps(folder):
+    """The dense layer's weights are large enough to be worth a prefetch."""
+    return Case(write_checkpoint("deepseek-v3", folder, n_shared_experts=8, intermediate_size=6144))
+
+
 def int8_cache(folder):
     """The yardstick, which is transformers in bf16, rounds its keys and values as the cache does."""
     weights = load_file(write_checkpoint("qwen3", folder) / "model.safetensors")

@@ -50,8 +50,9 @@ def traces(setup: Setup, choice: str, kept: Path, batches: Sequence[Batch]) -> l
         with tempfile.TemporaryDirectory() as scratch:
             cache = private_vllm_cache(Path(scratch, "cache"))
             env = {**setup.exported, "ASCEND_COMPILE": choice, "VLLM_CACHE_ROOT": cache, "TMPDIR": scratch}
-            found = run_forked(_trace, setup, batches, Path(scratch), env=env).result
-        write_atomically(kept, json.dumps(found, default=dataclasses.asdict))
+            done = run_forked(_trace, setup, batches, Path(scratch), env=env)
+        write_atomically(kept.with_suffix(".log"), done.output)
+        write_atomically(kept, json.dumps(done.result, default=dataclasses.asdict))
     return list(as_type(list[list[Stretch]], json.loads(kept.read_text()), str(kept)))
 
 

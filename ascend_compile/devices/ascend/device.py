@@ -1,9 +1,8 @@
 """One Ascend chip, and the kernels that it has in this process."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 from ascend_compile.devices.ascend.generator import BUFFER_BYTES, TritonGenerator
-from ascend_compile.devices.base import NO_SUCH_KERNEL, Device, Laps
+from ascend_compile.devices.base import NO_SUCH_KERNEL, Device
 from ascend_compile.graph_capture.graph import GraphPool
 from ascend_compile.ops import Args, Op, Results
 from ascend_compile.ops.kernel import Declined, Kernel, Site, require
@@ -109,15 +108,8 @@ class AscendDevice(Device):
     def synchronize(self) -> None:
         torch.get_device_module(self.torch_device).synchronize(self.torch_device)
 
-    def stopwatch(self, contenders: Sequence[Callable[[], object]], calls: int) -> Laps:
-        from ascend_compile.devices.ascend.graph import stopwatch
-
-        return stopwatch(self._timing_pool, contenders, calls)
-
-    @functools.cached_property
-    def _timing_pool(self) -> Any:
-        """One for all races. Each pool takes a stream, and torch_npu hands out the same 32 in turn."""
-        return self.new_pool()
+    def prefetch(self, weight: torch.Tensor, nbytes: int) -> None:
+        torch.ops.npu.npu_prefetch(weight, None, nbytes)
 
     def like_the_model(self, weight: object) -> object:
         if not (isinstance(weight, torch.Tensor) and weight.ndim > 1 and weight.device.type == "npu"):

@@ -1,16 +1,14 @@
 """Capture and replay with aclgraph."""
 
 import contextlib
-import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch_npu
 
 from ascend_compile.devices.ascend.launches import AclObserver
-from ascend_compile.devices.base import Laps
 from ascend_compile.graph_capture.errors import CaptureError, model_line
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.observer import unobserved
@@ -129,24 +127,3 @@ class AclGraphPool(GraphPool):
     def size(self) -> int:
         segments, handle = torch_npu.npu.memory_snapshot(), tuple(self._handle())
         return sum(s["total_size"] for s in segments if tuple(s.get("segment_pool_id", ())) == handle)
-
-
-def stopwatch(pool: AclGraphPool, contenders: Sequence[Callable[[], object]], calls: int) -> Laps:
-    graphs = []
-    for call in contenders:
-        with pool.capture() as graph:
-            for _ in range(calls):
-                call()
-        graphs.append(graph)
-
-    def laps(order: Sequence[int]) -> list[float]:
-        with torch_npu.npu.device(pool.card):
-            events = [torch_npu.npu.Event(enable_timing=True) for _ in range(len(order) + 1)]
-            events[0].record()
-            for which, end in zip(order, events[1:], strict=True):
-                graphs[which].replay()
-                end.record()
-            events[-1].synchronize()
-            return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-
-    return laps

@@ -24,6 +24,8 @@ class Forward(Protocol):
     """One capture size's forward, run outside any capture but along the path that a capture takes."""
 
     tokens: int
+    is_one_graph: bool
+    """Whether its graph has no breaks, and changes nothing more if it is replayed again and again."""
 
     def warm_up(self) -> None:
         """Runs it plainly, so that whatever it makes on first use exists."""

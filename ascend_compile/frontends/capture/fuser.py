@@ -14,6 +14,7 @@ from ascend_compile.backend.program import Program
 from ascend_compile.backend.setbacks import differs
 from ascend_compile.cache import digest
 from ascend_compile.checks.checker import RUN_DOCTOR
+from ascend_compile.checks.speeds import BANDS, Tokens, bands_of
 from ascend_compile.checks.trial import Agree, alone
 from ascend_compile.frontends.capture import leftovers
 from ascend_compile.frontends.capture.following.guided import Guided, Lockstep, Witness
@@ -31,10 +32,13 @@ from ascend_compile.frontends.capture.sampling import Family, families
 from ascend_compile.frontends.capture.script import Part, Script, Segment, write_script
 from ascend_compile.frontends.capture.segment_job import SegmentJob
 from ascend_compile.frontends.capture.trust import treatment_on
+from ascend_compile.frontends.capture.tuning import Tuner, can_tune
 from ascend_compile.fx.nodes import is_model_code
-from ascend_compile.graph_capture.errors import is_plumbing
+from ascend_compile.graph_capture.errors import is_plumbing, model_line
 from ascend_compile.options import SelfCheck
 from ascend_compile.report import Leftover, Refusal, Remark
+from ascend_compile.schedule.scheduler import Scheduler
+from ascend_compile.schedule.step import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +52,8 @@ class _Plans:
     record: Record
     script: Script
     programs: list[Program]
+    schedules: dict[Tokens, Schedule] = dataclasses.field(default_factory=dict)
+    """By the band of batches that each was raced for."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ class CaptureFuser:
         self._plain: set[Hashable] = set()
         """The segments whose fused form was wrong."""
         self._described: set[Program] = set()
+        self._has_merged = False
         self._leftovers: dict[int, list[Leftover]] = {}
         """For each model, by its id, those of the graphs that were planned last."""
 
@@ -120,7 +127,11 @@ class CaptureFuser:
                 for plans, sizes in self._tried_plans(what, family, forwards):
                     if failure := self._agree(self._adopt(plans, family, None if guides else model)):
                         raise TrialFailed(failure)
-                    guides |= {forwards[i]: Guide(self, plans, family, i, tokens[i]) for i in sizes}
+                    own = {forwards[i]: Guide(self, plans, family, i, tokens[i]) for i in sizes}
+                    if can_tune(self._compiler, forwards):
+                        with self._report.timed("racing whole graphs"):
+                            self._tune(plans, own, model)
+                    guides |= own
             except TrialFailed as failure:
                 self.refuse(what, family.record.tokens, str(failure))
                 guides = {each: guide for each, guide in guides.items() if guide.family is not family}
@@ -151,6 +162,23 @@ class CaptureFuser:
                 if is_right:
                     yield plans, own
                     break
+
+    def _tune(self, plans: _Plans, guides: Mapping[Forward, Guide], model: nn.Module) -> None:
+        """Races the middle size of each band."""
+        compiler = self._compiler
+        for band in BANDS:
+            if alike := [each for each in guides if band[0] <= each.tokens <= band[1]]:
+                guide = guides[forward := alike[len(alike) // 2]]
+                key = self._key(plans, [guide.tokens])
+                check = ForwardCheck(forward, plans.script, self._device, self._agree)
+                self._prepare_weights(plans, guide.record())
+                if guide.position not in guide.family.rehearsed:
+                    forward.warm_up()
+                try:
+                    tuner = Tuner(compiler, self._agree, forward, check, guide.fused, key)
+                    plans.schedules[band] = tuner.schedule(model)
+                except TrialFailed as failure:  # this size is unlike its neighbours, and is planned again
+                    logger.info("The graph for %d tokens gets no schedule yet: %s", guide.tokens, failure)
 
     def can_add_to_dynamo(self, what: str, forward: Forward) -> bool:
         """Whether a compiled forward has anything left to fuse, so that planning it is worth the time."""
@@ -254,14 +282,24 @@ class CaptureFuser:
     def _guide_capture(self, plans: _Plans, family: Family, position: int, tokens: int) -> Guided:
         guided = self._guided(plans, family.rehearsed.get(position) or family.predicted(tokens))
         guided.is_capturing, guided.is_guess = True, position not in family.rehearsed
+        if (schedule := plans.schedules.get(bands_of((tokens, tokens))[0])) and schedule.saved_us:
+            guided.launcher = lambda: Scheduler(schedule, self._compiler.device)
         return guided
 
     def _guided(self, plans: _Plans, record: Record, witness: Witness | None = None) -> Guided:
-        return Guided(
+        guided = Guided(
             *(self._device.type, self._treatment, record, plans.script, witness),
             plans=plans.programs,
             stand_ins=StandIns(self._device, self._compiler.device.forbid),
         )
+        if "merge_collectives" in self._compiler.rules and self._compiler.device.chip:
+            guided.on_merge = self._report_a_merge
+        return guided
+
+    def _report_a_merge(self) -> None:
+        if not self._has_merged:
+            self._report.remarks.append(Remark("merge_collectives", "fused", None, model_line()))
+        self._has_merged = True
 
     def _is_right(self, what: str, plans: _Plans, family: Family, forwards: Mapping[int, Forward]) -> bool:
         """Runs the plans before they are captured, and under the self-check compares them at both ends.
@@ -273,8 +311,7 @@ class CaptureFuser:
             Guide(self, plans, family, i, forwards[i].tokens)
             for i in dict.fromkeys([rehearsed[-1], rehearsed[0]])
         ]
-        key = compiler.cache and compiler.verdict_key(plans.programs)
-        key = key and digest([key, [guide.tokens for guide in guides], [p.job.key for p in plans.programs]])
+        key = self._key(plans, [guide.tokens for guide in guides])
         has_passed = bool(key and compiler.cache and compiler.cache.has_passed(key))
         compares = compiler.options.self_check is SelfCheck.RUN and self._agree(
             None if has_passed else "not yet"
@@ -292,6 +329,11 @@ class CaptureFuser:
         if compares and key and compiler.cache:
             compiler.cache.store_pass(key)
         return True
+
+    def _key(self, plans: _Plans, tokens: Sequence[int]) -> str | None:
+        """Identifies these plans at these sizes, if a verdict on them can be stored."""
+        key = self._compiler.verdict_key(plans.programs) if self._compiler.cache else None
+        return key and digest([key, tokens, [program.job.key for program in plans.programs]])
 
     def _keeps_all(self, what: str, check: ForwardCheck, guide: Guide) -> bool:
         parts, errors = guide.script.parts, check.wrong_parts(guide.unfused, guide.fused)

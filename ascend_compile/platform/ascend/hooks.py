@@ -8,6 +8,7 @@ from vllm.config import CompilationMode, get_current_vllm_config_or_none
 
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
+from ascend_compile.platform.config.capture_sizes import add_sizes_for_prompts
 from ascend_compile.platform.config.user_settings import (
     COMPILER,
     GRAPH_WRAPPER,
@@ -18,6 +19,7 @@ from ascend_compile.platform.config.user_settings import (
 )
 from ascend_compile.platform.patching import patch
 from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.timing.chips import CHIPS
 from ascend_compile.vendor.opaque import UNLISTED_ATTENTION
 
 
@@ -58,6 +60,8 @@ def with_our_compiler(base: Any) -> type:
                     asked.reasons["mode"] = (
                         "this vllm-ascend has no torch.compile path, so we fuse at capture"
                     )
+            if chip := CHIPS.get(collectives.built_for_chip()):
+                add_sizes_for_prompts(vllm_config, chip)
             if asked.options.enable:
                 from vllm_ascend.utils import enable_sp
 

@@ -55,8 +55,12 @@ class UserSettings:
     """Fields of CompilationConfig; None where the user said nothing."""
     pass_config: dict[str, Any]
     ascend_config: dict[str, object]
+    names_sizes: bool = False
+    """Whether the user chose capture sizes, or a limit on them."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why we changed a setting."""
+    about_prompts: str | None = None
+    """Says which steps with a prompt have a graph."""
 
 
 def user_settings(vllm_config: VllmConfig) -> UserSettings:
@@ -76,7 +80,8 @@ def user_settings(vllm_config: VllmConfig) -> UserSettings:
         passes = {name: value for name, value in vars(config.pass_config).items() if isinstance(value, bool)}
         additional = vllm_config.additional_config if isinstance(vllm_config.additional_config, dict) else {}
         ascend = dict(additional.get("ascend_compilation_config") or {})
-        config.ascend_compile_request = UserSettings(options, dict(given), asked, passes, ascend)
+        sizes = (value for name, value in vars(config).items() if "cudagraph_capture_" in name)
+        config.ascend_compile_request = UserSettings(options, dict(given), asked, passes, ascend, any(sizes))
     return config.ascend_compile_request
 
 

@@ -184,6 +184,7 @@ class _DummyRun:
     runner: ModelRunner
     trial: TrialBatch
     batch: PaddedBatch
+    is_one_graph: bool = True
 
     def __post_init__(self) -> None:
         self.tokens, self.visible = self.batch.num_tokens, self.trial.visible

@@ -87,6 +87,10 @@ class _Forward:
 
     def __post_init__(self) -> None:
         self.tokens, self.visible = self.batch.num_tokens, self.trial.visible
+        # A drafter's graph moves its own positions on.
+        self.is_one_graph = (
+            self.batch.cg_mode == CUDAGraphMode.FULL and self.session.capturing_for == "target"
+        )
 
     def warm_up(self) -> None:
         self.manager._warmup_for_capture(self.create(self.batch))

@@ -20,6 +20,7 @@ _SCALARS: dict[torch.dtype, Any] = {
 }
 _malloc = ctypes.CDLL(None).malloc
 _malloc.restype = ctypes.c_void_p
+_LARGEST_ACTIVATION = 64 << 20
 
 
 def tensor_at(address: int, count: int, dtype: torch.dtype) -> Tensor:
@@ -51,6 +52,7 @@ class Descriptor:
 
     def operand(self, is_table: bool = False) -> tuple[int, LaunchedTensor]:
         """As the clock sees it, with its address."""
+        is_table |= len(self.sizes) > 2 and self.nbytes > _LARGEST_ACTIVATION  # a KV cache, to any kernel
         return self.address, LaunchedTensor(tuple(self.sizes), self.dtype.itemsize, is_table)
 
     def is_contiguous(self, transposed: bool = False) -> bool:

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile.backend.compiler import Compiler
+from ascend_compile.backend.hoisted import HoistedValues
 from ascend_compile.checks.checker import Checker
 from ascend_compile.checks.speeds import Speeds
 from ascend_compile.checks.trial import DeviceFault, alone
@@ -116,7 +117,9 @@ class Subject:
         )
         device = AscendDevice("A2", torch.device("npu:0" if self.is_generated else "cpu"))
         device.has_stopwatch = False
-        compiler = Compiler(Options(level=3, self_check="trust"), device, Report("A2"), None)
+        compiler = Compiler(
+            Options(level=3, self_check="trust"), device, Report("A2"), None, hoisted=HoistedValues()
+        )
         with self.running(None):
             self.compiled = compile_for_npu(
                 function, self.moved(self.args), (2, MOST_TOKENS), compiler=compiler
@@ -136,7 +139,7 @@ class Subject:
             yield from ((mutant, source) for mutant in found)
 
     def of_the_reference(self, count):
-        assert self.name in [check.kernel for check in self.checks]
+        assert self.name in (used := [check.kernel for check in self.checks]), (self.name, used)
         used = [references.REFERENCES[self.name].compute]
         for function in used:
             named = (vars(references).get(name) for name in function.__code__.co_names)
@@ -195,7 +198,7 @@ def outcomes(name, count):
                     effect = subject.call(Subject.effect, number)
                     is_refused = effect != "harmless" and subject.call(Subject.is_refused, number)
                     if effect != "harmless" and not is_refused:
-                        print(f"survives in {name}: {changes[number]}")
+                        print(f"{effect}, and survives, in {name}: {changes[number]}")
                     yield effect, is_refused
             except ForkedError:
                 yield "crashes", None

@@ -262,7 +262,7 @@ def test_repeated_work_stays_if_its_input_may_change(between):
     assert Fused(repeating(between)).fused("repeated_work") == 0
 
 
-def test_a_wrong_plan_fails_the_self_check(monkeypatch):
+def test_a_wrong_plan_costs_only_its_own_segment(monkeypatch):
     # It is right on the generated inputs of the kernel's own check, and wrong on the model's.
     launch = kernels.launch
 
@@ -272,7 +272,16 @@ def test_a_wrong_plan_fails_the_self_check(monkeypatch):
             outputs[0][-1] *= 1.01
 
     monkeypatch.setattr(kernels, "launch", wrong_for_the_models_weight)
-    assert "the fused forward failed its self-check: from test_fuser.py" in Fused(norm).refusal()
+
+    def forward(x):
+        kernel(y := norm(x))
+        return F.silu(y[:, :16]) * y[:, 16:]
+
+    fused = Fused(forward)
+    (reason,) = {remark.reason for remark in fused.report.remarks if remark.rule == "capture_fusion"}
+    assert "runs unfused, because it failed its self-check: from test_fuser.py" in reason
+    assert fused.fused("swiglu") and not fused.fused("rms_norm")
+    assert fused.launches() < fused.launches(fused=False)
 
 
 @pytest.mark.parametrize(

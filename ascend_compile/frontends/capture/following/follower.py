@@ -94,7 +94,7 @@ class Follower(TorchDispatchMode, ABC):
         if treatment is not Treatment.STEP or types or devices != {self._device_type}:
             is_sealed = not types and (treatment is not Treatment.FENCE or is_sealed_launch(op, kwargs))
             self.cross(str(getattr(op, "overloadpacket", op)), Crossing.OP, tensors, is_sealed)
-            result = op(*args, **kwargs)
+            result = self._run_fence(op, args, kwargs, is_sealed)
         else:
             self._follow_the_stream()
             result = self._step(op, args, kwargs, tensors)
@@ -106,6 +106,12 @@ class Follower(TorchDispatchMode, ABC):
         self._follow_the_stream()
         self._end_segment()
         self._note_fence(name, crossing, tensors, is_sealed)
+
+    def note_bypass(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
+        """The fence that was just crossed is no op, and its caller makes it."""
+
+    def _run_fence(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, is_sealed: bool) -> object:
+        return op(*args, **kwargs)
 
     def note_storage_read(self, tensor: Tensor) -> None:
         """Python is about to take this tensor's storage."""
@@ -219,7 +225,8 @@ def fence(name: str, crossing: Crossing, arguments: object = (), is_sealed: bool
         yield
         return
     with _pop_mode_temporarily():
-        follower.cross(name, crossing, tensors_in(arguments), is_sealed)
+        follower.cross(name, crossing, tensors := tensors_in(arguments), is_sealed)
+        follower.note_bypass(name, crossing, tensors, is_sealed)
         yield
 
 

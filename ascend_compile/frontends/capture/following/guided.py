@@ -22,6 +22,7 @@ from ascend_compile.frontends.capture.following.follower import (
     value_of,
     watched,
 )
+from ascend_compile.frontends.capture.following.launching import PlanLaunches, launch_op, note_bypass
 from ascend_compile.frontends.capture.following.stand_ins import StandIns, point
 from ascend_compile.frontends.capture.record import (
     Exact,
@@ -37,6 +38,8 @@ from ascend_compile.frontends.capture.script import Script
 from ascend_compile.graph_capture.errors import first_line, model_line
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
+from ascend_compile.schedule.gathers import merged_gather
+from ascend_compile.schedule.step import Launcher
 
 Plan = Callable[..., Sequence[Tensor]]
 """Takes the number of tokens, a part's inputs and its free floats, and gives its outputs."""
@@ -197,10 +200,16 @@ class Guided(Lockstep):
         """If so, a departure dooms the graph, which is then captured again."""
         self.is_guess = False
         """Whether the record is that of other sizes."""
+        self.launcher: Callable[[], Launcher] | None = None
+        """Makes what the launches go through, once the forward's stream is known."""
+        self._launcher: Launcher | None = None
+        self.on_merge: Callable[[], None] | None = None
+        """Gathers are merged only if this is set."""
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """An error in a capture counts as a departure, since the forward may well run unfused."""
+        self._launcher = self.launcher and self.launcher()
         try:
             with super().following():
                 yield
@@ -209,6 +218,30 @@ class Guided(Lockstep):
                 self.departure = self.departure or f"the fused capture failed: {first_line(error)}"
             self._stand_ins.give_memory_to_all()
             raise
+        finally:
+            self._end_the_schedule()
+
+    def _end_the_schedule(self) -> None:
+        if self._launcher:
+            self._launcher.finish()
+        self._launcher = None
+
+    def note_bypass(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
+        if self._launcher:
+            note_bypass(self._launcher, self._segment, name, crossing, tensors, is_sealed)
+
+    def _run_fence(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, is_sealed: bool) -> object:
+        def run() -> object:
+            if self.on_merge and (merged := merged_gather(op, args, kwargs)):
+                self.on_merge()
+                return merged
+            return op(*args, **kwargs)
+
+        if not self._launcher:
+            return run()
+        if not is_sealed:
+            self._launcher.barrier()
+        return launch_op(self._launcher, self._segment, op, args, kwargs, run)
 
     def _note_fence(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
         super()._note_fence(name, crossing, tensors, is_sealed)
@@ -257,7 +290,10 @@ class Guided(Lockstep):
         calls = {call[0]: call[1:] for call in self._put_off}
         numbers = [by_place(*calls[step])[place] for step, place in part.numbers]
         # The record has the casts that autocast made, and a fence may come inside its region.
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        launching = (
+            PlanLaunches(self._launcher, self._segment) if self._launcher else contextlib.nullcontext()
+        )
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), launching:
             results = self._plans[self._segment](
                 self._record.tokens[0], *(self._held[v] for v in part.inputs), *numbers
             )
@@ -308,6 +344,7 @@ class Guided(Lockstep):
 
     def _catch_up(self) -> None:
         """Launches what was put off, unfused, so that the forward can go on to its end."""
+        self._end_the_schedule()
         calls, self._put_off = self._put_off, []
         for number, args, kwargs in calls:
             step = self._record.steps[number]

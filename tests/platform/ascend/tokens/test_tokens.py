@@ -92,7 +92,8 @@ def test_tokens(tmp_path, name):
     assert_right(ours, stock)
     assert_replayed(served, modes)
     assert_no_kernel_failed_its_check(tmp_path / "auto")
-    assert served.steps == theirs.steps or served.drafts  # so no guard gave up a graph
+    assert served.sizes("FULL") == theirs.sizes("FULL") or served.drafts  # so no guard gave up a graph
+    assert served.sizes("NONE") <= theirs.sizes("NONE") or served.drafts
     if name in ("eagle", "mtp"):
         print(served.drafts, theirs.drafts)
         assert 0 < served.drafts["accepted"] < served.drafts["proposed"]
@@ -147,6 +148,20 @@ def test_latent_attention_on_two_ranks_without_dynamo(tmp_path):
     assert_right(verdict)
     assert_replayed(served, ["FULL"])
     assert Outcome(report_in(tmp_path / "auto")).fused["generate"]
+
+
+@slow
+def test_a_second_stream_and_prefetches_on_two_ranks(tmp_path):
+    how = {
+        "tensor_parallel_size": 2,
+        "enable_expert_parallel": True,
+        "options": {"enable": "overlap,prefetch"},
+    }
+    served, verdict = serve_and_judge(tmp_path, simulated.wide_mlps, **how)
+    assert_no_kernel_failed_its_check(tmp_path / "auto")
+    assert_right(verdict)
+    assert_replayed(served, BOTH)
+    assert {"overlap", "prefetch"} <= Outcome(report_in(tmp_path / "auto")).fused.keys()
 
 
 def served_over_http(folder, name, choice, *flags, env=None):
