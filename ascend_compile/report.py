@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from ascend_compile.files import InputError, as_type, read_versioned, write_atomically
 from ascend_compile.timing.step import DecodeStep, StepComparison, compare
+from ascend_compile.timing.timeline import Timeline
 
 FORMAT = 1
 _STOCK_HAS_A_PASS = (
@@ -81,10 +82,15 @@ class Remark:
     """What a user can do about a miss."""
     is_kept: bool = False
     """The model ran this one kernel already, so it is no gain against stock."""
+    lines: Sequence[str] = ()
+    """Every line of the model that a generated kernel takes in."""
+    has_failed: bool = False
+    """Whether the miss comes from a crash of ours, or from a wrong result in the self-check."""
 
     @classmethod
     def miss(cls, rule: str, refusal: Refusal, source: str | None = None, **more: Any) -> "Remark":
-        return cls(rule, "missed", refusal.reason, source, advice=refusal.advice or _NO_FLAG, **more)
+        advice, has_failed = refusal.advice or _NO_FLAG, refusal.kind == "failed"
+        return cls(rule, "missed", refusal.reason, source, advice=advice, has_failed=has_failed, **more)
 
 
 @dataclass(frozen=True)
@@ -178,8 +184,10 @@ class Report:
     caveat: str | None = None
     """What a preview cannot know."""
     segments: int = 0
-    """The distinct stretches of a rehearsed forward that were compiled at capture."""
+    """The distinct segments of a rehearsed forward that were compiled at capture."""
     opaque: list[Leftover] = field(default_factory=list)
+    timelines: list[Timeline] = field(default_factory=list)
+    """One layer of those steps, stock's and then ours."""
 
     @classmethod
     def of_stock(
@@ -206,10 +214,16 @@ class Report:
     def count(self, status: str, keys: Callable[[Remark], Iterable[T]]) -> Counter[T]:
         """The model is compiled for each range of batch sizes, so a key counts in its best range only."""
         by_range: dict[str, Counter[T]] = defaultdict(Counter)
+        # A generated kernel may later take in what a rule has missed.
+        generated = {line for remark in self.remarks for line in remark.lines} if status == "missed" else ()
         for remark in self.remarks:
-            if remark.status == status:
+            if remark.status == status and remark.source not in generated:
                 by_range[str(remark.tokens)].update(keys(remark))
         return functools.reduce(operator.or_, by_range.values(), Counter())
+
+    def rules_off(self) -> frozenset[str]:
+        """Those that a crash or a wrong result has turned off, everywhere or for one kernel."""
+        return frozenset(remark.rule for remark in self.remarks if remark.has_failed)
 
     def summary(self) -> str:
         def tally(status: str) -> str:

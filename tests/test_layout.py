@@ -27,8 +27,8 @@ LAYERS = [
     {"vendor"},
     {"fx"},
     {"ops"},
-    {"options", "report", "standin", "upstream"},
-    {"files", "timing", "tolerances", "__init__"},
+    {"options", "profiles", "report", "standin", "upstream"},
+    {"files", "frames", "timing", "tolerances", "__init__"},
 ]
 PLATFORM_LAYERS = [
     {"commands"},
@@ -37,7 +37,7 @@ PLATFORM_LAYERS = [
     {"ascend", "host", "dynamo", "graphs", "metrics"},
     {"session"},
     {"config"},
-    {"compat", "patching", "selection"},
+    {"compat", "patching", "selection", "status"},
     {"probe"},
     {"vllm_types", "their_source", "__init__"},
 ]
@@ -152,7 +152,7 @@ def test_only_a_patch_replaces_an_attribute_by_name():
         for module, node in calls("patch")
         if not module.startswith(("platform.host", "platform.commands"))
     ]
-    assert len(serving) == 32 and all(
+    assert len(serving) == 33 and all(
         len(node.args) == 2 for node in serving
     )  # as docs/architecture.md counts
 

@@ -1,6 +1,6 @@
 """Prints the README's table for this vllm-ascend: today's models, with their tutorials' flags.
 
-tools/run stable|npu python -m tools.estimate_fleet [NAME ...] [--results FOLDER]
+tools/run stable|npu python -m tools.estimate_fleet [NAME ...] [--results FOLDER] [--whole-step]
 """
 
 import argparse
@@ -8,19 +8,28 @@ import importlib.metadata
 import json
 import shlex
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ascend_compile.cli.step_tables import milliseconds, step_time
 from ascend_compile.standin import settings
-from ascend_compile.timing.step import DecodeStep, compare
-from tools.null_npu.counting import Setup, count, run_on_chip
+from ascend_compile.timing.chips import CHIPS
+from ascend_compile.timing.step import DecodeStep, compare, estimate_step
+from ascend_compile.timing.work import kind_of
+from tools.null_npu.counting import Batch, Setup, count, run_on_chip, traces
 from tools.null_npu.families import FAMILIES
 
 _DECODE_ONLY = "-cc.cudagraph_mode=FULL_DECODE_ONLY"
 _OVERLAP = {"multistream_overlap_shared_expert": True}
 _FLASHCOMM = {"enable_flashcomm1": True}
 _W8A8 = "W8A8_DYNAMIC"
+_BATCHES = Batch(), Batch(prompt=200)
+_OF_THE_README = "Launches, stock", "Ours", "Estimated ms, stock", "Estimated ms saved"
+_OF_THE_WHOLE_STEP = (
+    *("Saved by `prefetch`", "GB prefetched", "Collectives", "Saved with no tuning flag"),
+    *("Outside graphs, decode", "Outside graphs, with a prompt"),
+)
 
 
 @dataclass(frozen=True)
@@ -100,13 +109,21 @@ _ROWS = [
 DEPLOYMENTS = {row.family: row for row in _ROWS}
 
 
-def steps_of(name: str, results: Path) -> list[DecodeStep]:
-    """Stock's and ours."""
-    setup = DEPLOYMENTS[name].setup
-    kept = {choice: results / f"{name}-{choice}.json" for choice in ("off", "auto")}
-    if setup.chip != settings.chip() and not all(map(Path.exists, kept.values())):
-        run_on_chip(setup.chip, "tools.estimate_fleet", name, f"--results={results}")
-    return [count(setup, choice, path)[0] for choice, path in kept.items()]
+def steps_of(name: str, results: Path, sides: Sequence[str] = ("off", "auto")) -> list[list[DecodeStep]]:
+    """For each side, a decode step and one with a prompt. The side `untuned` is ours with no tuning flag."""
+    row, kept = DEPLOYMENTS[name], {side: results / f"{name}-{side}.json" for side in sides}
+    if row.setup.chip != settings.chip() and not all(map(Path.exists, kept.values())):
+        more = ["--whole-step"] * ("untuned" in sides)
+        run_on_chip(row.setup.chip, "tools.estimate_fleet", name, f"--results={results}", *more)
+    return [
+        count(
+            row.untuned if side == "untuned" else row.setup,
+            "off" if side == "off" else "auto",
+            path,
+            _BATCHES,
+        )
+        for side, path in kept.items()
+    ]
 
 
 def launches_in_the_readme(name: str) -> list[int]:
@@ -117,7 +134,8 @@ def launches_in_the_readme(name: str) -> list[int]:
     return [int(cell.replace(",", "")) for cell in cells[:2]]
 
 
-def row(name: str, theirs: DecodeStep, ours: DecodeStep) -> str:
+def row(name: str, results: Path) -> str:
+    (theirs, _), (ours, _) = steps_of(name, results)
     both = compare(8, 8, theirs, ours)
     cells = [
         DEPLOYMENTS[name].title,
@@ -128,20 +146,42 @@ def row(name: str, theirs: DecodeStep, ours: DecodeStep) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def whole_step_row(name: str, results: Path) -> str:
+    (theirs, theirs_mixed), (ours, _), (untuned, mixed) = steps_of(name, results, ("off", "auto", "untuned"))
+    trace = traces(DEPLOYMENTS[name].setup, "auto", results / f"{name}-auto.json", _BATCHES)[0]
+    chip, entries = CHIPS[DEPLOYMENTS[name].setup.chip], [(x, y.count) for y in trace for x in y.entries]
+    fetches = [(x.stream, n * x.operands[0].nbytes) for x, n in entries if kind_of(x.name) == "prefetch"]
+    streams = {stream for stream, _ in fetches}
+    without = [replace(each, entries=[x for x in each.entries if x.stream not in streams]) for each in trace]
+    cells = [
+        FAMILIES[name].title,
+        f"{(estimate_step(without, chip).step_us - ours.step_us) / theirs.step_us:.1%}",
+        f"{sum(nbytes for _, nbytes in fetches) / 1e9:.1f}",
+        f"{theirs.kinds['collectives'].launches} and {ours.kinds['collectives'].launches}",
+        f"{1 - untuned.step_us / theirs.step_us:.0%}",
+        f"{theirs.uncaptured} and {ours.uncaptured}",
+        f"{theirs_mixed.uncaptured:,} and {mixed.uncaptured:,}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(DEPLOYMENTS)}")
     parser.add_argument("--results", type=Path, help="keeps each engine's result, and reuses what is there")
+    parser.add_argument("--whole-step", action="store_true", help="the table of docs/whole-step.md instead")
     args = parser.parse_args()
     if unknown := set(args.names) - DEPLOYMENTS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
 
     release = importlib.metadata.version("vllm-ascend")
-    print(f"| vllm-ascend {release} | Launches, stock | Ours | Estimated ms, stock | Estimated ms saved |")
-    print("|---|---|---|---|---|")
+    columns = _OF_THE_WHOLE_STEP if args.whole_step else _OF_THE_README
+    print(f"| vllm-ascend {release} | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.names or DEPLOYMENTS:
-            print(row(name, *steps_of(name, args.results or Path(scratch))), flush=True)
+            print(
+                (whole_step_row if args.whole_step else row)(name, args.results or Path(scratch)), flush=True
+            )
 
 
 if __name__ == "__main__":

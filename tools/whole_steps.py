@@ -131,12 +131,16 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         results = args.results or Path(scratch)
-        for server in SERVERS:
+        for server, choice in *((each, "off") for each in (*SERVERS, PROFILED)), (PROFILED, "auto"):
             if server.setup.chip == settings.chip():
-                steps_of(server, results)
+                steps_of(server, results, choice)
         if not args.only_count:
             run_on_chip("A3", "tools.whole_steps", f"--results={results}", "--only-count")
             _print_errors(results)
+            (stock,), (ours,) = (steps_of(PROFILED, results, choice) for choice in ("off", "auto"))
+            print(
+                f"On the profiled server, stock's step is {stock.step_us:.0f} us and ours {ours.step_us:.0f}."
+            )
 
 
 if __name__ == "__main__":

@@ -220,7 +220,7 @@ class Compiler:
         if name not in self.rules:
             raise CompilerError(what) from error
         logger.warning("Going on without %s, because %s", name, what)
-        self._setbacks.passes[name] = Refusal(what, SEND_THE_FOLDER)
+        self._setbacks.passes[name] = Refusal(what, SEND_THE_FOLDER, "failed")
 
     def save_crash(self, error: Exception, sources: Mapping[str, str]) -> str:
         context = {"device": self.device.name, "rules": sorted(self.rules), **self._factors}
@@ -234,6 +234,8 @@ class Compiler:
     def _self_check(self, checks: Sequence[KernelCheck]) -> None:
         self._checks += checks
         if checks and (how := self.options.self_check) in (SelfCheck.RUN, SelfCheck.TIME):
+            if untried := {check.kernel for check in self._checker.untried(checks)}:
+                logger.info("Checking and timing %s", ", ".join(sorted(untried)))
             with self.report.timed("the self-check"):
                 for check in checks:
                     self._checker.check(check, self._software, self.captured_sizes(), how is SelfCheck.RUN)

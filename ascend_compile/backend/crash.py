@@ -9,7 +9,7 @@ from ascend_compile.backend.pipeline import PassCrash
 from ascend_compile.files import user_cache_dir, write_atomically
 from ascend_compile.options import Options
 
-SEND_THE_FOLDER = "Send us that crash folder. The model runs without that pass, or else unfused."
+SEND_THE_FOLDER = "Open an issue with that crash folder. The model runs without that pass, or else unfused."
 
 
 class CompilerError(RuntimeError):

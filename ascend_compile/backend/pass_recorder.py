@@ -101,7 +101,7 @@ class PassRecorder:
 def _identifier(name: str, graph: Graph) -> str:
     name = re.sub(r"\W", "_", name)
     is_free = name.isidentifier() and name not in graph._graph_namespace._used_names
-    return name if is_free and not keyword.iskeyword(name) else f"input_{name}"
+    return name if is_free and not keyword.iskeyword(name) else f"{name}_"
 
 
 def _op(node: Node) -> str:

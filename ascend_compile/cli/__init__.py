@@ -8,8 +8,9 @@ process of its own, and prints their steps with `step_tables`. No command import
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
-from ascend_compile.cli import diff, dump, estimate, upstream
+from ascend_compile.cli import diff, dump, estimate, profile, upstream
 from ascend_compile.cli.bench import command as bench
 from ascend_compile.cli.doctor import command as doctor
 from ascend_compile.cli.plan import command as plan
@@ -30,8 +31,9 @@ _EXTRAS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ascend-compile", description=_DESCRIPTION)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('ascend-compile')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in estimate, dump, diff, verify, plan, bench, upstream, doctor:
+    for command in estimate, profile, dump, diff, verify, plan, bench, upstream, doctor:
         name = command.__name__.split(".")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False

@@ -23,10 +23,11 @@ _FROM_THE_STAND_IN = re.compile(
 
 @dataclass(frozen=True)
 class Counted:
-    """The comparison, and our engine, which is still running."""
+    """The comparison, and both engines, which are still running."""
 
     steps: list[StepComparison]
     facts: Deployment
+    stock: Remote
     ours: Remote
 
 
@@ -62,7 +63,7 @@ def count(python: Python, model: str, flags: Sequence[str], question: Question) 
         theirs, own = steps_of(stock, "without ascend-compile"), steps_of(ours, "with ascend-compile")
         facts = ours.call("describe")
         steps = [compare(n * facts.tokens_per_request + question.prompt, n, theirs[n], own[n]) for n in own]
-        yield Counted(steps, facts, ours)
+        yield Counted(steps, facts, stock, ours)
 
 
 def steps_of(engine: Remote, side: str) -> dict[int, DecodeStep]:

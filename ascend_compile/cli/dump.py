@@ -74,13 +74,13 @@ def _dump_ours(python: Python, args: argparse.Namespace, question: Question, fol
     if question.chip not in CHIPS:
         _compile_only(python, args, question.chip, folder.path)
         return
-    question = dataclasses.replace(question, dump_dir=folder.path)
+    question = dataclasses.replace(question, dump_dir=folder.path, wants_sources=True)
     try:
         with (
             progress("Starting vllm-ascend on the null NPU, alone and with us"),
             counting.count(python, args.model, args.engine_flags, question) as counted,
         ):
-            counted.ours.call("write_dump", counted.steps)
+            counted.ours.call("write_dump", counted.steps, counted.stock.call("timeline", "Stock"))
     except NoDecodeStep:
         print("This model has no decode step, so the dump has no count of stock's.", file=sys.stderr)
         _compile_only(python, args, None, folder.path)

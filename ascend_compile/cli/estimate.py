@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ascend_compile.cli import counting
+from ascend_compile.cli.profile import profiles_in
 from ascend_compile.cli.remote import add_model_argument
 from ascend_compile.cli.step_tables import print_kinds, print_steps
 from ascend_compile.cli.terminal import progress
-from ascend_compile.files import as_type, read_versioned
+from ascend_compile.files import InputError, as_type, read_versioned
 from ascend_compile.platform.commands.flags import refuse_broken_folder
 from ascend_compile.platform.commands.weightless.question import Deployment, Question
+from ascend_compile.profiles.factors import factors_of
 from ascend_compile.standin.environment import stand_in
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import StepComparison
@@ -33,6 +35,7 @@ class Estimate(Deployment):
     assumed_kernels: list[str]
     batches: list[StepComparison]
     prompt: int = 0
+    factors: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Estimate":
@@ -64,6 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="each step also holds a new request's prompt of N tokens",
     )
     parser.add_argument("--all-layers", action="store_true", help="run every layer, and not one of each kind")
+    parser.add_argument(
+        "--profile", type=Path, metavar="PATH", help="a profile from your NPU, whose times adjust the model's"
+    )
     counting.add_scheme_argument(parser)
 
 
@@ -71,8 +77,11 @@ def run(args: argparse.Namespace) -> int:
     import rich  # noqa: F401  (the tables need it, so fail before the slow part)
 
     refuse_broken_folder(args.model)
+    factors = factors_of(next(profiles_in(args.profile)), CHIPS[args.target]) if args.profile else {}
+    if args.profile and not factors:
+        raise InputError(f"{args.profile} gives no kernel's shapes; profile at level 1, as vllm-ascend does")
     question = Question(
-        args.target, args.batches, args.context, args.all_layers, None, args.prompt, args.scheme
+        args.target, args.batches, args.context, args.all_layers, None, args.prompt, args.scheme, factors
     )
     with (
         stand_in(args.target) as python,
@@ -88,6 +97,7 @@ def run(args: argparse.Namespace) -> int:
             assumed_kernels=counted.ours.call("assumed_kernels"),
             batches=counted.steps,
             prompt=args.prompt,
+            factors=factors,
         )
     if args.json:
         print(json.dumps({"format": FORMAT, **dataclasses.asdict(result)}, indent=1))
@@ -122,6 +132,9 @@ def _notes(result: Estimate, asked: Sequence[int]) -> list[str]:
         notes.append(f"A step includes the drafter, and checks {result.tokens_per_request} tokens a request.")
     if result.weights_gib > _MEMORY_GIB:
         notes.append(f"A rank's weights take {result.weights_gib} GiB, more than an NPU's {_MEMORY_GIB}.")
+    if result.factors:
+        scaled = ", ".join(f"{curve} by {factor:.2f}" for curve, factor in result.factors.items())
+        notes.append(f"Your profile has scaled these kernels' times: {scaled}. The rest are modelled.")
     notes.append("Ours assumes that every kernel passes the start-up self-check on your NPU.")
     if assumed := result.assumed_kernels:
         notes.append(

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 
 @contextlib.contextmanager
@@ -21,6 +21,19 @@ def progress(doing: str) -> Iterator[None]:
         display.add_task(doing)
         yield
     print(f"{doing}: {time.monotonic() - start:.0f} s", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress_bar(doing: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that takes how much of `total` is done. Only a terminal shows anything."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+        task = display.add_task(doing, total=total)
+        yield lambda done: display.update(task, completed=done)
 
 
 def print_table(rows: Iterable[Sequence[object]], text: Collection[int] = (0,)) -> None:

@@ -118,7 +118,9 @@ def generate(
         if context.gate(RULE, f"{source} ({name})" if source else name, use.original):
             rules = [made["rule"] for node in plan.members if (made := facts(node).fusion)]
             rules += ["fold_weights"] * bool(plan.folds)
-            remarks.append(Remark(RULE, "fused", None, source, name, includes=[*dict.fromkeys(rules)]))
+            lines = sorted({line for node in plan.members if (line := facts(node).source)})
+            includes = [*dict.fromkeys(rules)]
+            remarks.append(Remark(RULE, "fused", None, source, name, includes=includes, lines=lines))
             uses.append(use)
             chosen.append(plan)
     for plan in reversed(chosen):  # so that no plan's inputs have been replaced yet

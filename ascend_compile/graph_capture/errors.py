@@ -4,7 +4,14 @@ import re
 import traceback
 from pathlib import Path
 
-_NOT_THE_MODEL = (str(Path(__file__).parents[1]), "/torch/", "/torch_npu/", "/contextlib.py", "<")
+_NOT_THE_MODEL = (
+    str(Path(__file__).parents[1]),
+    "/torch/",
+    "/torch_npu/",
+    "/triton/runtime/",
+    "/contextlib.py",
+    "<",
+)
 _MOST_CAUSES, _LONGEST_GIST = 3, 600
 
 

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import sys
+from importlib.metadata import version
 
 from ascend_compile.platform import compat, patching
 from ascend_compile.platform.selection import active_platform, choice
@@ -33,7 +34,11 @@ def attach() -> None:
     if multiprocessing.parent_process() is None:  # every worker comes to the same conclusion
         if reason:
             logger.warning("ascend_compile cannot attach, so vLLM runs without it: %s", reason)
-        elif warning := compat.caution(_vllm_version()):
+            return
+        logger.info(
+            "ascend_compile %s is attached. ASCEND_COMPILE=off detaches it", version("ascend-compile")
+        )
+        if warning := compat.caution(_vllm_version()):
             logger.warning("%s", warning)
 
 
@@ -43,7 +48,7 @@ def _apply_patches(platform: str) -> str | None:
     from ascend_compile.platform.ascend import hooks
     from ascend_compile.platform.config import user_settings
 
-    patches = [user_settings.keep_pass_switches, metrics.count_steps]
+    patches = [user_settings.keep_pass_switches, metrics.count_steps, metrics.describe_the_engines]
     if platform == "ascend":
         patches.append(hooks.with_our_compiler)
     if not (reason := patching.incompatibility(patches)):

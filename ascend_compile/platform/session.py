@@ -9,6 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -32,6 +33,7 @@ from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.platform import compat
 from ascend_compile.platform.config.effective import choose_rules, describe_settings
 from ascend_compile.platform.config.user_settings import user_settings
+from ascend_compile.platform.status import EngineStatus
 from ascend_compile.platform.vllm_types import (
     CompileRange,
     GraphManager,
@@ -148,7 +150,7 @@ class Session:
         self.capturing_for: Model = "target"
         self.step = CurrentStep()
         self.is_weightless = self.is_serving = False
-        self.has_skipped_a_graph = False
+        self.has_skipped_a_graph, self.recaptures = False, 0
         self._capture_seconds = 0.0
         self.target: Callable[[], Any] = lambda: None
         """Gives the model that is served, as opposed to a drafter, with any wrapper round it."""
@@ -216,6 +218,9 @@ class Session:
         report.settings += ignored
         if self.dump:
             self.dump.write()
+        if self.is_serving and get_tp_group().rank_in_group == 0 and not self.is_weightless:
+            facts = report.device, self.options.level, len(report.rules_off()), self.recaptures
+            EngineStatus(version("ascend-compile"), *facts).write(self.vllm_config)
 
     def announce(self) -> None:
         self.is_serving = True

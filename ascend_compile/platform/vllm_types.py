@@ -192,6 +192,7 @@ class VllmConfig(Protocol):
     kv_transfer_config: KVTransferConfig | None
     additional_config: Any
     optimization_level: int
+    instance_id: str
     num_speculative_tokens: int
 
     def compile_debug_dump_path(self) -> Path | None: ...
@@ -199,6 +200,14 @@ class VllmConfig(Protocol):
     def _split_cudagraph_capture_sizes(
         self, legacy_sizes: bool, target_query_lens: dict[int, int]
     ) -> Second[None]: ...
+
+
+@theirs("vllm.v1.metrics.loggers.PrometheusStatLogger")
+class StatLogger(Protocol):
+    """Keeps vLLM's own metrics."""
+
+    vllm_config: VllmConfig
+    per_engine_labelvalues: dict[int, list[object]]
 
 
 @theirs("vllm.platforms.interface.Platform")

@@ -47,6 +47,11 @@ def trace_path() -> Path:
     return Path(os.environ["NULL_NPU_TRACE"])
 
 
+def notes_sources() -> bool:
+    """Whether the trace has the line of Python behind each launch."""
+    return _is_on("NULL_NPU_SOURCES")
+
+
 def max_graphs() -> float:
     """How many captures succeed before the device runs out of streams."""
     return float(os.environ.get("NULL_NPU_MAX_GRAPHS", "inf"))

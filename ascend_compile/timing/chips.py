@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ascend_compile.timing.work import Work
 
-L2_BYTES, _L2_SPEED = 96 << 20, 3.7
+L2_BYTES, L2_SPEED = 96 << 20, 3.7
 """Half of the L2 cache, which is a guess at what a weight can count on, and how much faster it is."""
 _WAIT_US, _WAIT_FOR_BOTH_KINDS_US = 0.1, 2.2
 # Every core has started at about this much work.
@@ -29,6 +29,8 @@ class Chip:
     """The NPUs that `links` join."""
     is_mesh: bool
     """Each pair has a link of its own, so a smaller group uses fewer of them."""
+    factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """By a curve's name, how many times longer one real device has taken. Only a profile gives these."""
 
 
 CHIPS = {
@@ -54,16 +56,18 @@ class Curve:
 
     def us(self, work: Work, chip: Chip) -> float:
         """From the kernel's start to its end, as a profiler gives it."""
-        moving = self.memory_us(work, chip) + work.cached / (chip.memory * self.memory_share * _L2_SPEED)
+        moving = self.memory_us(work, chip) + work.cached / (chip.memory * self.memory_share * L2_SPEED)
         if work.kind == "collectives":
             moving = work.nbytes / (_link_rate(chip, work.ranks) * self.memory_share)
         computing = work.flops / (chip.flops[min(work.itemsize, 4)] * self.flops_share)
         busy = work.nbytes / _RAMP_BYTES if work.rows is None else work.rows / _RAMP_ROWS
-        return self.fixed_us + self.ramp_us * math.sqrt(min(busy, 1)) + max(moving, computing)
+        usual = self.fixed_us + self.ramp_us * math.sqrt(min(busy, 1)) + max(moving, computing)
+        return usual * chip.factors.get(work.curve, 1)
 
     def memory_us(self, work: Work, chip: Chip) -> float:
         """The part of that for which no other kernel can use the memory."""
-        return (work.nbytes - work.cached) / (chip.memory * self.memory_share)
+        usual = (work.nbytes - work.cached) / (chip.memory * self.memory_share)
+        return usual * chip.factors.get(work.curve, 1)
 
 
 # `tools/run npu python -m tools.fit_time_model` prints these.

@@ -34,7 +34,7 @@ _CURVES = {
     "rows": r"^(scatterpakv|reshapeandcache|embedding|indexselect|gather$)",
 }
 _RECURRENT = r"recurrent|conv1d|selective|deltarule"
-_ROUTED = r"^moe|dequantswiglu|tritonrouted"
+_ROUTED = r"^moe|dequantswiglu"
 _STRIDED_COPY = "cann:Copy"
 
 
@@ -141,8 +141,6 @@ def _plain(kernel: str) -> str:
     if kernel == _STRIDED_COPY:
         return "stridedcopy"
     if kernel.startswith("triton:"):  # its author's words say nothing of how it runs
-        if kernel.startswith("triton:routed_"):  # ours, which stop at the rows in use
-            return "tritonrouted"
         return "tritonrecurrent" if re.search(_RECURRENT, kernel.replace("_", "")) else "triton"
     return re.sub(r"^(aclnn|aclrt|npu)|v\d+$", "", kernel.rpartition(":")[2].lower().replace("_", ""))
 

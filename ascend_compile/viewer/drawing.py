@@ -1,5 +1,6 @@
 """Lays a graph out with Graphviz. It gets only numbers from us, and the page draws the text."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import pygraphviz
@@ -7,8 +8,8 @@ import pygraphviz
 from ascend_compile.files import Json
 from ascend_compile.report import FusionMark
 from ascend_compile.viewer.history import Line
+from ascend_compile.viewer.layers import MOST_NODES
 
-MOST_NODES = 600
 _POINTS_PER_INCH, _CHARACTER, _HEIGHT, _LONGEST_LABEL = 72, 6.7, 22, 30
 
 
@@ -67,6 +68,8 @@ def draw(lines: Sequence[Line], regions: Mapping[str, FusionMark]) -> Json | Non
 
 def _label(line: Line) -> str:
     text = line.name if line.op == "input" else line.op.removeprefix("aten.").replace("ascend_compile_", "")
+    if line.fusion and "program" in line.fusion and line.op.endswith(".rows"):
+        text = next(iter(re.findall(r"\w+_[0-9a-f]{8}", line.arguments)), text)
     return text if len(text) <= _LONGEST_LABEL else "…" + text[1 - _LONGEST_LABEL :]
 
 

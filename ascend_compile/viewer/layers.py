@@ -1,9 +1,19 @@
 """Cuts graphs into layers, and folds the identical ones."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ascend_compile.viewer.history import GraphSnapshot, Line, Piece
+
+MOST_NODES = 600
+"""A larger layer is listed, and not drawn."""
+_PARTS = {
+    "embedding": r"^embedding$",
+    "experts": r"moe|expert|grouped_matmul",
+    "attention": r"attention|attn|rope|rotary|cache|mla|gdn|mamba|indexer",
+    "MLP": r"glu|silu|gelu|activation",
+}
 
 
 @dataclass
@@ -31,6 +41,14 @@ def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
             layer.names.append(name)
             layer.pieces.add(piece.number)
     return sorted(layers.values(), key=lambda layer: -len(layer.names))
+
+
+def part_of(lines: Sequence[Line]) -> str:
+    """Names a layer's nodes after the parts of a model that their ops speak of, or else after those ops."""
+    ops = [line.op.rpartition(".")[2].removeprefix("npu_") for line in lines if line.launches]
+    found = (next((part for part, sign in _PARTS.items() if re.search(sign, op)), None) for op in ops)
+    parts = [*filter(None, dict.fromkeys(found))]
+    return ", then ".join(parts) or ", ".join([*dict.fromkeys(ops)][:2])
 
 
 def _cut(piece: Piece) -> Iterator[tuple[str, list[GraphSnapshot]]]:

@@ -4,6 +4,7 @@ const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const SVG = new Set(["svg", "g", "rect", "path", "text"]);
 const all = selector => [...document.querySelectorAll(selector)];
+const scrolls = new Map();
 let zoom = 1, shownKey, drag;
 
 function make(tag, attributes, ...children) {
@@ -24,13 +25,14 @@ const secondsInAll = Object.values(data.seconds).reduce((sum, each) => sum + eac
 const count = (n, one, many = one + "s") => `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
 const bytes = n => n >= 2 ** 20 ? `${(n / 2 ** 20).toFixed(1)} MiB` : `${Math.ceil(n / 1024)} KiB`;
 const table = (name, heads, rows) => make("table", {}, make("tr", {}, heads.map(head => make("th", {}, head))),
-  rows.map((cells, i) => make("tr", {"data-row": `${name}.${i}`}, cells.map(cell => make("td", {}, cell)))));
+  rows.map((cells, i) => make("tr", {"data-row": `${name}.${i}`}, cells.map((cell, j) => make("td", {"data-head": heads[j]}, cell)))));
+const cards = element => (element.classList.add("cards"), element);
 
 function state() {
   const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   const layer = data.layers[+given.layer] ? +given.layer : 0;
   const pass = data.layers[layer]?.passes[+given.pass] ? +given.pass : 0;
-  const view = Object.hasOwn(VIEWS, given.view) ? given.view : "graph";
+  const view = Object.hasOwn(VIEWS, given.view) ? given.view : Object.keys(VIEWS)[0];
   return {...given, view, layer, pass, side: ["after", "removed"].includes(given.side) ? given.side : "before"};
 }
 
@@ -68,16 +70,16 @@ function listed({view, layer, pass, side}) {
   });
 }
 
-// The stretches that were compiled at capture are numbered after torch.compile's pieces.
+// The segments that were compiled at capture are numbered after torch.compile's pieces.
 const isFromCapture = pieces => data.segments > 0 && pieces[0] >= data.pieces;
-function layerTitle({names, tokens, spans, pieces}) {
-  const ranges = new Set(data.layers.map(layer => String(layer.tokens)));
-  const where = spans.length && !names[0].includes(spans[0]) ? `, ${spans.join(" to ")}` : "";
-  return names[0] + (isFromCapture(pieces) ? " at capture" : "") + where + (names.length > 1 ? ` x ${names.length}` : "")
+function layerTitle(layer) {
+  const {part, names, tokens} = layer, ranges = new Set(data.layers.map(each => String(each.tokens)));
+  const alike = data.layers.filter(each => each.part === part && String(each.tokens) === String(tokens));
+  return part + (alike.length > 1 ? ` (${alike.indexOf(layer) + 1})` : "") + (names.length > 1 ? ` x ${names.length}` : "")
     + (ranges.size > 1 && tokens ? `, ${[...new Set(tokens)].join(" to ")} tokens` : "");
 }
 function layerCaption({names, spans, pieces}) {
-  const where = isFromCapture(pieces) ? "It is a stretch of a graph, compiled as that graph was captured. "
+  const where = isFromCapture(pieces) ? "It was compiled as its graph was captured. "
     : spans.length === 2 ? `It has the end of ${spans[0]}, after its attention, and the start of ${spans[1]}. ` : "";
   const others = names.length > 2 ? `${names.length - 1} more, from ${names[1]} to ${names.at(-1)}` : names[1];
   return `This is ${names[0]}. ${where}${others ? `The same code runs as ${others}.` : ""}`;
@@ -149,14 +151,17 @@ const fusionTable = (name, rows) => table(name, ["Rule", "Times", "Kernel"], row
 const leftovers = data.opaque.toSorted((a, b) => a.inside.localeCompare(b.inside) || b.count - a.count);
 const missesView = () => [
   make("h2", {}, data.misses.length ? `${total(data.misses)} missed, for ${count(data.misses.length, "reason")}, the costliest first` : "Missed"),
-  data.misses.length ? table("miss", ["Rule", "Times", ...isPriced ? ["Estimated time lost in a decode step"] : [], "Launches lost", "Where", "Why", "What to do"],
-    data.misses.map(miss => [code(miss.rule), miss.count, ...price(miss), figure(miss.cost ?? "not known"), sourceOf(miss), miss.reason, miss.advice]))
+  data.misses.length ? cards(table("miss", ["Rule", "Times", ...isPriced ? ["Estimated time lost in a decode step"] : [], "Launches lost", "Where", "Why", "What to do"],
+    data.misses.map(miss => [code(miss.rule), miss.count, ...price(miss), figure(miss.cost ?? "not known"), sourceOf(miss), miss.reason, miss.advice])))
     : make("p", {}, "No rule nearly matched and then declined."),
   make("h2", {}, "Fused"),
   fused.length ? fusionTable("fused", fused) : make("p", {}, "Nothing was fused."),
   ...kept.length ? [make("h2", {}, "Kept, since the model runs each as one kernel already"), fusionTable("kept", kept)] : [],
+  ...data.accepted.length ? [make("h2", {}, "Left unfused, with nothing to do about it"),
+    cards(table("accepted", ["Rule", "Times", "Where", "Why"], data.accepted.map(each => [code(each.rule), each.count, each.source ?? "", each.reason])))] : [],
   ...leftovers.length ? [make("h2", {}, `${count(total(leftovers), "launch stays", "launches stay")} inside opaque ops`),
-    make("p", {}, "torch.compile cannot see into these ops, such as attention and the experts. This is what they launch in one step, after fusion at capture."),
+    make("p", {}, "torch.compile cannot see into these ops, such as attention and the experts. This is what they launch in one step, after fusion at capture: ",
+      Object.entries(Object.groupBy(leftovers, each => each.inside)).map(([inside, rows]) => `${total(rows)} in ${inside}`).join(", "), "."),
     table("opaque", ["Inside", "Op", "Times", "Where", "Why it stays"],
       leftovers.map(each => [code(each.inside), code(each.op), each.count, each.source ?? "", each.reason]))] : []];
 
@@ -176,12 +181,12 @@ function costsView() {
     make("h2", {}, `Where compile time went: ${secondsInAll.toFixed(1)} s in all`),
     table("time", ["Step", "Seconds", ""], times.map(([what, s]) => [what, s.toFixed(2), make("meter", {value: s, max: times[0][1]})])),
     make("p", {}, `Cache: ${data.cache.status}${data.cache.reason ? ` (${data.cache.reason})` : ""}. ${count(data.pieces, "piece")}, ${data.distinct_pieces} distinct.`,
-      data.segments ? ` ${count(data.segments, "more stretch was", "more stretches were")} compiled at capture.` : ""),
+      data.segments ? ` ${count(data.segments, "segment was", "segments were")} compiled at capture.` : ""),
     make("h2", {}, estimated ? "Graphs that would be captured" : "Captured graphs"),
     make("p", {}, estimated ? "Estimated from the compiled pieces, without attention. A live server's dump has the measured figures."
       : `The graphs share a pool of ${bytes(data.memory.pool)}.`),
     make("p", {}, `Live activations in the largest piece peak at ${bytes(data.memory.before)} before planning, and ${bytes(data.memory.after)} after.`),
-    data.graphs.length ? table("graph", ["Mode", "Model", "Tokens", "Graphs", "Launches", "Memory without reuse"],
+    data.graphs.length ? table("graph", ["Mode", "Model", "Tokens", "Graphs", "Launches and prefetches", "Memory without reuse"],
       data.graphs.map(each => [each.mode, each.model, each.tokens ?? "", each.count, each.launches, figure(bytes(each.bytes_without_reuse))]))
       : make("p", {}, "None.")];
 }
@@ -190,11 +195,73 @@ const settings = data.settings.toSorted((a, b) => !a.reason - !b.reason);
 const settingsView = () => [table("setting", ["Setting", "Requested", "Effective", "Why"],
   settings.map(each => [code(each.name), each.requested === null ? "" : code(each.requested), code(each.effective), each.reason ?? ""]))];
 
+const KINDS = {matmul: 0, "int8 matmul": 0, experts: 1, attention: 2, collectives: 3, prefetch: 5, call: 6, "waiting for the CPU": 6, "streams and L2": 6};
+const colour = kind => `kind-${KINDS[kind] ?? 4}`;
+const shortName = name => name.replace(/^triton:|_[0-9a-f]{8}$/g, "").replace("aclrtCmoAsync", "prefetch");
+const isKernel = bar => !["call", "prefetch"].includes(bar.kind);
+const endOf = ({bars}) => Math.max(0, ...bars.map(bar => bar.start + bar.us));
+const otherBars = (side, bar) => (bar.others ?? []).map(i => data.timelines[1 - side].bars[i]);
+const isChanged = (side, bar) => bar.others && bar.kind !== "call" && otherBars(side, bar).map(each => each.name).join() !== bar.name;
+const barLink = (side, i, ...text) => link({view: "step", timeline: side, bar: i}, false, ...text);
+
+function lanes(timeline, side, longest) {
+  const names = [...new Set([...timeline.bars.map(bar => bar.lane).filter(lane => lane !== "CPU").sort(), "CPU"])];
+  const drawn = (bar, i) => make("a", {
+    href: address({view: "step", timeline: side, bar: i}), title: `${bar.name}, ${bar.us} µs`,
+    class: `launch ${colour(bar.kind)}${isChanged(side, bar) ? " changed" : ""}`,
+    style: `left: ${100 * bar.start / longest}%; width: ${100 * bar.us / longest}%`}, bar.us > longest / 25 ? shortName(bar.name) : "");
+  return make("section", {class: "timeline"},
+    make("h2", {}, `${timeline.title}: ${count(timeline.bars.filter(isKernel).length, "launch", "launches")} in ${rounded(endOf(timeline), 3)} µs`),
+    names.map(name => make("div", {class: "lane"}, make("span", {}, name),
+      make("div", {}, timeline.bars.map((bar, i) => bar.lane === name && drawn(bar, i))))));
+}
+
+function kindsTable() {
+  const sides = data.timelines, kinds = [...new Set(sides.flatMap(side => Object.keys(side.kinds)))];
+  const most = Math.max(...sides.flatMap(side => Object.values(side.kinds).map(part => part.us)));
+  const sum = side => Object.values(side.kinds).reduce((us, part) => us + part.us, 0);
+  const cells = (kind, {us, launches} = {us: 0}) => [figure((us / 1000).toFixed(2)), launches ? launches.toLocaleString("en") : "",
+    make("div", {class: `share ${colour(kind)}`, style: `width: ${Math.max(100 * us / most, 0)}px`})];
+  return table("kind", ["Kernels", ...sides.flatMap(side => [`${sides.length > 1 ? side.title + ", " : ""}ms`, "Launches", ""])],
+    [["All", ...sides.flatMap(side => [figure((sum(side) / 1000).toFixed(2)), "", ""])],
+      ...kinds.map(kind => [kind, ...sides.flatMap(side => cells(kind, side.kinds[kind]))])]);
+}
+
+function stepView() {
+  const longest = Math.max(...data.timelines.map(endOf)) || 1, [first] = data.timelines, isPair = data.timelines.length > 1;
+  const which = first.layer === null ? "The layer that repeats," : `Layer ${first.layer}, which is of the commonest kind,`;
+  const key = {matmul: "matmuls", experts: "experts", attention: "attention", collectives: "collectives", small: "small kernels", prefetch: "prefetches"};
+  return [make("p", {}, `${which} ${first.is_measured ? "as the profiler measured it." : "in a decode step. Times are estimates: nothing was measured."} `,
+      isPair ? "Underlined launches differ between the two. " : "", "Click one for more. ",
+      data.layers.length > 0 && link({view: "misses"}, false, `What is left: ${count(total(data.misses), "miss", "misses")}.`)),
+    ...data.timelines.map((timeline, side) => lanes(timeline, side, longest)),
+    make("p", {class: "key"}, Object.entries(key).map(([kind, name]) => make("span", {}, make("i", {class: colour(kind)}), name))),
+    make("h2", {}, "Where a whole step's time goes"), kindsTable()];
+}
+
+function launchDetails(side, bar) {
+  const others = (bar.others ?? []).map(i => barLink(1 - side, i, code(data.timelines[1 - side].bars[i].name)));
+  const none = side ? (bar.kind === "prefetch" ? "It brings a later matmul's weight into the L2 cache." : "It is new.") : "It is gone.";
+  const fate = !isChanged(side, bar) ? "It is the same in both." : !others.length ? none : side ? "It takes the place of:" : "These run in its place:";
+  return [make("h2", {}, make("code", {}, wrappable(bar.name))), make("dl", {},
+    item(data.timelines[side].is_measured ? "Measured time" : "Estimated time", `${bar.us} µs, from ${bar.start} µs`),
+    item("Kind", bar.kind === "call" ? "the CPU's" : bar.kind, bar.is_replayed === null ? "" : bar.is_replayed ? ", in a graph" : ", outside any graph"),
+    bar.shapes ? item("Shapes", code(bar.shapes)) : [],
+    item("Source", (bar.lines?.length ? bar.lines : [bar.source].filter(Boolean)).map(line =>
+      make("div", {}, wrappable(line), make("pre", {}, wrappable(data.sources[line]?.[1] ?? ""))))),
+    bar.others && bar.kind !== "call" ? item("What became of it", fate, isChanged(side, bar) ? others : []) : [])];
+}
+
+const isProfile = data.timelines.some(timeline => timeline.is_measured);
 const VIEWS = {
-  graph: ["Graph", graphView], passes: ["Passes", passesView],
-  misses: [`Misses (${total(data.misses)}) and fusions (${total(fused)})`, missesView],
-  costs: ["Graphs and time", costsView], settings: ["Settings", settingsView],
+  ...data.timelines.length && {step: ["Step", stepView]},
+  ...!isProfile && {
+    graph: ["Graph", graphView], passes: ["Passes", passesView],
+    misses: [`Misses (${total(data.misses)}) and fusions (${total(fused)})`, missesView],
+    costs: ["Graphs and time", costsView], settings: ["Settings", settingsView],
+  },
 };
+const item = (title, ...content) => content.flat().length ? [make("dt", {}, title), make("dd", {}, ...content)] : [];
 
 function details(at, rows, {node, place}) {
   const fusion = at.view === "graph" && data.layers[at.layer][place.side]?.fusions[node.name];
@@ -205,7 +272,6 @@ function details(at, rows, {node, place}) {
     const type = drawn ? (shown[place.side] ?? shown.before).nodes.map(i => shown.nodes[i]).find(each => each.name === name)?.type : row?.node.type;
     return row && link(row.place, false, make("code", {}, wrappable(`${name}: ${type}`)));
   };
-  const item = (title, ...content) => content.flat().length ? [make("dt", {}, title), make("dd", {}, ...content)] : [];
   return [make("h2", {}, make("code", {}, wrappable(node.op))), make("dl", {},
     item("Result", code(node.type)),
     item("Inputs", node.inputs.map(input).filter(Boolean)),
@@ -219,7 +285,7 @@ function details(at, rows, {node, place}) {
 function fit() {
   for (const svg of document.querySelectorAll("svg")) {
     const natural = +svg.dataset.width, room = svg.parentElement.clientWidth - 2;
-    svg.setAttribute("width", zoom * Math.max(Math.min(natural, room), 0.7 * natural));
+    svg.setAttribute("width", zoom * Math.max(Math.min(natural, room), 0.9 * natural));
   }
 }
 
@@ -254,11 +320,12 @@ function scrollPage(direction) {
   for (const each of scrolled) each.scrollBy(0, direction * 0.9 * each.clientHeight);
 }
 
-function rebuild(at) {
+function rebuild(at, key) {
   const focused = document.activeElement, label = focused.closest("main .bar") && focused.textContent;
   byId("tabs").replaceChildren(...Object.entries(VIEWS).map(([view, [title]]) => link({view, layer: at.layer}, view === at.view, title)));
+  scrolls.set(shownKey, byId("main").scrollTop);
   byId("main").replaceChildren(...VIEWS[at.view][1](at));
-  byId("main").scrollTo(0, 0);
+  byId("main").scrollTo(0, scrolls.get(key) ?? 0);
   document.querySelector(".layers [aria-current]")?.scrollIntoView({block: "nearest"});
   fit();
   for (const canvas of all(".canvas")) canvas.scrollTo((canvas.scrollWidth - canvas.clientWidth) / 2, 0);
@@ -269,14 +336,17 @@ function rebuild(at) {
 
 function show() {
   const at = state(), key = [at.view, at.layer, at.pass].join();
-  if (key !== shownKey) rebuild(at);
+  if (key !== shownKey) rebuild(at, key);
   shownKey = key;
   if (at.view === "graph" && data.layers.length) at.node = drawnNodes(data.layers[at.layer], at.side).get(at.node)?.name;
   const rows = listed(at), chosen = rows.find(row => row.node.name === at.node && row.place.side === at.side);
-  byId("details").replaceChildren(...chosen ? details(at, rows, chosen) : []);
+  const side = +at.timeline, bar = at.view === "step" && data.timelines[side]?.bars[+at.bar];
+  byId("details").replaceChildren(...bar ? launchDetails(side, bar) : chosen ? details(at, rows, chosen) : []);
+  const barsShown = bar ? [[side, +at.bar], ...(bar.others ?? []).map(i => [1 - side, i])] : [];
   fit();
   const fusion = chosen && at.view === "graph" && data.layers[at.layer][at.side]?.fusions[at.node]?.[0];
   const marked = [
+    ...all(".launch").filter(each => barsShown.some(([timeline, bar]) => each.getAttribute("href") === address({view: "step", timeline, bar}))),
     ...all("main path").filter(edge => edge.parentNode.dataset.side === at.side && [edge.dataset.from, edge.dataset.to].includes(at.node)),
     ...all("main .region").filter(region => region.dataset.fusion === fusion),
     ...all("main tr").filter(row => at.row && row.dataset.row === at.row),
@@ -309,13 +379,33 @@ function toggleTheme() {
   const style = document.documentElement.style;
   const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = isDark ? "light" : "dark";
+  history.replaceState(null, "", `?theme=${style.colorScheme}${location.hash}`);
 }
 
-function stepNode(step) {
+// Walking the nodes leaves no trail in the browser's history.
+function stepNode(step, wanted = () => true) {
   const at = state();
+  if (at.view === "step") {
+    const timeline = +(at.timeline ?? 0), bar = +(at.bar ?? -1) + step;
+    return data.timelines[timeline]?.bars[bar] && location.replace(address({view: "step", timeline, bar}));
+  }
   const rows = at.view === "graph" ? ["before", "after"].flatMap(side => listed({...at, side})) : listed(at).filter(row => row.sign !== " ");
-  const next = rows[rows.findIndex(row => row.node.name === at.node && row.place.side === at.side) + step];
-  if (next) location.hash = address(next.place);
+  const here = rows.findIndex(row => row.node.name === at.node && row.place.side === at.side);
+  const next = (step > 0 ? rows.slice(here + 1) : rows.slice(0, Math.max(here, 0)).reverse()).find(wanted);
+  if (next) location.replace(address(next.place));
+}
+const isFusion = ({node, place}) => place.side === "after" && data.layers[place.layer].after.fusions[node.name];
+
+function otherSide() {
+  const at = state();
+  if (at.view === "step") {
+    const timeline = +(at.timeline ?? 0), bar = data.timelines[timeline]?.bars[+at.bar]?.others?.[0] ?? 0;
+    return data.timelines[1 - timeline] && location.replace(address({view: "step", timeline: 1 - timeline, bar}));
+  }
+  const rows = listed({...at, side: at.side === "after" ? "before" : "after"}), shown = data.layers[at.layer];
+  const fusion = shown?.[at.side]?.fusions[at.node]?.[0];
+  const same = rows.find(({node, place}) => node.name === at.node || (fusion && shown[place.side].fusions[node.name]?.[0] === fusion));
+  if (rows.length) location.replace(address((same ?? rows[0]).place));
 }
 
 function onKey(event) {
@@ -329,7 +419,8 @@ function onKey(event) {
     Escape: () => { byId("results").hidden = true; event.target.blur(); },
   } : {
     ...Object.fromEntries(Object.keys(VIEWS).map((view, i) => [i + 1, () => go({view, layer: at.layer})])),
-    "/": () => byId("search").select(), j: () => stepNode(1), k: () => stepNode(-1), "]": () => stepPass(1), "[": () => stepPass(-1),
+    "/": () => byId("search").select(), j: () => stepNode(1), k: () => stepNode(-1), f: () => stepNode(1, isFusion), s: otherSide,
+    "]": () => stepPass(1), "[": () => stepPass(-1),
     ...ZOOMS, PageDown: () => scrollPage(1), PageUp: () => scrollPage(-1), t: toggleTheme,
     Escape: () => go({view: at.view, layer: at.layer, pass: at.pass}),
   };
@@ -344,9 +435,12 @@ byId("model").textContent = data.model ?? "torch.compile";
 const [step] = data.steps;
 const launches = step ? `${step.baseline.launches} launches a step for stock, and ${step.ours.launches} for us`
   : !data.caveat && `${data.launches.before} launches as traced, and ${data.launches.after} compiled`;
-byId("headline").textContent = [data.device, data.dtype, launches, `${total(fused)} fused`, `${total(data.misses)} missed`,
+byId("headline").textContent = isProfile ? data.device : [data.device, data.dtype, launches, `${total(fused)} fused`, `${total(data.misses)} missed`,
   `compiled in ${secondsInAll.toFixed(1)} s`].filter(Boolean).join(" · ");
 byId("caveat").textContent = data.caveat ?? "";
+byId("finder").hidden = isProfile;
+const theme = new URLSearchParams(location.search).get("theme");
+if (["light", "dark"].includes(theme)) document.documentElement.style.colorScheme = theme;
 byId("theme").addEventListener("click", toggleTheme);
 byId("search").addEventListener("input", search);
 addEventListener("pointerdown", ({target, clientX: x, clientY: y, pointerType}) => {

@@ -15,22 +15,24 @@ from string import Template
 from ascend_compile.files import Json
 from ascend_compile.report import Report
 from ascend_compile.timing.chips import CURVES
-from ascend_compile.viewer.drawing import MOST_NODES, draw
+from ascend_compile.viewer.fates import fates
 from ascend_compile.viewer.history import Line, Piece
-from ascend_compile.viewer.layers import Layer, fold_layers
+from ascend_compile.viewer.layers import MOST_NODES, Layer, fold_layers, part_of
 from ascend_compile.viewer.listing import statement
 from ascend_compile.viewer.summary import Miss, fusions, misses
 
 
 def draw_layers(pieces: Sequence[Piece]) -> list[Json]:
-    return [_layer(layer) for layer in fold_layers(pieces)]
+    return [_layer(layer) for layer in fold_layers(pieces) if layer.snapshots[0].launches]
 
 
 def render(report: Report, pieces: Sequence[Piece], layers: list[Json]) -> str:
     data = {
         **{name: value for name, value in asdict(report).items() if name != "remarks"},
+        "timelines": _timelines(report),
         "fusions": [asdict(fusion) for fusion in fusions(report)],
         "misses": [{**asdict(miss), "pieces": _pieces_of(miss, report)} for miss in misses(report)],
+        "accepted": [*map(asdict, misses(report, can_be_mended=False))],
         # Most of what a fusion removes is small elementwise kernels, so a price has their spread.
         "price_range": [CURVES["elementwise"].low, CURVES["elementwise"].high],
         "layers": layers,
@@ -47,6 +49,17 @@ def render(report: Report, pieces: Sequence[Piece], layers: list[Json]) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # no text can end the element
     )
+
+
+def _timelines(report: Report) -> list[Json]:
+    """With two, each launch has its counterparts. A generated kernel has the lines that it takes in."""
+    lines = {f"triton:{each.kernel}": each.lines for each in report.remarks if each.lines}
+    timelines = [asdict(timeline) for timeline in report.timelines]
+    others = fates(*(each.bars for each in report.timelines)) if len(timelines) == 2 else ()
+    for timeline, counterparts in zip(timelines, others, strict=False):
+        for bar, found in zip(timeline["bars"], counterparts, strict=True):
+            bar |= {"others": found, "lines": lines.get(bar["name"], ())}
+    return timelines
 
 
 def _pieces_of(miss: Miss, report: Report) -> list[int | None]:
@@ -67,6 +80,8 @@ def _dtype(pieces: Sequence[Piece]) -> str | None:
 
 def _layer(layer: Layer) -> Json:
     """Views refer to nodes by their place in one table, since most nodes outlive most passes."""
+    from ascend_compile.viewer.drawing import draw  # a profile's page needs no Graphviz
+
     table: dict[str, int] = {}
     nodes: list[Json] = []
 
@@ -97,6 +112,7 @@ def _layer(layer: Layer) -> Json:
         if a != b:
             passes.append({"name": new.name, "stage": new.stage, "rows": _diff(a, b)})
     facts = {
+        "part": part_of(first.lines),
         "names": layer.names,
         "tokens": layer.tokens,
         "spans": layer.spans,

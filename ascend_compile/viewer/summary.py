@@ -38,10 +38,11 @@ def fusions(report: Report) -> list[Fusion]:
     return [Fusion(rule, kernel, count, is_kept) for (rule, kernel, is_kept), count in counts.most_common()]
 
 
-def misses(report: Report) -> list[Miss]:
+def misses(report: Report, can_be_mended: bool = True) -> list[Miss]:
     """The report's misses, the costliest first: by estimated time, and then by launches.
 
-    One whose launches are not known ranks as one launch.
+    One whose launches are not known ranks as one launch. Those that cannot be mended are such as a kernel
+    that lost its race.
     """
 
     def key(remark: Remark) -> tuple[str, str, str | None, int | None, str]:
@@ -55,7 +56,8 @@ def misses(report: Report) -> list[Miss]:
     for each, count in report.count("missed", lambda remark: [key(remark)]).items():
         rule, reason, source, cost, remedy = each
         cost_us = count * statistics.fmean(prices[each]) if each in prices else None
-        found.append(Miss(rule, reason, source, count, cost and cost * count, remedy, cost_us))
+        if can_be_mended != remedy.startswith("Nothing"):
+            found.append(Miss(rule, reason, source, count, cost and cost * count, remedy, cost_us))
     return sorted(
         found, key=lambda miss: (-(miss.cost_us or 0), -(miss.count if miss.cost is None else miss.cost))
     )

@@ -8,7 +8,9 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 
 from ascend_compile.report import Leftover, Remark, Report, Setting
-from ascend_compile.timing.step import DecodeStep, compare
+from ascend_compile.timing.step import DecodeStep, StepPart, compare
+from ascend_compile.timing.timeline import Bar, Timeline
+from ascend_compile.timing.work import kind_of
 from ascend_compile.viewer.folder import Folder
 from ascend_compile.viewer.history import GraphSnapshot, History, Line, Piece
 from ascend_compile.viewer.page import draw_layers, render
@@ -61,7 +63,7 @@ def page(browser):
 
 def test_layers_fold_and_fused_regions_are_marked_on_both_sides(page, url):
     page.goto(url)
-    expect(page.locator(".bar [aria-current]")).to_have_text("piece 0, layers.0 x 5")
+    expect(page.locator(".bar [aria-current]")).to_have_text("MLP x 5")
     expect(page.locator(".panes h2")).to_have_text(["Before: 12 launches", "After: 4 launches"])
     for side in "before", "after":
         rules = page.locator(f"svg[data-side={side}] .region").all_text_contents()
@@ -299,12 +301,12 @@ def test_a_preview_shows_its_caveat_and_no_total_of_launches(page, tmp_path):
     expect(page.locator("header")).not_to_contain_text("launches")
 
 
-def test_many_stretches_from_a_capture_are_named_so_and_leave_room_for_the_graph(page, tmp_path):
+def test_many_views_leave_room_for_the_graph(page, tmp_path):
     shots = (GraphSnapshot("trace", "aten", [Line("n", f"op_{i}", "", [], "f16[T]", 1)]) for i in range(60))
     pieces = [Piece(i, History([shot], {}, 0), (16, 16) if i else (1, 64)) for i, shot in enumerate(shots)]
     open_made_up(page, tmp_path, Report("A2", pieces=1, segments=59), pieces, "layer=59")
-    expect(page.locator(".bar a").first).to_have_text("piece 0, 1 to 64 tokens")
-    expect(page.get_by_role("link", name="piece 59 at capture, 16 tokens")).to_be_in_viewport()
+    expect(page.locator(".bar a").first).to_have_text("op_0, 1 to 64 tokens")
+    expect(page.get_by_role("link", name="op_59, 16 tokens")).to_be_in_viewport()
     expect(page.locator("#legend")).to_be_in_viewport()
 
 
@@ -312,8 +314,66 @@ def test_a_piece_names_its_layers(page, tmp_path):
     lines = [Line(f"n{i}", "aten.mul", "", [], "f16[T]", 1, None, f"layers.{i}") for i in (0, 1)]
     history = History([GraphSnapshot("trace", "aten", lines)], {}, 0)
     open_made_up(page, tmp_path, Report("A2"), [Piece(i, history, None) for i in range(1, 8)])
-    expect(page.locator(".bar [aria-current]")).to_have_text("piece 1, layers.0 to layers.1 x 7")
+    expect(page.locator(".bar [aria-current]")).to_have_text("mul x 7")
     expect(page.locator("main")).to_contain_text("6 more, from piece 2 to piece 7")
+
+
+def two_timelines(name="Add"):
+    def timeline(title, *names):
+        bars = [
+            Bar("Stream 1", x, kind_of(x), 10 * i, 9, "8,64", "model.py:7", True) for i, x in enumerate(names)
+        ]
+        return Timeline(title, False, bars, {"matmul": StepPart(64, 1500)}, 3)
+
+    return [
+        timeline("Stock", "Matmul", name, "RmsNorm", "Mm"),
+        timeline("Ours", "Matmul", "AddRmsNorm", "Mm"),
+    ]
+
+
+@pytest.mark.parametrize("width", [1366, 390])
+def test_the_page_opens_on_the_step_and_a_launch_says_what_became_of_it(page, tmp_path, width):
+    page.set_viewport_size({"width": width, "height": 768})
+    open_made_up(page, tmp_path, Report("A2", "m", timelines=two_timelines("<img src=x>")))
+    expect(page.locator(".timeline h2")).to_have_text(
+        ["Stock: 4 launches in 39 µs", "Ours: 3 launches in 29 µs"]
+    )
+    expect(page.locator(".launch.changed")).to_have_text(["<img src=x>", "RmsNorm", "AddRmsNorm"])
+    expect(page.locator("tr", has_text="matmul")).to_contain_text("1.50")
+    page.get_by_title("RmsNorm, 9 µs", exact=True).click()
+    for text in "8,64", "model.py:7", "These run in its place:AddRmsNorm":
+        expect(page.locator("aside")).to_contain_text(text)
+    page.keyboard.press("s")
+    expect(page.locator("aside")).to_contain_text("It takes the place of:<img src=x>RmsNorm")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_miss_is_something_that_can_be_mended_and_reads_in_a_narrow_window(page, tmp_path):
+    page.set_viewport_size({"width": 683, "height": 768})
+    remarks = [
+        Remark("open", "missed", "a long reason " * 20, "model.py:1", advice="Do this."),
+        Remark("lost", "missed", "it was slower", "model.py:2", advice="Nothing: it is faster without."),
+        Remark("taken_in", "missed", "no kernel", "model.py:3"),
+        Remark("generate", "fused", None, "model.py:4", lines=["model.py:3", "model.py:4"]),
+    ]
+    open_made_up(page, tmp_path, Report("A2", "m", [], remarks), place="view=misses")
+    expect(page.locator("#headline")).to_contain_text("1 missed")
+    expect(page.get_by_text("Do this.")).to_be_in_viewport(ratio=1)
+    expect(page.locator("[data-row='accepted.0']")).to_contain_text("it was slower")
+    expect(page.locator("main")).not_to_contain_text("taken_in")
+
+
+def test_a_fusion_is_one_key_away_and_the_theme_outlasts_a_reload(page, url):
+    page.goto(url)
+    entries = page.evaluate("history.length")
+    for key, side in ("f", "after"), ("s", "before"):
+        page.keyboard.press(key)
+        expect(page.locator(f"svg[data-side={side}] .node.selected")).to_have_count(1)
+        expect(page.locator(".region.selected")).to_have_count(2)
+    assert page.evaluate("history.length") == entries
+    page.keyboard.press("t")
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 23, 28)")
 
 
 def test_names_paths_and_source_stay_text(page, tmp_path):

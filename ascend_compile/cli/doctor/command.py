@@ -3,6 +3,8 @@
 import argparse
 import json
 import multiprocessing
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 from ascend_compile.cli.doctor import machine
@@ -29,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"unrecognized arguments: {' '.join(args.engine_flags)}")
     found = _with_model(args) if args.model else machine.examine(args.device)
     findings = _findings(found)
-    result = {"format": FORMAT, **found, "findings": findings}
+    result = {"format": FORMAT, **found, "findings": findings, "issue": _issue(found, findings)}
     if args.json:
         print(json.dumps(result, indent=1))
     else:
@@ -67,7 +69,7 @@ def _findings(result: Json) -> list[str]:
     if wrong := sorted({row["kernel"] for row in rows if row["status"] in ("failed", "faulted")}):
         findings.append(
             f"These kernels failed: {', '.join(wrong)}. A server leaves out any that fails its self-check.\n"
-            "Check that torch_npu matches your CANN, and send us the output of this command with --json."
+            "Check that torch_npu matches your CANN, and open an issue with the form that ends --json."
         )
     if not result["computes"]:
         findings.append(f"No result could be checked: {COMPUTES_NOTHING}.")
@@ -79,6 +81,28 @@ def _findings(result: Json) -> list[str]:
     elif findings and model.get("serves"):
         findings.append(f"{model['name']} will still serve.")
     return findings
+
+
+def _issue(found: Json, findings: Sequence[str]) -> dict[str, str]:
+    """A title and a body in Markdown, for this project's tracker. They hold no weight, prompt or path."""
+    model = found.get("model", {})
+    rows = [*found["kernels"], *model.get("kernels", [])]
+    statuses = Counter(row["status"] for row in rows)
+    how = "did not serve" if model.get("failure") else "found a fault" if findings else "found no fault"
+    facts = {"device": found["chip"] or found["device"], **found["versions"]}
+    facts |= {name: model[name] for name in ("architecture", "dtype", "quantization") if name in model}
+    lines = [
+        *(f"- {name}: `{value}`" for name, value in facts.items() if value),
+        f"- kernels: {', '.join(f'{count} {status}' for status, count in statuses.items())}",
+        *(f"- `{row['kernel']}` {row['status']}" for row in rows if row["status"] in ("failed", "faulted")),
+        *(
+            f"- `{each['kernel']}` for {each['rule']} at {each['tokens']} tokens: "
+            f"{each['kernel_us']:.1f} us against {each['original_us']:.1f} us"
+            for each in model.get("timings", ())
+        ),
+        "\nWhat I ran, and what I expected:\n",
+    ]
+    return {"title": f"doctor on {found['device']}: {how}", "body": "\n".join(lines)}
 
 
 def _all_is_well(result: Json) -> str:

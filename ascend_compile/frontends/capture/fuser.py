@@ -42,7 +42,7 @@ from ascend_compile.schedule.step import Schedule
 
 logger = logging.getLogger(__name__)
 
-_STILL_CAPTURED = "The graphs are still captured. Send us this report, and any crash folder that it names."
+_STILL_CAPTURED = "The graphs are still captured. Open an issue with this report and its crash folder."
 
 
 @dataclass
@@ -111,6 +111,7 @@ class CaptureFuser:
         attributes = {id(x): x for place in places for x in place.values() if isinstance(x, Tensor)}
         forwards = sorted(forwards, key=lambda forward: -forward.tokens)
         tokens = [forward.tokens for forward in forwards]
+        logger.info("Rehearsing %s, for %d sizes, to fuse them", what, len(tokens))
         with self._report.timed("rehearsals"):
             found = families(
                 tokens,

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch.fx import Graph, Node
 
+from ascend_compile.codegen.call import ROWS
+from ascend_compile.codegen.program import parse
 from ascend_compile.frontends.capture.record import Fence, source_of
 from ascend_compile.fx.facts import facts
 from ascend_compile.fx.nodes import is_aten, is_launch, op_name
@@ -15,6 +17,8 @@ from ascend_compile.report import Leftover, Refusal, Remark
 
 _MATMULS = ("linear", "mm", "addmm", "bmm", "matmul")
 _KERNEL = "it is one of the device's own kernels"
+_GENERATED = "it is a kernel that we generated"
+_LAUNCH_NOTHING = "workspace", "promote_types", ".set_", "record_stream"
 _NO_RULE = "no rule joins it to a neighbouring kernel"
 _OWN_RULE = "No flag changes this. A rule of your own could fuse it: see docs/extending.md."
 
@@ -31,7 +35,7 @@ def in_forward(segments: Iterable[Sequence[Leftover]], fences: Sequence[Fence]) 
     found.update(
         (fence.origin.inside, fence.name, source_of(fence.origin), fence.why)
         for fence in fences
-        if not fence.name.endswith("workspace")  # a question about sizes, which launches nothing
+        if not fence.name.endswith(_LAUNCH_NOTHING)
     )
     return [Leftover(inside, op, source, why, n) for (inside, op, source, why), n in found.items() if inside]
 
@@ -40,7 +44,7 @@ def misses(graph: Graph, chip: str, tokens: tuple[int, int]) -> list[Remark]:
     """A remark for each small launch inside an opaque op, which a fusion might have saved."""
     remarks = []
     for node in _inside(graph):
-        if (why := _why(node)) != _KERNEL:
+        if (why := _why(node)) not in (_KERNEL, _GENERATED):
             inside = facts(node).inside
             advice = (
                 _OWN_RULE
@@ -58,11 +62,14 @@ def _inside(graph: Graph) -> Iterator[Node]:
 
 
 def _name(node: Node) -> str:
+    if node.target is ROWS:
+        return parse(str(node.args[2])).name
     return op_name(node).replace("::", ".") or node.name
 
 
 def _why(node: Node) -> str:
-    target = node.target
+    if (target := node.target) is ROWS:
+        return _GENERATED
     if (
         not isinstance(target, torch._ops.OpOverload)
         or target.namespace != "aten"

@@ -91,6 +91,8 @@ class Origin(NamedTuple):
     """A path and a line. Code that the Dynamo front end compiled has none."""
     inside: str | None
     """The outermost opaque op round it, such as `vllm::mla_forward`."""
+    traced: str | None = None
+    """In such compiled code, the line that it was traced from."""
 
 
 class Fence(NamedTuple):

@@ -76,8 +76,11 @@ class SegmentJob(Job):
     def described(self, compilation: Compilation, chip: str) -> Compilation:
         assert self.tokens
         graph = compilation.module.graph
-        # What the Dynamo front end compiled has no source here, and that front end has spoken of it.
-        remarks = [r for r in compilation.remarks if r.source or (r.status == "fused" and not r.is_kept)]
+        # The Dynamo front end has spoken of what it compiled.
+        own = {source_of(origin) for origin in self.origins if origin.frame}
+        remarks = [
+            r for r in compilation.remarks if r.source in own or (r.status == "fused" and not r.is_kept)
+        ]
         remarks += leftovers.misses(graph, chip, self.tokens)
         return replace(compilation, remarks=remarks, leftovers=leftovers.in_segment(graph))
 
@@ -124,7 +127,7 @@ class SegmentJob(Job):
 
         def bind(node: Node, result: Any, origin: Origin, is_view: bool) -> None:
             node.meta["val"] = decoded(result, lambda i: fake(segment.values[i]))
-            note(node, source=source_of(origin), inside=origin.inside, is_view=is_view)
+            note(node, source=source_of(origin) or origin.traced, inside=origin.inside, is_view=is_view)
             if isinstance(result, Ref):
                 nodes[result.value] = node
             for i, item in enumerate(() if isinstance(result, Ref) else result or ()):

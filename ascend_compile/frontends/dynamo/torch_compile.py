@@ -101,7 +101,7 @@ class _CompiledFunction:
                 self._miss(
                     "compile",
                     f"compiling failed with {error!r}",
-                    "Send us this report. The model runs uncompiled.",
+                    "Open an issue with this report. The model runs uncompiled.",
                 )
         self._write_report()
 

@@ -154,6 +154,7 @@ class GraphGuard:
         )
         if not why:
             logger.warning("Capturing the graphs again, because %s", cause)
+            self.session.recaptures += 1
             self.recapture()
             return
         logger.warning("Serving without graphs until a restart, because %s, and %s", cause, why)

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ascend_compile.frames import vllms_line
 from ascend_compile.standin import settings
 from ascend_compile.standin.cann.abi import INTERNAL_ERROR, DeviceError, handles, new, on_the_cpu, put
 from ascend_compile.standin.cann.clock import Clock, TimedLaunch, is_tracing, trace
@@ -76,12 +77,12 @@ def kernel_task(
     ranks: int = 1,
 ) -> Task:
     """One launch, with its tensors. `compute` may return the bytes that it really moved."""
-    launch = TimedLaunch(name, operands, ranks)
+    launch, source = TimedLaunch(name, operands, ranks), vllms_line() if settings.notes_sources() else None
 
     def run(stream: Stream) -> None:
         stream.clock = device.clock.end_of(launch, stream.clock, compute() if compute else None)
         if is_tracing():
-            _trace("launch", name, task, stream, **launch.described())
+            _trace("launch", name, task, stream, source=source, **launch.described())
 
     task = Task(name, run, launches=1, cpu_call="launch")
     return task

@@ -130,7 +130,7 @@ def test_the_largest_model_takes_under_six_gigabytes_and_leaves_no_file(tmp_path
 @slow
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 def test_the_readmes_launches(tmp_path, name):
-    assert [step.launches for step in steps_of(name, tmp_path)] == launches_in_the_readme(name)
+    assert [step.launches for step, _ in steps_of(name, tmp_path)] == launches_in_the_readme(name)
 
 
 def test_a_scheme_stands_for_the_description_that_a_config_lacks(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 
@@ -302,6 +303,10 @@ def test_vllm_serve(tmp_path):
             server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') for mode in ("PIECEWISE", "FULL")
         ] == [1, 3]
         assert server.metric("ascend_compile_padded_tokens_total") == 1
+        engine = r'\{[^}]*engine="0"[^}]*model_name="[^}]*\}'
+        for name, value in ("info", 1), ("rules_off", 0), ("recaptures_total", 0):
+            assert re.search(rf"^ascend_compile_{name}{engine} {value}\.0$", server.text("/metrics"), re.M)
+        assert server.output.count(" is attached.") == 1 and "Rehearsing the FULL graphs" in server.output
         assert "on Ascend A2: fused " in server.output and "of stock's own fused kernels" in server.output
         assert "ascend_compile replaces vllm-ascend's compiler (npugraph_ex)" in server.output
     log = LaunchLog.read(tmp_path)

@@ -57,7 +57,7 @@ def test_embeddings(tmp_path):
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 def test_the_readmes_launches(tmp_path, name):
-    assert [step.launches for step in steps_of(name, tmp_path)] == launches_in_the_readme(name)
+    assert [step.launches for step, _ in steps_of(name, tmp_path)] == launches_in_the_readme(name)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-moe", "deepseek-v3"])

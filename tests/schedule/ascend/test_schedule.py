@@ -26,7 +26,7 @@ class Layers(torch.nn.Module):
         super().__init__()
         shapes = (WIDE, WIDTH), (WIDE, WIDE), (WIDE, WIDE)
         self.weights = torch.nn.ParameterList(torch.randn(shape).npu() / shape[1] ** 0.5 for shape in shapes)
-        self.last = torch.nn.Parameter(torch.randn(4 * WIDE, WIDE).npu() / WIDE**0.5)
+        self.last = torch.nn.Parameter(torch.randn(12 * WIDE, WIDE).npu() / WIDE**0.5)
 
     def forward(self, x):
         x = F.linear(x, self.weights[0])

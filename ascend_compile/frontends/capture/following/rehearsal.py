@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ascend_compile.frames import is_generated, traced_line
 from ascend_compile.frontends.capture.following.follower import (
     Crossing,
     Follower,
@@ -148,12 +149,12 @@ class Rehearsal(Follower):
     def _origin(self) -> Origin:
         frame: FrameType | None = sys._getframe(3)
         is_inside, place = self._inside is not None, None
-        while frame and not (path := frame.f_code.co_filename).startswith("<eval_with_key>"):
-            if self._is_source(path, is_inside):
+        while frame and not is_generated(frame):
+            if self._is_source(path := frame.f_code.co_filename, is_inside):
                 place = path, frame.f_lineno
                 break
             frame = frame.f_back
-        origin = Origin(place, self._inside)
+        origin = Origin(place, self._inside, traced_line(frame) if frame and not place else None)
         return self._shared.setdefault(origin, origin)
 
 

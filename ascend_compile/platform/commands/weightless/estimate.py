@@ -29,6 +29,7 @@ from ascend_compile.platform.vllm_types import Method
 from ascend_compile.report import Launches, Setting
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import DecodeStep, StepComparison, estimate_step
+from ascend_compile.timing.timeline import Timeline, timeline_of
 from ascend_compile.timing.trace import Stretch
 
 # The null NPU backs no page that nothing writes, so this costs no memory.
@@ -44,6 +45,7 @@ class CountedEngine(OfflineEngine):
     def __init__(self, model: str, flags: Sequence[str], question: Question, scratch: Path) -> None:
         without_caches()  # a server must never load a part of its model
         os.environ["NULL_NPU_GIB"] = str(_DEVICE_GIB)  # one rank may hold every pipeline stage
+        os.environ["NULL_NPU_SOURCES"] = str(int(question.wants_sources))
         args, skipped = parse_flags_of_a_step(
             model, flags, optimization_level=3, skip_tokenizer_init=True, language_model_only=True
         )
@@ -93,8 +95,13 @@ class CountedEngine(OfflineEngine):
     def steps(self) -> dict[int, DecodeStep]:
         """By the number of requests."""
         asked = self._question
-        traces = {n: self.trace(n, asked.context, asked.prompt) for n in self._requests_to_count}
-        return {n: estimate_step(trace, CHIPS[asked.chip]) for n, trace in traces.items()}
+        self._traces = {n: self.trace(n, asked.context, asked.prompt) for n in self._requests_to_count}
+        chip = dataclasses.replace(CHIPS[asked.chip], factors=asked.factors)
+        return {n: estimate_step(trace, chip) for n, trace in self._traces.items()}
+
+    def timeline(self, title: str, layer: int | None = None) -> Timeline:
+        """Of the smallest of the `steps`."""
+        return timeline_of(title, self._traces[min(self._traces)], CHIPS[self._question.chip], layer)
 
     def trace(self, requests: int, context: int, prompt: int) -> list[Stretch]:
         if self.in_workers(_built_layers) != len(self._layer_counts):
@@ -120,8 +127,9 @@ class CountedEngine(OfflineEngine):
         """Those that a server uses only once they pass the self-check on its NPU."""
         return list(self.in_workers(_unconfirmed_kernels))
 
-    def write_dump(self, steps: Sequence[StepComparison]) -> None:
-        self.in_workers(_write_dump, self._model, steps, [*self._ignored, *self._fewer_sizes])
+    def write_dump(self, steps: Sequence[StepComparison], stock: Timeline) -> None:
+        timelines = [stock, self.timeline("Ours", stock.layer)]
+        self.in_workers(_write_dump, self._model, steps, timelines, [*self._ignored, *self._fewer_sizes])
 
     def close(self) -> None:
         """The process ends next, and no other holds anything of this engine's."""
@@ -200,11 +208,16 @@ def _unconfirmed_kernels(worker: Worker) -> list[str]:
 
 
 def _write_dump(
-    worker: Worker, model: str, steps: Sequence[StepComparison], ignored: Sequence[Setting]
+    worker: Worker,
+    model: str,
+    steps: Sequence[StepComparison],
+    timelines: Sequence[Timeline],
+    ignored: Sequence[Setting],
 ) -> None:
     session = worker.ascend_compile.session
     request = user_settings(worker.vllm_config)
     request.options = dataclasses.replace(request.options, dump_dir=session.options.dump_dir.resolve())
     session.report.model, session.report.steps = model, list(steps)
+    session.report.timelines = list(timelines)
     session.report.launches = Launches(steps[0].baseline.launches, steps[0].ours.launches)
     session.write_report(ignored=ignored)

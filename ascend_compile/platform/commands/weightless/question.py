@@ -1,7 +1,7 @@
 """What `estimate` and `dump` ask of an engine, and what it says of itself. Neither needs vLLM."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ascend_compile.report import Setting
@@ -20,6 +20,10 @@ class Question:
     """The tokens of a prompt that each step also holds."""
     scheme: str | None = None
     """How the model is quantised, where its folder does not say."""
+    factors: Mapping[str, float] = field(default_factory=dict)
+    """What a profile says of the device, as in `Chip.factors`."""
+    wants_sources: bool = False
+    """Whether the trace is to have each launch's line, which is slow."""
 
 
 @dataclass(frozen=True)
