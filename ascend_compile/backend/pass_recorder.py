@@ -100,8 +100,9 @@ class PassRecorder:
 
 def _identifier(name: str, graph: Graph) -> str:
     name = re.sub(r"\W", "_", name)
-    is_free = name.isidentifier() and name not in graph._graph_namespace._used_names
-    return name if is_free and not keyword.iskeyword(name) else f"{name}_"
+    taken = {node.name for node in graph.nodes if node.op != "placeholder"}
+    is_free = name.isidentifier() and name not in taken
+    return name if is_free and not keyword.iskeyword(name) else f"input_{name}"
 
 
 def _op(node: Node) -> str:

@@ -27,7 +27,8 @@ _NOT_TIMED = (
 )
 _SCALES = 8, 2**-10
 """Values large enough to meet a clamp, and values so small that a norm's epsilon counts."""
-_SMALL_BATCH, _CALLS_AT_A_SMALL_BATCH, _CALLS_AT_A_LARGE_BATCH = 64, 24, 4
+_SMALL_BATCH, _CALLS_AT_A_SMALL_BATCH, _CALLS_AT_A_LARGE_BATCH = 64, 2, 1
+"""A race starts with so many calls in a graph, and takes more until its laps are long enough."""
 
 
 class Checker:

@@ -125,7 +125,7 @@ def _print_remarks(report: Report) -> None:
         if found or not is_kept:
             print(f"\n{title}" + ("" if found else " nothing"))
         for rule, kernel, count in found:
-            print(f"{count:6} x {rule} ({kernel})")
+            print(f"{count:6} x {rule}" + f" ({kernel})" * bool(kernel))
     missed = misses(report)
     print("\nMissed, the costliest first" if missed else "\nMissed nothing")
     for miss in missed[:_MOST_MISSES]:

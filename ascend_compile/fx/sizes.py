@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -103,6 +104,7 @@ class _Arithmetic(PythonReferenceAnalysis):
 
     trunc_to_int, floor_to_int, ceil_to_int = map(_recorded, (math.trunc, math.floor, math.ceil))
     round_to_int, sqrt, to_dtype = map(_recorded, (round, math.sqrt, torch.sym_float))
+    int_truediv = staticmethod(operator.truediv)
 
 
 def bind(graph: Graph, tokens: Node | None = None) -> None:

@@ -191,8 +191,10 @@ def _in_order(profile: Profile) -> Profile:
     """
     if any(a > b for a, b in itertools.pairwise(profile.start)):
         order = sorted(range(len(profile.start)), key=profile.start.__getitem__)
-        for column in profile.kernel, profile.stream, profile.start, profile.us, profile.wait:
-            column[:] = array(column.typecode, [column[i] for i in order])  # type: ignore[assignment]
+        for numbers in profile.kernel, profile.stream:
+            numbers[:] = array("i", map(numbers.__getitem__, order))
+        for times in profile.start, profile.us, profile.wait:
+            times[:] = array("d", map(times.__getitem__, order))
     start, us, first = profile.start, profile.us, profile.start[0]
     is_rounded = all(map(float.is_integer, start)) and not all(map(float.is_integer, us))
     overlaps = not is_rounded and any(

@@ -22,11 +22,10 @@ def poisons_memory() -> bool:
 
 
 def slowdown(kernel: str) -> float:
-    """How many times longer the clock says that a kernel takes: `NULL_NPU_SLOW=aclnnSwiGlu=50,triton=2`."""
+    """How many times longer a kernel takes by the clock: `NULL_NPU_SLOW=aclnnSwiGlu=50,triton=2,*=3`."""
     entries = (entry.rpartition("=") for entry in os.environ.get("NULL_NPU_SLOW", "").split(","))
-    return next(
-        (float(factor) for name, _, factor in entries if name in (kernel, kernel.partition(":")[0])), 1
-    )
+    names = kernel, kernel.partition(":")[0], "*"
+    return next((float(factor) for name, _, factor in entries if name in names), 1)
 
 
 def chip() -> str:

@@ -30,7 +30,7 @@ class Layer:
 
 
 def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
-    """The distinct layers of these pieces, the most repeated first."""
+    """The distinct layers of these pieces, first those in which we save the most launches."""
     layers: dict[object, Layer] = {}
     for piece in pieces:
         for name, snapshots in _cut(piece):
@@ -40,7 +40,13 @@ def fold_layers(pieces: Sequence[Piece]) -> list[Layer]:
             layer = layers.setdefault((look, piece.tokens), Layer([], snapshots, piece.tokens, spans))
             layer.names.append(name)
             layer.pieces.add(piece.number)
-    return sorted(layers.values(), key=lambda layer: -len(layer.names))
+
+    def saved(layer: Layer) -> tuple[int, int]:
+        return len(layer.names) * (layer.snapshots[0].launches - layer.snapshots[-1].launches), len(
+            layer.names
+        )
+
+    return sorted(layers.values(), key=saved, reverse=True)
 
 
 def part_of(lines: Sequence[Line]) -> str:
@@ -48,6 +54,7 @@ def part_of(lines: Sequence[Line]) -> str:
     ops = [line.op.rpartition(".")[2].removeprefix("npu_") for line in lines if line.launches]
     found = (next((part for part, sign in _PARTS.items() if re.search(sign, op)), None) for op in ops)
     parts = [*filter(None, dict.fromkeys(found))]
+    parts = [part for part in parts if part != "MLP" or "experts" not in parts]
     return ", then ".join(parts) or ", ".join([*dict.fromkeys(ops)][:2])
 
 

@@ -76,7 +76,7 @@ function layerTitle(layer) {
   const {part, names, tokens} = layer, ranges = new Set(data.layers.map(each => String(each.tokens)));
   const alike = data.layers.filter(each => each.part === part && String(each.tokens) === String(tokens));
   return part + (alike.length > 1 ? ` (${alike.indexOf(layer) + 1})` : "") + (names.length > 1 ? ` x ${names.length}` : "")
-    + (ranges.size > 1 && tokens ? `, ${[...new Set(tokens)].join(" to ")} tokens` : "");
+    + (ranges.size > 1 && tokens ? `, ${[...new Set(tokens)].join(" to ")} ${tokens[1] === 1 ? "token" : "tokens"}` : "");
 }
 function layerCaption({names, spans, pieces}) {
   const where = isFromCapture(pieces) ? "It was compiled as its graph was captured. "

@@ -96,6 +96,14 @@ def _layer(layer: Layer) -> Json:
 
     first, last = layer.snapshots[0], layer.snapshots[-1]
     kernels = {line.name: line.fusion for line in last.lines if line.fusion}
+    launched = {line.name: line.op for line in first.lines if line.launches}
+    # One launch that stays the same op was fused by the model's own code.
+    ops = {line.fusion["id"]: line.op for line in last.lines if line.fusion and line.launches}
+    kernels = {
+        name: fusion
+        for name, fusion in kernels.items()
+        if [launched[each] for each in fusion["covers"] if each in launched] != [ops.get(fusion["id"])]
+    }
     covered = {name: fusion for fusion in kernels.values() for name in fusion["covers"]}
     views = {
         view: {

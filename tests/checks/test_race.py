@@ -38,7 +38,7 @@ def noisy_device(rng, *call_us):
 def test_a_tenth_faster_is_kept_and_a_tenth_slower_is_dropped(share, old_us, is_generated):
     def is_kept(seed):
         device = noisy_device(random.Random(seed), share * old_us, old_us)
-        new, old = pooled([race(device, 24, bar(is_generated)) for _ in range(RANKS)])
+        new, old = pooled([race(device, 2, bar(is_generated)) for _ in range(RANKS)])
         return new <= bar(is_generated) * old
 
     assert sum(is_kept(seed) == (share < 1) for seed in range(100)) >= 99

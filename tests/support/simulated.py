@@ -52,7 +52,11 @@ def _quantised_experts(name, scheme, engine_args, folder):
 
 def wide_mlps(folder):
     """The dense layer's weights are large enough to be worth a prefetch."""
-    return Case(write_checkpoint("deepseek-v3", folder, n_shared_experts=8, intermediate_size=6144))
+    return Case(
+        write_checkpoint(
+            "deepseek-v3", folder, n_shared_experts=24, first_k_dense_replace=1, intermediate_size=6144
+        )
+    )
 
 
 def int8_cache(folder):

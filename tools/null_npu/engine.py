@@ -19,9 +19,9 @@ SIMULATED = {
     "NULL_NPU_COMPUTE": "1",
     "NULL_NPU_LATE": "1",
     "NULL_NPU_POISON": "1",
-    "NULL_NPU_SLOW": "triton=0.2",
+    "NULL_NPU_SLOW": "triton=4,*=20",
 }
-"""The simulated NPU at its strictest. Its Triton is so quick that every generated kernel is served."""
+"""The simulated NPU at its strictest. Every generated kernel wins its race, and one call fills a lap."""
 SERVER_FLAGS = [
     "--load-format=dummy",
     "--skip-tokenizer-init",

@@ -242,9 +242,9 @@ def test_the_self_check_refuses_a_kernel_that_is_slower_at_all(simulated):
         attention_gate()[0], on_npu(attention_gate()[1]), (2, 8)
     ).compiler.report.timings
     slowdown = 1.1 * timing.original_us / timing.kernel_us
-    with mock.patch.dict(os.environ, NULL_NPU_SLOW=f"triton={0.2 * slowdown}"):
+    with mock.patch.dict(os.environ, NULL_NPU_SLOW=f"triton={4 * slowdown},*=20"):
         compiled = compiled_like_eager(*attention_gate())
-    assert "was slower in its self-check" in compiled.outcome.why("generate")
+    assert GENERATED not in compiled.launches and "us against" in compiled.outcome.why("generate")
 
 
 def test_a_kernel_is_raced_once_in_each_band(simulated):

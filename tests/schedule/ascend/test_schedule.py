@@ -57,7 +57,8 @@ def remarks(done, status):
 
 @sealed
 def test_both_rules_win_their_race_and_change_no_result(simulated):
-    done = captured()
+    with mock.patch.dict(os.environ, NULL_NPU_LATE="0"):  # a late prefetch comes after its matmul
+        done = captured()
     done.assert_right()
     assert remarks(done, "fused").keys() == BOTH, done.report.timings
     assert all(each.kernel_us < each.original_us for each in done.report.timings[:2])
@@ -66,7 +67,7 @@ def test_both_rules_win_their_race_and_change_no_result(simulated):
 @sealed
 def test_a_rule_that_loses_is_off_with_both_times_and_a_restart_chooses_alike(simulated, tmp_path):
     model, only = Layers(), frozenset({"generate", "overlap"})
-    with mock.patch.dict(os.environ, NULL_NPU_SLOW="aclrtCmoAsync=20"):
+    with mock.patch.dict(os.environ, NULL_NPU_SLOW="aclrtCmoAsync=20", NULL_NPU_LATE="0"):
         first = captured(model, disable=only, cache=Cache(tmp_path, "layers", {}))
     again = captured(model, disable=only, cache=Cache(tmp_path, "layers", {}))
     assert not remarks(first, "fused") and "ms against" in remarks(first, "missed")["prefetch"]

@@ -10,7 +10,8 @@ import torch
 import torch_npu
 
 from ascend_compile.standin.cann import abi
-from ascend_compile.timing.chips import CHIPS, launch_us
+from ascend_compile.timing.chips import CHIPS, CURVES
+from ascend_compile.timing.machine import CPU_US
 from ascend_compile.timing.work import Work
 from tools.null_npu.log import LaunchLog, kernels
 
@@ -181,7 +182,9 @@ def test_the_clock_is_the_time_model(simulated):
     x = on_npu(1000, 1000)
     negation, product = Work("elementwise", 4e6), Work("matmul", 6e6, flops=2e9)
     for action, works in (lambda: x.neg().neg(), [negation] * 2), (lambda: x @ x, [product]):
-        assert microseconds(action) == pytest.approx(sum(launch_us(w, CHIPS["A2"]) for w in works), abs=0.1)
+        # The device is slow enough here never to wait for the CPU, once it has the first launch.
+        modelled = sum(20 * CURVES[each.curve].us(each, CHIPS["A2"]) for each in works)
+        assert microseconds(action) - modelled == pytest.approx(CPU_US["launch"], abs=2)
 
 
 def test_launches_are_counted_as_cann_makes_them(simulated):
@@ -271,9 +274,9 @@ def test_the_null_npu_counts_launches_that_bypass_aclnn(tmp_path, monkeypatch):
         shrink()
         write_cache()
     assert LaunchLog.read(tmp_path).piecewise_graphs() == [["direct:bgmv_shrink_half", "atb:ReshapeAndCache"]]
-    assert not trace.exists()
+    assert '"action": "launch"' not in trace.read_text()
     graph.replay()
-    assert len(trace.read_text().splitlines()) == 2
+    assert trace.read_text().count('"action": "launch"') == 2
 
 
 @pytest.mark.parametrize("name", ["aclmdlRIAddCondTask", "aclrtIpcMemImportByKey", "HcclCommInitAll"])

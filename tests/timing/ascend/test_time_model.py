@@ -33,4 +33,4 @@ def test_a_miss_over_wider_tensors_has_the_higher_price(ascend):
     # The kernel takes no float64, so both miss, at one launch each.
     ascend.compile(both)(torch.ones(8, 64).double(), torch.ones(8, 1 << 17).double())
     narrow, wide = (each for each in ascend.outcome.report["remarks"] if each["status"] == "missed")
-    assert narrow["cost"] == wide["cost"] == 1 and 2 < narrow["cost_us"] < 4 < 10 < wide["cost_us"]
+    assert narrow["cost"] == wide["cost"] == 1 and 1 < narrow["cost_us"] < 3 < 10 < wide["cost_us"]

@@ -76,9 +76,7 @@ def assert_no_kernel_failed_its_check(folder):
     """Right tokens would prove little if the graphs ran unchanged."""
     assert Outcome(report_in(folder)).why("compile") == ""
     assert "captured without" not in Outcome(report_in(folder)).why("capture_fusion")
-    assert [
-        remark for remark in report_in(folder)["remarks"] if "self-check" in (remark["reason"] or "")
-    ] == []
+    assert [remark for remark in report_in(folder)["remarks"] if remark["has_failed"]] == []
 
 
 @slow
@@ -177,7 +175,7 @@ def over_http(folder, name, choice, *flags, env=None, allowed=None):
         answers = serve_traffic_over_http(server)
         for mode in BOTH if choice == "auto" else ():
             assert server.metric(f'ascend_compile_steps_total{{mode="{mode}"}}') > 0
-        unwanted = "self-check|Going on without|Capturing the graphs again|runs unchanged|captured without"
+        unwanted = "failed its self|Going on without|graphs again|runs unchanged|captured without"
         assert not re.search(unwanted, re.sub(allowed, "", server.output) if allowed else server.output)
     return judge(folder / "model", answers)
 
