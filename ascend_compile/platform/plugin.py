@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import sys
-from importlib.metadata import version
 
 from ascend_compile.platform import compat, patching
 from ascend_compile.platform.selection import active_platform, choice
@@ -34,11 +33,7 @@ def attach() -> None:
     if multiprocessing.parent_process() is None:  # every worker comes to the same conclusion
         if reason:
             logger.warning("ascend_compile cannot attach, so vLLM runs without it: %s", reason)
-            return
-        logger.info(
-            "ascend_compile %s is attached. ASCEND_COMPILE=off detaches it", version("ascend-compile")
-        )
-        if warning := compat.caution(_vllm_version()):
+        elif warning := compat.caution(_vllm_version()):
             logger.warning("%s", warning)
 
 

@@ -155,6 +155,10 @@ class Session:
         self.target: Callable[[], Any] = lambda: None
         """Gives the model that is served, as opposed to a drafter, with any wrapper round it."""
         vllm_config.compilation_config.ascend_compile_session = self
+        if vllm_config.parallel_config.rank == 0:
+            logger.info(
+                "ascend_compile %s is attached. ASCEND_COMPILE=off detaches it", version("ascend-compile")
+            )
 
     def __deepcopy__(self, memo: object) -> "Session":
         return self

@@ -41,7 +41,9 @@ def test_the_vendors_compiler_takes_a_models_kernels_for_every_chip(tmp_path, na
     model, config, launches = SMALL[name]
     run = on_the_null_npu(tmp_path, model, config=config)
     assert len(run.log.layer()) == launches
-    assert assert_all_lower(tmp_path) == generated(run) and len(generated(run)) > 1
+    lowered = assert_all_lower(tmp_path)  # a kernel with tiles has a plain form too
+    assert lowered == generated(run) | {name.removesuffix("_tiles") for name in generated(run)}
+    assert len(generated(run)) > 1
 
 
 @slow

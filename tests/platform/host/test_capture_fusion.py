@@ -1,10 +1,12 @@
 """Fusion at capture under vLLM on the host: tokens, the ways back to an unfused graph, and no trace."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
+from ascend_compile.cache import Cache
 from ascend_compile.graph_capture.observer import active_observer
 from tests.support.compiling import Outcome
 from tests.support.engines import (
@@ -64,7 +66,8 @@ def test_the_self_check_writes_the_kv_cache_and_leaves_no_trace(engine):
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             changed.append(not torch.equal(caches[0], before[0]))
 
-    launches_after_capturing_again(engine, look)
+    with mock.patch.object(Cache, "has_passed", return_value=False):  # or a second capture would skip it
+        launches_after_capturing_again(engine, look)
     assert any(changed) and all(map(torch.equal, caches, before))
 
 
