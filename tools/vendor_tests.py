@@ -33,6 +33,7 @@ _LACKING = re.compile(
     r"\w+ has no reference|reference (?:does not cover|covers) [\w ]+|no stand-in[\w. ]*|cannot run \w+"
     r"|No module named \S+|cannot import name \S+ from 'cann\w+"
 )
+_ABOUT_NO_VALUE = re.compile(r"[Cc]ompilation (is )?forbidden|is compiled_kernels|_bindings\b")
 _TESTS_OF_A_FILE, _CPU_SECONDS_OF_A_TEST, _SECONDS_OF_A_FILE = 3, 5, 60
 
 
@@ -70,7 +71,12 @@ class _Recorder:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_OF_A_TEST)
 
     def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
-        if call.when != "teardown" and (error := call.excinfo):
+        error = call.excinfo if call.when != "teardown" else None
+        if error and _ABOUT_NO_VALUE.search(f"{item.name} {error.value} {error.traceback[-1].statement}"):
+            self.note(
+                item.name, "not simulated", "it counts Triton's compilations, or needs a worker's patches"
+            )
+        elif error:
             kinds = {pytest.skip.Exception: "skipped", AssertionError: "wrong"}
             self._explain(item.name, f"{error.typename}: {error.value}", kinds.get(error.type, "failed"))
         elif call.when == "call":
@@ -97,6 +103,7 @@ def _run_file(path: Path, root: Path, kept: Path) -> None:
         with kept.with_suffix(".txt").open("w") as output:
             os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
         signal.alarm(_SECONDS_OF_A_FILE)
+        _set_up_as_their_conftest_does()
         alone = "-c", os.devnull, f"--rootdir={root}", "--noconftest", "-p", "no:cacheprovider"
         pytest.main(
             [*alone, "--import-mode=importlib", "--assert=plain", "--tb=short", "-q", str(path)], [recorder]
@@ -106,6 +113,12 @@ def _run_file(path: Path, root: Path, kept: Path) -> None:
     elif status := os.waitpid(child, 0)[1]:
         recorder.note("the file", "too slow" if status == signal.SIGALRM else "failed", f"signal {status}")
     kept.touch()
+
+
+def _set_up_as_their_conftest_does() -> None:
+    from vllm_ascend.ops.triton.triton_utils import init_device_properties_triton
+
+    init_device_properties_triton()
 
 
 def _import_once_for_all_forks(root: Path) -> None:

@@ -57,6 +57,7 @@ class Catalogue:
             "merge_collectives": 3,
             "overlap": 3,
             "prefetch": 3,
+            "prompt_graphs": 3,
         }
 
 

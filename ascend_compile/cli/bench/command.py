@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.cli.bench.result import FORMAT, Result, chart, print_result, read_estimates, read_result
+from ascend_compile.cli.bench.servers import race_servers
 from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError, Json, write_atomically
@@ -71,6 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path(), metavar="DIR", help="where the JSON and the chart go"
     )
+    parser.add_argument(
+        "--servers",
+        nargs=2,
+        metavar=("STOCK", "OURS"),
+        help="compare two running servers, by their URLs. MODEL is then the name that they serve",
+    )
     parser.add_argument("--compare", type=Path, metavar="JSON", help="an earlier result")
     parser.add_argument(
         "--estimate",
@@ -81,6 +88,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.servers and args.engine_flags:
+        raise InputError(f"--servers starts no engine, so it cannot use {' '.join(args.engine_flags)}")
     earlier, out = args.compare and read_result(args.compare.expanduser()), args.out.expanduser()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -89,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"cannot write the result to {out}: {error}") from error
     estimates = args.estimate and read_estimates(args.estimate.expanduser(), _CONTEXT)
     try:
-        result = _Race(args).run()
+        result = race_servers(args.model, args.servers, args.rounds) if args.servers else _Race(args).run()
     except _ContenderDied as death:
         print(f"ascend-compile: {death}", file=sys.stderr)
         return 1
@@ -108,7 +117,8 @@ def run(args: argparse.Namespace) -> int:
                 f"ascend-compile estimate {flags} --context {_CONTEXT} --json"
             )
         print(f"\n{stem}.json\n{stem}.svg")
-    return any(error is None or error > result["tolerance"] for error in result["errors"].values())
+    errors = () if args.servers else result["errors"].values()
+    return any(error is None or error > result["tolerance"] for error in errors)
 
 
 class _ContenderDied(Exception):

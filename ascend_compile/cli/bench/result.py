@@ -74,7 +74,7 @@ def print_result(result: Result, earlier: Result | None) -> None:
         if estimates := result.get("estimates", {}).get(key):
             label = "  The estimate" if measures.get(key) else f"{title}, an estimate"
             rows.append([label, *(_estimate(estimates.get(name)) for name in names)])
-    if not result["is_null"]:
+    if not result["is_null"] and result["tolerance"]:  # running servers give no logits
         rows.append(
             [
                 "Error in the logits, against O0",

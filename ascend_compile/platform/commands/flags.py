@@ -31,7 +31,13 @@ _NOT_IN_A_STEP = (
 
 def parse_engine_flags(model: str, flags: Sequence[str], **defaults: object) -> EngineArgs:
     """Parses the flags of `vllm serve` into an engine's arguments. The flags may override `defaults`."""
-    return _engine_args(model, _parse(model, flags, defaults))
+    args = _engine_args(model, _parse(model, flags, defaults))
+    if args.data_parallel_size > 1:  # an engine in one process would wait for the others for ever
+        raise InputError(
+            "this command runs one replica, so leave out --data-parallel-size. If the model does not fit "
+            "then, `bench --servers` compares running servers"
+        )
+    return args
 
 
 def parse_flags_of_a_step(

@@ -7,6 +7,7 @@ from vllm.config import CUDAGraphMode
 
 from ascend_compile.graph_capture.size_planner import Constraints, plan
 from ascend_compile.platform import compat
+from ascend_compile.platform.config.effective import choose_rules
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.vllm_types import VllmConfig
 from ascend_compile.timing.chips import Chip, matmul_us
@@ -62,10 +63,10 @@ def fit_capture_sizes(
 
 
 def add_sizes_for_prompts(vllm_config: VllmConfig, chip: Chip) -> None:
-    """vllm-ascend captures no more tokens than a decode step has, so most steps with a prompt run eagerly."""
+    """The rule `prompt_graphs`. vllm-ascend captures no more tokens than a decode step has."""
     config, request = vllm_config.compilation_config, user_settings(vllm_config)
     parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
-    if request.options.level < 3 or not config.cudagraph_mode or request.about_prompts:
+    if "prompt_graphs" not in choose_rules(request) or not config.cudagraph_mode or request.about_prompts:
         return
     if config.cudagraph_mode == CUDAGraphMode.NONE or (transfer and transfer.kv_role == "kv_consumer"):
         return
@@ -93,7 +94,7 @@ def add_sizes_for_prompts(vllm_config: VllmConfig, chip: Chip) -> None:
     request.about_prompts = (
         f"Steps with a prompt also get graphs, of {', '.join(map(str, more))} tokens. Those take about "
         f"{taken / 2**20:.0f} MiB that the KV cache could have had; "
-        "-cc.max_cudagraph_capture_size limits them"
+        "the option disable=prompt_graphs leaves them out"
     )
 
 

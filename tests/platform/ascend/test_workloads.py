@@ -23,6 +23,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 NGRAM = {"method": "ngram_gpu", "prompt_lookup_max": 2, "num_speculative_tokens": 1}
 MTP = {"method": "mtp", "num_speculative_tokens": 1}
 DECODE_ONLY = {"cudagraph_mode": "FULL_DECODE_ONLY"}
+STOCKS_SIZES = {"disable": "prompt_graphs"}
 CONNECTOR = {
     "kv_connector": "LayerHooks",
     "kv_connector_module_path": "tests.support.connectors",
@@ -58,6 +59,7 @@ WORKLOADS = {
 def compare(tmp_path):
     def compare(listed_as, model, env=None, traffic=True, redone=0, **engine_args):
         """`redone` graphs are captured twice, since their sizes are unlike the rehearsed neighbours."""
+        engine_args["options"] = STOCKS_SIZES
         peer, ours = (
             run_engine(
                 tmp_path / choice, model, {"ASCEND_COMPILE": choice, **(env or {})}, traffic, **engine_args
@@ -200,7 +202,9 @@ def test_static_and_super_kernels(tmp_path, breakable):
     def run(choice, **switches):
         env = {"ASCEND_COMPILE": choice, "VLLM_USE_BREAKABLE_CUDAGRAPH": str(int(breakable))}
         switches = {"ascend_compilation_config": {"enable_static_kernel": True, **switches}}
-        return run_engine(tmp_path / choice, "qwen3", env, True, additional_config=switches)
+        return run_engine(
+            tmp_path / choice, "qwen3", env, True, additional_config=switches, options=STOCKS_SIZES
+        )
 
     peer, ours = run("off", enable_npugraph_ex=False), run("auto")
     calls = [[line for line in each.log.lines if line.startswith("aclsk")] for each in (peer, ours)]

@@ -1,14 +1,22 @@
 """The README's first command, with a real model."""
 
 import json
+import os
 import re
 import subprocess
 import urllib.error
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from transformers import AutoTokenizer
 
+from ascend_compile.cli import main
+from ascend_compile.cli.bench import servers
+from ascend_compile.cli.bench.result import read_result
+from ascend_compile.files import InputError
+from ascend_compile.platform.commands.flags import parse_engine_flags
+from tests.support.commands import ascend_compile
 from tests.support.compiling import Outcome
 from tests.support.engines import report_in
 from tools.host import REAL_MODEL, expected_tokens
@@ -46,6 +54,32 @@ def test_concurrent_greedy_tokens_equal_transformers_with_chunked_prefill_and_pr
     for _ in range(2):
         assert [choice["token_ids"] for choice in server.complete(prompts, max_tokens=8)] == wanted
     assert re.search(r"^vllm:prefix_cache_hits_total\S* [1-9]", server.text("/metrics"), re.MULTILINE)
+
+
+def test_bench_compares_running_servers(server, tmp_path):
+    def bench(*flags):
+        return ascend_compile("bench", *flags, "--rounds=1", cwd=tmp_path, NO_PROXY="127.0.0.1")
+
+    with mock.patch.object(servers, "_BATCHES", [8]), mock.patch.dict(os.environ, NO_PROXY="127.0.0.1"):
+        assert not main(
+            [
+                "bench",
+                REAL_MODEL,
+                "--servers",
+                server.url,
+                f"{server.url}/v1",
+                "--rounds=1",
+                f"--out={tmp_path}",
+            ]
+        )
+    steps = read_result(*tmp_path.glob("*.json"))["measures"]["decode_8"]
+    assert steps.keys() == {"baseline", "O3"} and min(steps["O3"]) > 0
+    assert (
+        "request for another: HTTP Error 404"
+        in bench("another", "--servers", server.url, server.url).refusal()
+    )
+    with pytest.raises(InputError, match="leave out --data-parallel-size"):
+        parse_engine_flags(REAL_MODEL, ["-dp=2"])
 
 
 def test_every_layer_is_fused_and_one_line_says_so(server):

@@ -24,7 +24,7 @@ def test_our_launches_and_the_peers(tmp_path, model, launches):
         run_engine(tmp_path / choice, model, {"ASCEND_COMPILE": choice}, traffic=True)
         for choice in ("off", "auto")
     )
-    assert ours.served.steps == peer.served.steps and len(ours.served.sizes("FULL")) > 1
+    assert ours.served.sizes("FULL") == peer.served.sizes("FULL") and len(ours.served.sizes("FULL")) > 1
     assert (len(ours.log.layer()), len(peer.log.layer())) == launches
     assert {graph["mode"] for graph in ours.report["graphs"]} == {"FULL", "PIECEWISE"}
 

@@ -62,7 +62,10 @@ def test_the_readmes_launches(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-moe", "deepseek-v3"])
 def test_a_layer_has_fewer_launches_than_stocks(tmp_path, name):
-    stock, ours = (run_engine(tmp_path / each, name, {"ASCEND_COMPILE": each}) for each in ("off", "auto"))
+    stock, ours = (
+        run_engine(tmp_path / each, name, {"ASCEND_COMPILE": each}, options={"disable": "prompt_graphs"})
+        for each in ("off", "auto")
+    )
     print(f"{name}: {len(ours.log.layer())} launches, for {len(stock.log.layer())}")
     assert len(ours.log.layer()) < len(stock.log.layer()) and ours.log.captured() < stock.log.captured()
 
