@@ -33,7 +33,6 @@ class Scheduler(Launcher):
         self._results: list[UntypedStorage] = []
         """The allocator would hand either out again on its own stream, while the other still uses it."""
         self._collectives, self._has_fetched = 0, False
-        self.moved = self.fetched = 0
 
     def launch(self, call: Call, run: Callable[[], object]) -> object:
         if self._streams.current_stream() != self._own:
@@ -81,7 +80,7 @@ class Scheduler(Launcher):
             with self._streams.stream(self._fetching):
                 for weight, nbytes in prefetches:
                     self._device.prefetch(weight, nbytes)
-            self._has_fetched, self.fetched = True, self.fetched + len(prefetches)
+            self._has_fetched = True
         if forks:
             self._join()
             self._fork, self._since_the_fork = event, set()
@@ -97,7 +96,6 @@ class Scheduler(Launcher):
         self._reads, self._writes = self._reads | reads, self._writes | _extents(fresh)
         self._inputs += [x.untyped_storage() for x in call.reads]
         self._results += [x.untyped_storage() for x in fresh]
-        self.moved += 1
         return result
 
     def _join(self) -> None:

@@ -18,7 +18,8 @@ _LAYERS, _OURS = {"num_hidden_layers": 60}, {"self_check": "time", "dump_dir": N
 def _seconds(folder: Path) -> tuple[float, float]:
     """Of this process's CPU, and by the device's clock."""
     began = time.process_time()
-    start(folder, "qwen3-32b", _LAYERS, _OURS, compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"})
+    mode = {"cudagraph_mode": "FULL_DECODE_ONLY"}
+    start(folder, "qwen3-32b", _LAYERS, _OURS, compilation_config=mode, kv_cache_memory_bytes=512 << 20)
     from ascend_compile.standin.cann.streams import device
 
     return time.process_time() - began, device.clock.cpu / 1e6

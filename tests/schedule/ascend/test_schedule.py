@@ -81,7 +81,7 @@ def test_a_dropped_wait_is_caught(simulated):
         scheduler._reads, scheduler._writes = set(), set()
 
     def finish(scheduler, original=Scheduler.finish):
-        scheduler._own.wait_stream(scheduler._second) if scheduler.moved else None
+        scheduler._own.wait_stream(scheduler._second) if scheduler._results else None
         original(scheduler)
 
     with mock.patch.object(Scheduler, "_join", forget), mock.patch.object(Scheduler, "finish", finish):
@@ -119,5 +119,8 @@ def test_any_schedule_at_all_gives_the_right_result(simulated, seed):
         Scheduler, "_on_the_second_stream", autospec=True, side_effect=Scheduler._on_the_second_stream
     )
     with mock.patch.object(tuning.Tuner, "schedule", any_schedule), counted as moved:
-        captured(torch.nn.Module(), function).assert_right()
+        done = captured(torch.nn.Module(), function)
+    done.assert_right()
+    # A wrong schedule would be refused, and the plain graph would then give the right result.
+    assert not any("failed" in why for why in remarks(done, "missed").values())
     assert moved.call_count > 3
