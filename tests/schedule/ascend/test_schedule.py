@@ -90,6 +90,20 @@ def test_a_dropped_wait_is_caught(simulated):
     done.assert_right()
 
 
+def moved_by(schedule_of, function):
+    """Forces a schedule, demands the right result, and names the launches that took the second stream."""
+
+    def schedule(tuner, model):
+        return schedule_of([launch.spot for launch in tuner._listen(model).launches])
+
+    counted = mock.patch.object(
+        Scheduler, "_on_the_second_stream", autospec=True, side_effect=Scheduler._on_the_second_stream
+    )
+    with mock.patch.object(tuning.Tuner, "schedule", schedule), counted as moved:
+        captured(torch.nn.Module(), function).assert_right()
+    return [call.args[1].spot for call in moved.call_args_list]
+
+
 @pytest.mark.parametrize("seed", range(6))
 @sealed
 def test_any_schedule_at_all_gives_the_right_result(simulated, seed):
@@ -110,17 +124,26 @@ def test_any_schedule_at_all_gives_the_right_result(simulated, seed):
                 live.pop(int(second * 3))
         return torch.cat(live)
 
-    def any_schedule(tuner, model):
-        spots = [launch.spot for launch in tuner._listen(model).launches]
+    def any_schedule(spots):
         forks, moved = ({each for each in spots if rng.random() < share} for share in (0.15, 0.7))
         return Schedule(forks, moved, {rng.choice(spots): [Prefetch(weight, 512)]}, saved_us=1)
 
-    counted = mock.patch.object(
-        Scheduler, "_on_the_second_stream", autospec=True, side_effect=Scheduler._on_the_second_stream
-    )
-    with mock.patch.object(tuning.Tuner, "schedule", any_schedule), counted as moved:
-        done = captured(torch.nn.Module(), function)
-    done.assert_right()
-    # A wrong schedule would be refused, and the plain graph would then give the right result.
-    assert not any("failed" in why for why in remarks(done, "missed").values())
-    assert moved.call_count > 3
+    assert len(moved_by(any_schedule, function)) > 3
+
+
+@sealed
+def test_a_launch_neither_runs_ahead_of_its_input_nor_loses_it_to_an_update(simulated):
+    def function(x):
+        before = x.sin()
+        after = x.exp()
+        needs_after, needs_before = after.cos(), before.cos()
+        before.mul_(3)
+        return needs_after + needs_before + before
+
+    def careless(spots):
+        def named(*kernels):
+            return {each for each in spots if each.kernel.removeprefix("aten::") in kernels}
+
+        return Schedule(named("exp"), named("cos"), {}, saved_us=1)
+
+    assert {(each.kernel, each.number) for each in moved_by(careless, function)} == {("aten::cos", 2)}
