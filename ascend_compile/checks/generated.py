@@ -62,6 +62,9 @@ class GeneratedTrial:
         op = Op(run, (), self._choose_indices, functools.partial(_error, tolerance))
         return Kernel(op, run, "ascend", self._check.kernel), layouts
 
+    def _targets_by_index(self) -> dict[int, list[int]]:
+        return {index: [target for each, target in self._pairs if each == index] for index, _ in self._pairs}
+
     def _choose_indices(self, args: Args) -> None:
         """Each table's first and last row is among them, and so is a cache's, and a padding slot."""
         layouts, names, rng = args["layouts"], self._check.operands, args["rng"]
@@ -70,8 +73,7 @@ class GeneratedTrial:
                 args[name].random_(*((0, 2) if layout.dtype == torch.bool else (-100, 100)), generator=rng)
             if layout.dtype == torch.bool:  # a small batch must have both values too
                 args[name][:1], args[name][1:2] = False, True
-        for index in dict.fromkeys(index for index, _ in self._pairs):
-            targets = [target for each, target in self._pairs if each == index]
+        for index, targets in self._targets_by_index().items():
             page_rows = self._program.operands[targets[0]].page_rows
             rows = min(layouts[names[target]].shape[0] for target in targets) * max(page_rows, 1)
             given = args[names[index]].as_strided(
@@ -116,8 +118,7 @@ class GeneratedTrial:
     ) -> dict[int, tuple[Tensor, Tensor]]:
         """Each index with its tables or caches, moved to the real length. With each, a view of the rows."""
         far: dict[int, tuple[Tensor, Tensor]] = {}
-        for index in dict.fromkeys(index for index, _ in self._pairs):
-            targets = [target for each, target in self._pairs if each == index]
+        for index, targets in self._targets_by_index().items():
             short, long = (min(map(size, targets)) for size in (lambda i: len(given[i]), lengths.__getitem__))
             if long < 2 * short or not _only_indexes(self._program, index):
                 continue

@@ -171,10 +171,7 @@ class CaptureFuser:
             if alike := [each for each in guides if band[0] <= each.tokens <= band[1]]:
                 guide = guides[forward := alike[len(alike) // 2]]
                 key = self._key(plans, [guide.tokens])
-                check = ForwardCheck(forward, plans.script, self._device, self._agree)
-                self._prepare_weights(plans, guide.record())
-                if guide.position not in guide.family.rehearsed:
-                    forward.warm_up()
+                check = self._prepared_check(guide, forward)
                 try:
                     tuner = Tuner(compiler, self._agree, forward, check, guide.fused, key)
                     plans.schedules[band] = tuner.schedule(model)
@@ -318,11 +315,7 @@ class CaptureFuser:
             None if has_passed else "not yet"
         )
         for guide in guides if compares else guides[:1]:
-            self._prepare_weights(plans, guide.record())
-            forward = forwards[guide.position]
-            check = ForwardCheck(forward, plans.script, self._device, self._agree)
-            if guide.position not in family.rehearsed:
-                forward.warm_up()
+            check = self._prepared_check(guide, forwards[guide.position])
             if not compares:
                 check.run(guide.fused())
             elif not self._keeps_all(what, check, guide):
@@ -330,6 +323,12 @@ class CaptureFuser:
         if compares and key and compiler.cache:
             compiler.cache.store_pass(key)
         return True
+
+    def _prepared_check(self, guide: Guide, forward: Forward) -> ForwardCheck:
+        self._prepare_weights(guide.plans, guide.record())
+        if guide.position not in guide.family.rehearsed:
+            forward.warm_up()
+        return ForwardCheck(forward, guide.plans.script, self._device, self._agree)
 
     def _key(self, plans: _Plans, tokens: Sequence[int]) -> str | None:
         """Identifies these plans at these sizes, if a verdict on them can be stored."""
