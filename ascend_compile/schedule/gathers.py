@@ -12,14 +12,19 @@ from ascend_compile.ops.effects import CallArgs, CallKwargs
 
 def merged_gather(op: object, args: CallArgs, kwargs: CallKwargs) -> object | None:
     """Makes the call in its merged form, and gives the result. It gives None for any other call."""
-    if getattr(op, "__name__", "") != "allgather_.default" or len(args[0]) != 1:
+    if (whole := gathered_whole(op, args)) is None:
         return None
     (slices,), (mine,), *rest = args
-    if not _lie_end_to_end(slices, mine):
-        return None
-    whole = slices[0].as_strided([len(slices) * mine.numel()], [1])
     _, work = torch.ops.c10d._allgather_base_.default(whole, mine.view(-1), *rest, **kwargs)
     return [slices], work
+
+
+def gathered_whole(op: object, args: CallArgs) -> Tensor | None:
+    """The flat tensor that a call fills, if it is such a gather."""
+    if getattr(op, "__name__", "") != "allgather_.default" or len(args[0]) != 1:
+        return None
+    (slices,), (mine,), *_ = args
+    return slices[0].as_strided([len(slices) * mine.numel()], [1]) if _lie_end_to_end(slices, mine) else None
 
 
 def _lie_end_to_end(slices: list[Tensor], mine: Tensor) -> bool:

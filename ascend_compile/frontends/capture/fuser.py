@@ -97,6 +97,9 @@ class CaptureFuser:
         """The segments whose fused form was wrong."""
         self._described: set[Program] = set()
         self._has_merged = False
+        self._merges = self._merges_tails = "merge_collectives" in compiler.rules and bool(
+            compiler.device.chip
+        )
         self._leftovers: dict[int, list[Leftover]] = {}
         """For each model, by its id, those of the graphs that were planned last."""
 
@@ -213,6 +216,8 @@ class CaptureFuser:
 
     def _compile(self, record: Record, sizes: tuple[int, int]) -> _Plans:
         compiler, scripts = self._compiler, list[Script]()
+        if self._merges_tails and differs(self._agree, [tail[:3] for tail in record.tails]):
+            self._give_up_tails("the ranks use their results in different ways")
 
         def jobs() -> list[SegmentJob]:
             scripts.append(self._script(record))
@@ -246,7 +251,7 @@ class CaptureFuser:
         rules = self._compiler.rules
         moves_buffers = "forward_copies" in rules or "dead_fills" in rules
         with self._report.timed("reading the rehearsal"):
-            return write_script(record, moves_buffers, shares_work="repeated_work" in rules)
+            return write_script(record, moves_buffers, "repeated_work" in rules, self._merges_tails)
 
     def _job(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> SegmentJob:
         """A segment whose sizes follow the batch is compiled for all `sizes`, and any other for its one."""
@@ -290,7 +295,7 @@ class CaptureFuser:
             plans=plans.programs,
             stand_ins=StandIns(self._device, self._compiler.device.forbid),
         )
-        if "merge_collectives" in self._compiler.rules and self._compiler.device.chip:
+        if self._merges:
             guided.on_merge = self._report_a_merge
         return guided
 
@@ -298,6 +303,12 @@ class CaptureFuser:
         if not self._has_merged:
             self._report.remarks.append(Remark("merge_collectives", "fused", None, model_line()))
         self._has_merged = True
+
+    def _give_up_tails(self, why: str) -> None:
+        reason = f"a gather and the all-reduce after it stay two collectives, because {why}"
+        logger.warning("%s", reason[0].upper() + reason[1:])
+        self._report.remarks.append(Remark.miss("merge_collectives", Refusal(reason, RUN_DOCTOR, "failed")))
+        self._merges_tails = False
 
     def _is_right(self, what: str, plans: _Plans, family: Family, forwards: Mapping[int, Forward]) -> bool:
         """Runs the plans before they are captured, and under the self-check compares them at both ends.
@@ -337,6 +348,13 @@ class CaptureFuser:
 
     def _keeps_all(self, what: str, check: ForwardCheck, guide: Guide) -> bool:
         parts, errors = guide.script.parts, check.wrong_parts(guide.unfused, guide.fused)
+        # If the sum was its segment's last step, the next segment is the first to show it.
+        sums = {guide.script.launched_in[tail.sum] + i for tail in guide.script.tails for i in (0, 1)}
+        if sums and (
+            how := self._agree(next((described(parts[i], errors[i]) for i in sums & {*errors}), None))
+        ):
+            self._give_up_tails(f"the merged form failed its self-check: {how}")
+            return False
         plain = {i for i in errors if guide.plans.programs[i].job.is_plain}
         if self._agree("some" if plain else None):
             # The model's own ops may differ between two runs, as where they read memory that nothing wrote.
@@ -359,6 +377,13 @@ class CaptureFuser:
         report, dump, tokens = self._report, self._compiler.dump, plans.record.tokens
         new = {*plans.programs} - self._described
         self._described |= new
+        sums = {
+            source_of(origin := plans.record.origins[tail.sum]) or origin.traced
+            for tail in plans.script.tails
+        }
+        report.remarks += [
+            Remark("merge_collectives", "fused", None, line, tokens=tokens) for line in sums if new
+        ]
         for part, program in zip(plans.script.parts, plans.programs, strict=True):
             if program not in new or not part.segment.steps:
                 continue

@@ -1,7 +1,7 @@
 """What a rehearsed forward did, as plain data. Two parts of it are equal only if they compute the same."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -103,6 +103,20 @@ class Fence(NamedTuple):
     origin: Origin
 
 
+class Tail(NamedTuple):
+    """A gather whose result is only added to an all-reduce's. The forward's collectives count from 0."""
+
+    gather: int
+    reduce: int
+    scale: float
+    """Of the gathered term."""
+    idle: tuple[int, ...]
+    """The steps that have nothing to do once the all-reduce gives the whole sum."""
+    sum: int
+    instead: Step | None
+    """The step that adds the terms, and the copy that then takes its place."""
+
+
 @dataclass
 class Record:
     """The steps of one forward, and what happened to their tensors outside those steps."""
@@ -133,6 +147,13 @@ class Record:
     needs_watching: bool = False
     """Whether it uses several streams, or makes a call that only `watched` sees."""
     fences: list[Fence] = field(default_factory=list)
+    tails: tuple[Tail, ...] = ()
+
+    def with_merged_tails(self) -> "Record":
+        """The work that is left if each tail is one collective."""
+        copies = {tail.sum: tail.instead for tail in self.tails if tail.instead}
+        idle = self.idle | {step for tail in self.tails for step in tail.idle}
+        return replace(self, steps=[copies.get(i, step) for i, step in enumerate(self.steps)], idle=idle)
 
     def hides_work(self) -> bool:
         """Whether an opaque op launches anything besides its fences."""
@@ -145,7 +166,8 @@ class Record:
         """Everything but the sizes. Records with one outline may share their plans."""
         sets = self.idle, self.escaped, self.lent, self.exposed, self.kept, self.cuts, self.weights
         steps = tuple((step.op, step.segment, step.result) for step in self.steps)
-        return steps, tuple(self.buffers), tuple(self.settings), self.needs_watching, *map(frozenset, sets)
+        orders = steps, self.buffers, self.settings, self.tails
+        return *map(tuple, orders), self.needs_watching, *map(frozenset, sets)
 
 
 def source_of(origin: Origin) -> str | None:

@@ -7,7 +7,7 @@ between writes only to what it is given.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from ascend_compile.frontends.capture.record import (
     Record,
     Scaled,
     Step,
+    Tail,
     Value,
     free_places,
     leaves,
@@ -81,12 +82,17 @@ class Script:
     """The values that later parts take in place of their own."""
     bridged: Collection[int]
     """The parts that such a value is carried into or past, so that nothing before them may write unseen."""
+    tails: Sequence[Tail]
+    """The parts are right only if these are merged."""
 
     def dtypes(self) -> list[set[torch.dtype]]:
         return [{value.dtype for value in part.segment.values} for part in self.parts]
 
 
-def write_script(record: Record, moves_buffers: bool, shares_work: bool) -> Script:
+def write_script(
+    record: Record, moves_buffers: bool, shares_work: bool, merges_tails: bool = False
+) -> Script:
+    record = record.with_merged_tails() if merges_tails else replace(record, tails=())
     return _ScriptWriter(record, moves_buffers, shares_work).script()
 
 
@@ -134,7 +140,7 @@ class _ScriptWriter:
         parts = [self._part(number, steps, real) for number, steps in enumerate(members)]
         spans = {self._segments[first]: self._segments[i] for i, first in self._repeats.items()}
         bridged = {part for first, last in spans.items() for part in range(first + 1, last + 1)}
-        return Script(parts, self._segments, real, set(self._same.values()), bridged)
+        return Script(parts, self._segments, real, set(self._same.values()), bridged, self._record.tails)
 
     def _is_view(self, step: int) -> bool:
         buffers = self._record.buffers

@@ -8,4 +8,5 @@ cannot see into. For `y = silu(x); attention(y * x)`:
   segment runs, and the product's stand-in takes its result. Any other call than the record's costs fusion.
 
 `ordering` notices a wait between streams that we missed, and `pointers` a kernel that may write anywhere.
+`tails` makes one collective of the two that end a MoE layer.
 """

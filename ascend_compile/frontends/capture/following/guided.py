@@ -24,6 +24,7 @@ from ascend_compile.frontends.capture.following.follower import (
 )
 from ascend_compile.frontends.capture.following.launching import PlanLaunches, launch_op, note_bypass
 from ascend_compile.frontends.capture.following.stand_ins import StandIns, point
+from ascend_compile.frontends.capture.following.tails import TailMerger, is_collective
 from ascend_compile.frontends.capture.record import (
     Exact,
     Record,
@@ -205,6 +206,7 @@ class Guided(Lockstep):
         self._launcher: Launcher | None = None
         self.on_merge: Callable[[], None] | None = None
         """Gathers are merged only if this is set."""
+        self._tails = TailMerger(self._script.tails)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -227,7 +229,9 @@ class Guided(Lockstep):
         self._launcher = None
 
     def note_bypass(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
-        if self._launcher:
+        if crossing is Crossing.WAIT and self._tails.owes_a_wait:
+            self._tails.owes_a_wait = False
+        elif self._launcher:
             note_bypass(self._launcher, self._segment, name, crossing, tensors, is_sealed)
 
     def _run_fence(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, is_sealed: bool) -> object:
@@ -237,15 +241,21 @@ class Guided(Lockstep):
                 return merged
             return op(*args, **kwargs)
 
+        if is_collective(op) and (left_out := self._tails.merged(op, args, self._launch_our_own)):
+            return left_out
         if not self._launcher:
             return run()
         if not is_sealed:
             self._launcher.barrier()
         return launch_op(self._launcher, self._segment, op, args, kwargs, run)
 
+    def _launch_our_own(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> None:
+        with PlanLaunches(self._launcher, self._segment) if self._launcher else contextlib.nullcontext():
+            op(*args, **kwargs)
+
     def _note_fence(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
         super()._note_fence(name, crossing, tensors, is_sealed)
-        if any(map(self._stand_ins.__contains__, tensors)):
+        if any(x in self._stand_ins or self._tails.is_unfilled(x) for x in tensors):
             self._depart(f"{name} at {model_line()} {_TAKES_ANOTHER}")
             self._stand_ins.give_memory(tensors)
 

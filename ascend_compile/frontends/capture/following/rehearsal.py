@@ -20,6 +20,7 @@ from ascend_compile.frontends.capture.following.follower import (
     watched,
 )
 from ascend_compile.frontends.capture.following.ordering import Ordering
+from ascend_compile.frontends.capture.following.tails import TailFinder, is_collective
 from ascend_compile.frontends.capture.record import Fence, Origin, Record, Ref, Step, Surroundings
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, storage_id, tensors_in
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
@@ -50,7 +51,7 @@ class Rehearsal(Follower):
         self._unnamed: set[int] = set()
         """The storages that Python reaches by a name that no op gave it, such as `.data`."""
         self._is_result = self._era_ends = self._epoch_ends = False
-        self._ordering = Ordering()
+        self._ordering, self._tails = Ordering(), TailFinder()
         self._shared: dict[Hashable, Any] = {}
         """Equal layouts and origins are kept once, because every size's record stays until its capture."""
 
@@ -71,6 +72,7 @@ class Rehearsal(Follower):
             else:
                 self._note_unnamed(storage)
         self._exposed.update(storages)
+        self._tails.note_fence(tensors, crossing is Crossing.BREAK)
         self._era_ends |= crossing in _NEW_ERA
         self._epoch_ends |= crossing in _NEW_ERA or not is_sealed
         record.needs_watching |= crossing is Crossing.SWITCH
@@ -87,6 +89,7 @@ class Rehearsal(Follower):
             record.idle.add(len(record.steps))
         result, self._is_result = op(*args, **kwargs), True
         step, self._is_result = Step._make((*call, self._encode(result))), False
+        self._tails.note_step(len(record.steps), step, args, kwargs, result)
         record.steps.append(step)
         record.origins.append(self._origin())
         self._has_steps = True
@@ -96,6 +99,10 @@ class Rehearsal(Follower):
         if writes and not only_allocates(op):
             self._ordering.note_step(self._stream, reads, writes)
         return result
+
+    def _has_run(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, result: object) -> None:
+        if is_collective(op):
+            self._tails.note_collective(op, args, self._stream)
 
     def _meet(self, ref: Ref, tensor: Tensor) -> None:
         value, storage = value_of(tensor), self._storage(tensor)
@@ -136,6 +143,8 @@ class Rehearsal(Follower):
             record.kept.add(value)
         if record.cuts:
             self._cut()
+        else:
+            record.tails = self._tails.tails(lambda storage: not self._storages[storage].expired())
 
     def _cut(self) -> None:
         """A name that we never saw cannot be given a plan's result, so its memory is real from the start."""
