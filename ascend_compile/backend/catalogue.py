@@ -52,6 +52,7 @@ class Catalogue:
             **{rule.name: rule.level for rule in self.rules},
             "fold_weights": 1,
             "generate": 3,
+            "routed_rows": 3,
             "cat_in_place": 1,
             "plan_memory": 3,
             "merge_collectives": 3,

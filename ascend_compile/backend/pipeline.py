@@ -18,6 +18,7 @@ from ascend_compile.backend.job import Job, TracedGraph
 from ascend_compile.backend.pass_recorder import PassRecorder
 from ascend_compile.checks.cases import kernel_checks
 from ascend_compile.codegen.rewrite import Generated, Terms, generate
+from ascend_compile.codegen.routed import ROUTED_ROWS
 from ascend_compile.devices.base import Device
 from ascend_compile.fx import sizes
 from ascend_compile.fx.nodes import describe, is_aten, is_launch, placeholders, val
@@ -120,6 +121,7 @@ class Pipeline:
                     self.device.batch_invariant,
                     folds,
                     info.indices_are_valid,
+                    self.device.expert_ranks if ROUTED_ROWS in self.rules else 1,
                 )
                 fixed = {nodes[i] for i in (*info.weights, *info.attributes)}
                 generated, found = generate(graph, context, terms, fixed)

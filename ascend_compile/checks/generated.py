@@ -86,6 +86,16 @@ class GeneratedTrial:
             if page_rows:
                 chosen[2::_PADDING_EVERY], chosen[rows:] = -1, -1
             given.copy_(chosen.view(given.shape))
+        if ranks := self._program.expert_ranks:  # the race is then run on an even share
+            first = _positions(self._program, "rows")[0]
+            rows = math.prod(layouts[names[first]].shape) // self._program.operands[first].width
+            args[names[-1]].copy_(self._groups(-(-rows // ranks)))
+
+    def _groups(self, total: int) -> Tensor:
+        """A list that spreads so many rows over the experts."""
+        groups = self._program.operands[-1]
+        ends = torch.arange(groups.width + 1) * total // groups.width
+        return (ends[1:] if groups.name == "group_ends" else ends.diff()).to(getattr(torch, groups.dtype))
 
     def _launch(
         self, lengths: Mapping[int, int], inputs: list[Tensor], caches: list[Tensor], *how: Any
@@ -93,6 +103,8 @@ class GeneratedTrial:
         """Into blank results between guard regions, and then again at the far end of each table and cache."""
         tokens = min(token_counts(self._program, inputs))
         given = dict(zip(_positions(self._program, *READ, "cache"), [*inputs, *caches], strict=True))
+        if self._program.expert_ranks:
+            return self._run_to_each_total(given, tokens, how)
         far = self._far_operands(given, lengths) if tokens <= _GUARDED_TOKENS else {}
         results = self._run(given, tokens, how)
         if far:
@@ -101,6 +113,20 @@ class GeneratedTrial:
             pairs += [(given[i], far[i][1]) for i in _positions(self._program, "cache") if i in far]
             if not all(same_bits(near, other) for near, other in pairs):
                 raise RuntimeError("it gives other results at the far end of a table or a cache")
+        return results
+
+    def _run_to_each_total(
+        self, given: Mapping[int, Tensor], tokens: int, how: tuple[Any, ...]
+    ) -> list[Tensor]:
+        """Gives all the rows. With a smaller total, the kernel must give the same for the routed ones."""
+        last = len(self._program.operands) - 1
+
+        def run(total: int) -> list[Tensor]:
+            return self._run({**given, last: self._groups(total).to(given[last].device)}, tokens, how)
+
+        results, some = run(tokens), -(-tokens // self._program.expert_ranks)
+        if not all(same_bits(a[:some], b[:some]) for a, b in zip(results, run(some), strict=True)):
+            raise RuntimeError(f"it gives other results when {some} rows of {tokens} are routed")
         return results
 
     def _run(self, given: Mapping[int, Tensor], tokens: int, how: tuple[Any, ...]) -> list[Tensor]:

@@ -7,5 +7,6 @@
 3. That gives a `program.RowProgram`, which is plain data, and knows nothing of the batch or the chip.
 4. The graph gets one call of `call.ROWS`, with the program as an argument. `triton/` runs it.
 
-`formulas` has the norms, activations, RoPE and quantisers that several meanings share.
+`formulas` has the norms, activations, RoPE and quantisers that several meanings share. `routed` finds
+the kernels that may stop at the rows which a rank's experts were given.
 """

@@ -82,11 +82,17 @@ class RowProgram:
     stores: tuple[Store, ...]
     takes_tiles: bool = False
     """Whether a large batch gets a second kernel, which takes several tokens at once."""
+    expert_ranks: int = 0
+    """If not 0, the last operand is a list of groups, and the kernel stops at its total.
+
+    That is about one row in this many.
+    """
 
     @functools.cached_property
     def text(self) -> str:
         parts = self.topics, self.operands, self.steps, self.labels, self.stores
-        return json.dumps([*parts, *[True] * self.takes_tiles], separators=(",", ":"))
+        form = [self.takes_tiles, self.expert_ranks] if self.takes_tiles or self.expert_ranks else []
+        return json.dumps([*parts, *form], separators=(",", ":"))
 
     @functools.cached_property
     def name(self) -> str:
@@ -104,14 +110,14 @@ class RowProgram:
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> RowProgram:
-    topics, operands, steps, labels, stores, *tiles = _tuples(json.loads(text))
+    topics, operands, steps, labels, stores, *form = _tuples(json.loads(text))
     program = RowProgram(
         topics,
         tuple(Operand(*each) for each in operands),
         tuple(RowStep(*each) for each in steps),
         labels,
         tuple(Store(*each) for each in stores),
-        bool(tiles),
+        *form,
     )
     if not _is_plain(program):
         raise ValueError("the row program is malformed")
@@ -125,6 +131,7 @@ def _tuples(value: object) -> Any:
 def _is_plain(program: RowProgram) -> bool:
     words = [*program.topics, *filter(None, program.labels), *(each.name for each in program.operands)]
     whole = [n for each in program.operands for dim in (*each.dims, [each.page_rows]) for n in dim]
+    whole.append(program.expert_ranks)
     for step in program.steps:
         whole += [step.width, *(n for n in step.numbers if step.op != "constant" or type(n) is not float)]
     return (

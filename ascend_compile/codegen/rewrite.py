@@ -14,6 +14,7 @@ from ascend_compile.codegen.call import ROWS, Generator
 from ascend_compile.codegen.group import Group, is_view, meaning_of, tokens_at
 from ascend_compile.codegen.program import READ, RowProgram, Store, coalesce, dtype_name, parse
 from ascend_compile.codegen.reader import Given, is_leading
+from ascend_compile.codegen.routed import ROUTED_ROWS, follows_a_grouped_matmul, groups_that_bound
 from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import (
@@ -26,7 +27,7 @@ from ascend_compile.fx.nodes import (
     results,
     val,
 )
-from ascend_compile.fx.sizes import evaluate, static
+from ascend_compile.fx.sizes import Size, evaluate, same_shape, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import UNSET_BATCH_INVARIANCE, Declined, require
 from ascend_compile.passes.aliasing import Memory
@@ -52,6 +53,8 @@ class Terms:
     folds: bool
     """Whether a kernel may take in the arithmetic on the weights that it reads."""
     indices_are_valid: bool
+    expert_ranks: int = 1
+    """Above 1, a kernel among the experts may stop at the routed rows."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,9 @@ class _Plan:
     def inputs(self) -> list[Node]:
         """Every tensor that the launches take, even one that the kernel does not need."""
         inside = self.nodes()
-        return [*dict.fromkeys(x for node in inside for x in node.all_input_nodes if x not in inside)]
+        taken = [x for node in inside for x in node.all_input_nodes]
+        taken += [each.node for each in self.given[-1:] if each and self.program.expert_ranks]
+        return [*dict.fromkeys(x for x in taken if x not in inside)]
 
     def nodes(self) -> dict[Node, None]:
         """The launches with their folds, and the views of their results that stand before the last."""
@@ -103,7 +108,7 @@ def generate(
     """`fixed` are the inputs that belong to the model, and so have no tokens."""
     uses, remarks, chosen = [], list[Remark](), []
     for plan in _plans(graph, context, terms, fixed, remarks):
-        plan = _with_tiles(plan, terms, context.tokens)
+        plan = plan if plan.program.expert_ranks else _with_tiles(plan, terms, context.tokens)
         name, source = plan.program.name, _source(plan.members)
         # A fold is worth the launcher, since in a kernel it needs no value to be kept.
         if not (plan.folds or terms.captured) and (reason := _launcher_costs_more(plan, terms.generator)):
@@ -117,7 +122,7 @@ def generate(
         use = _use_of(plan, terms.generator)
         if context.gate(RULE, f"{source} ({name})" if source else name, use.original):
             rules = [made["rule"] for node in plan.members if (made := facts(node).fusion)]
-            rules += ["fold_weights"] * bool(plan.folds)
+            rules += ["fold_weights"] * bool(plan.folds) + [ROUTED_ROWS] * bool(plan.program.expert_ranks)
             lines = sorted({line for node in plan.members if (line := facts(node).source)})
             includes = [*dict.fromkeys(rules)]
             remarks.append(Remark(RULE, "fused", None, source, name, includes=includes, lines=lines))
@@ -152,22 +157,38 @@ def _plans(
     for i, first in enumerate(nodes):
         if (done and first <= done) or is_view(first) or not meaning_of(first):
             continue
-        if (tokens := tokens_at(first, known, is_symbolic)) is None:
+        is_routed = terms.expert_ranks > 1 and terms.captured and follows_a_grouped_matmul(first)
+        if (tokens := tokens_at(first, None if is_routed else known, is_symbolic)) is None:
             continue
         group = Group(nodes[i:], tokens, fixed, folds, memory)
         for count in range(len(group.members), 0, -1):
             members = group.members[:count]
-            if _launches([*members, *_only_for(members, costly)]) < 2:
+            is_alone = _launches([*members, *_only_for(members, costly)]) < 2
+            if is_alone and not is_routed:
                 break
             try:
                 plan = _plan(group, count, generator)
             except Declined as obstacle:
-                if count == len(group.members):
+                if count == len(group.members) and not is_alone:
                     misses.append(Remark.miss(RULE, obstacle.refusal, _source(members)))
             else:
-                done = members[-1]
-                yield plan
+                stopping = _stopping(plan, tokens, terms) if is_routed else None
+                if stopping or not is_alone:
+                    done = members[-1]
+                    yield stopping or plan
                 break
+
+
+def _stopping(plan: _Plan, tokens: Size, terms: Terms) -> _Plan | None:
+    """The plan's form that stops at the routed rows, if it may and has not been refused."""
+    program, groups = plan.program, groups_that_bound(plan.outputs, plan.members[-1])
+    is_by_row = all(not axis and same_shape(val(x).shape[:1], [tokens]) for x, axis in plan.outputs.items())
+    if not (groups and is_by_row) or program.of_kind("table", "cache") or groups.node in plan.nodes():
+        return None
+    topics, operands = ("routed", *program.topics), (*program.operands, groups.operand)
+    program = replace(program, topics=topics, operands=operands, expert_ranks=terms.expert_ranks)
+    stopping = replace(plan, program=program, given=[*plan.given, Given(groups.node, "shared")])
+    return None if _refusal(stopping, terms) else stopping
 
 
 def _plan(group: Group, count: int, generator: Generator) -> _Plan:

@@ -37,6 +37,8 @@ class Device(ABC):
     chip = ""
     """An NPU's family, such as A2. Other devices have none."""
     generator: Generator | None = None
+    expert_ranks: int = 1
+    """How many ranks share a layer's experts."""
     """Writes kernels for what the others leave unfused."""
 
     @abstractmethod

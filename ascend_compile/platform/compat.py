@@ -128,6 +128,13 @@ def kv_bytes_per_token(vllm_config: VllmConfig) -> int:
     return int(2 * heads * model.get_head_size() * model.dtype.itemsize)
 
 
+def expert_ranks(vllm_config: VllmConfig) -> int:
+    """How many ranks share the experts of one layer."""
+    parallel = vllm_config.parallel_config
+    ranks = parallel.world_size_across_dp // parallel.pipeline_parallel_size
+    return int(ranks) if parallel.enable_expert_parallel else 1
+
+
 def experts_per_token(model_config: Any) -> int:
     if hasattr(model_config, "get_num_experts_per_tok"):
         return int(model_config.get_num_experts_per_tok())

@@ -241,9 +241,31 @@ class Session:
                 )
         if self.report.pieces:
             logger.info("ascend_compile replaces %s.", self.integration.replaces)
-        if about_prompts := user_settings(self.vllm_config).about_prompts:
-            logger.info("%s.", about_prompts)
+        self._announce_prompts()
         logger.info("%s", self.report.summary())
+
+    def _announce_prompts(self) -> None:
+        request, mode = user_settings(self.vllm_config), self.vllm_config.compilation_config.cudagraph_mode
+        without, has_pieces = (
+            request.about_prompts,
+            any(each.mode == "PIECEWISE" for each in self.report.graphs),
+        )
+        if request.prompt_sizes and (has_pieces or mode == CUDAGraphMode.FULL):
+            logger.info(
+                "Steps with a prompt also get graphs, of %s tokens. Those take about %.0f MiB that the KV "
+                "cache could have had; the option disable=prompt_graphs leaves them out.",
+                ", ".join(map(str, request.prompt_sizes)),
+                request.prompt_bytes / 2**20,
+            )
+        elif request.prompt_sizes:
+            without = (
+                "Steps with a prompt run without a graph, because vLLM does not cut this model into pieces"
+            )
+        if without:
+            logger.info(
+                "%s. Python then makes every launch, which `ascend-compile estimate --prompt 200` prices.",
+                without,
+            )
 
 
 def session_of(vllm_config: VllmConfig) -> Session:

@@ -34,7 +34,7 @@ _CURVES = {
     "rows": r"^(scatterpakv|reshapeandcache|embedding|indexselect|gather$)",
 }
 _RECURRENT = r"recurrent|conv1d|selective|deltarule"
-_ROUTED = r"^moe|dequantswiglu"
+_ROUTED = r"^moe|dequantswiglu|^tritonrouted"
 _STRIDED_COPY = "cann:Copy"
 
 
@@ -141,6 +141,8 @@ def _plain(kernel: str) -> str:
     if kernel == _STRIDED_COPY:
         return "stridedcopy"
     if kernel.startswith("triton:"):  # its author's words say nothing of how it runs
+        if re.fullmatch(r"triton:routed_\w+_[0-9a-f]{8}", kernel):  # but this one is ours
+            return "tritonrouted"
         return "tritonrecurrent" if re.search(_RECURRENT, kernel.replace("_", "")) else "triton"
     return re.sub(r"^(aclnn|aclrt|npu)|v\d+$", "", kernel.rpartition(":")[2].lower().replace("_", ""))
 

@@ -108,7 +108,7 @@ def _plan(traffic: Traffic, args: argparse.Namespace) -> Json:
         "before": _waste(capturable, steps, args.current or _default_sizes(fullest_decode)),
         "after": _waste(capturable, steps, sizes),
         "flag": f"-cc.cudagraph_mode=FULL_DECODE_ONLY {flag}" if args.decode_only else flag,
-        "notes": list(_notes(traffic, args)),
+        "notes": list(_notes(traffic, args, has_prompt_sizes=sizes[-1] > fullest_decode)),
     }
 
 
@@ -130,7 +130,12 @@ def _waste(capturable: Mapping[int, int], all_steps: int, sizes: Sequence[int]) 
     }
 
 
-def _notes(traffic: Traffic, args: argparse.Namespace) -> Iterator[str]:
+def _notes(traffic: Traffic, args: argparse.Namespace, has_prompt_sizes: bool) -> Iterator[str]:
+    if has_prompt_sizes and not args.decode_only:
+        yield (
+            "The sizes above a full decode batch are for steps with a prompt. With expert parallelism they "
+            "need a larger HCCL_BUFFSIZE, which the log of a server without this flag names."
+        )
     if traffic.is_estimated:
         yield (
             "These figures are estimates: vLLM's own histogram only tells the range that each step's size "

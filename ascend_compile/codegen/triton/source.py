@@ -60,6 +60,7 @@ _RESERVED = (
     "first",
     "lane",
     "one",
+    "routed",
     *keyword.kwlist,
 )
 _NAMES = {"add": "total", "mul": "product", "div": "quotient", "sub": "difference", "where": "chosen"}
@@ -192,8 +193,18 @@ class _SourceWriter:
 
     def _each_token(self) -> list[str]:
         self._store_all(self._writes)
-        loop = "for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):"
-        return [loop, *_indented(self._row.lines)]
+        routed, end = self._routed(), "tl.minimum(routed, tokens)" if self._program.expert_ranks else "tokens"
+        loop = f"for token in range(tl.program_id(0).to(tl.int64), {end}, tl.num_programs(0)):"
+        return [*routed, loop, *_indented(self._row.lines)]
+
+    def _routed(self) -> list[str]:
+        if not self._program.expert_ranks:
+            return []
+        groups, pointer = self._program.operands[-1], f"{self._pointers[-1]}_ptr"
+        if groups.name == "group_ends" or groups.width == 1:
+            return [f"routed = tl.load({pointer} + {groups.width - 1}).to(tl.int64)"]
+        counts = f"tl.load({pointer} + tl.arange(0, {groups.width})).to(tl.float32)"  # the vector unit's sum
+        return [f"routed = tl.sum({counts}, 0).to(tl.int64)"]
 
     def _tiles(self) -> list[str]:
         """The last tile starts early, so it needs no mask. A cache's slots lie apart, and go one by one."""

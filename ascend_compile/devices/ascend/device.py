@@ -50,6 +50,7 @@ class AscendDevice(Device):
         ruled_out: Mapping[Op, Refusal] | None = None,
         weights: Callable[[], Iterable[torch.Tensor]] = tuple,
         extra_kernels: Collection[Kernel] = (),
+        expert_ranks: int = 1,
     ) -> None:
         """`groups` has the communicator's name and the size of each process group that may be fused with.
         `ruled_out` has the ops that this deployment must not fuse, and why. `weights` gives the model's.
@@ -57,7 +58,7 @@ class AscendDevice(Device):
         A preview has the chip's limits and none of its code. What it compiles can be read, but not run.
         """
         self.chip, self.name, self.torch_device = chip, f"Ascend {chip}", torch_device
-        self.graph_limit = _GRAPH_LIMITS.get(chip)
+        self.graph_limit, self.expert_ranks = _GRAPH_LIMITS.get(chip), expert_ranks
         self.batch_invariant, self._is_preview = batch_invariant, is_preview
         self._ruled_out, self._weights = ruled_out or {}, weights
         self._extended = {kernel.op for kernel in extra_kernels if kernel.device == "ascend"}
@@ -92,6 +93,7 @@ class AscendDevice(Device):
             "the fusions that are ruled out": sorted(map(str, self._ruled_out)),
             "VLLM_BATCH_INVARIANT": self.batch_invariant,
             "process groups": repr(self._groups),
+            "the ranks that share the experts": self.expert_ranks,
             **{f"availability of {kernel.name}": _is_registered(kernel.name) for kernel in self.kernels},
         }
 

@@ -8,7 +8,7 @@ from vllm.config import CompilationMode, get_current_vllm_config_or_none
 
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives
-from ascend_compile.platform.config.capture_sizes import add_sizes_for_prompts
+from ascend_compile.platform.ascend.prompt_graphs import add_sizes_for_prompts
 from ascend_compile.platform.config.user_settings import (
     COMPILER,
     GRAPH_WRAPPER,
@@ -60,7 +60,7 @@ def with_our_compiler(base: Any) -> type:
                     asked.reasons["mode"] = (
                         "this vllm-ascend has no torch.compile path, so we fuse at capture"
                     )
-            if chip := CHIPS.get(collectives.built_for_chip()):
+            if (chip := collectives.built_for_chip()) in CHIPS:
                 add_sizes_for_prompts(vllm_config, chip)
             if asked.options.enable:
                 from vllm_ascend.utils import enable_sp

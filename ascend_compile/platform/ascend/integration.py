@@ -17,6 +17,7 @@ from ascend_compile.devices.ascend.launches import AclObserver
 from ascend_compile.devices.base import Device
 from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.graph_capture.graph import DeviceGraph
+from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives, fences, kernel_libraries, task_updates
 from ascend_compile.platform.patching import applied
 from ascend_compile.platform.vllm_types import CompileRange, Method, VllmConfig
@@ -59,6 +60,7 @@ class AscendIntegration:
             ruled_out=collectives.ruled_out(vllm_config, collectives.built_for_chip()),
             weights=weights,
             extra_kernels=catalogue().kernels,
+            expert_ranks=compat.expert_ranks(vllm_config),
         )
         self._vllm_config = vllm_config
         self._super_kernels = getattr(

@@ -7,17 +7,10 @@ from vllm.config import CUDAGraphMode
 
 from ascend_compile.graph_capture.size_planner import Constraints, plan
 from ascend_compile.platform import compat
-from ascend_compile.platform.config.effective import choose_rules
 from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.vllm_types import VllmConfig
-from ascend_compile.timing.chips import Chip, matmul_us
-from ascend_compile.timing.machine import CPU_US
 
 logger = logging.getLogger(__name__)
-
-_PROMPT_SIZES = 64, 128, 256, 512
-_LAUNCHES_OF_A_LAYER, _WEIGHTS_OF_A_LAYER = 12, 18
-"""The fewest launches, and the most weights that one token meets, in squares of the hidden size."""
 
 
 def fit_capture_sizes(
@@ -44,7 +37,7 @@ def fit_capture_sizes(
         graphs_per_decode_size=variants if mode.separate_routine() else 0,
         max_graphs=request.options.max_graphs or graph_limit,
         max_bytes=request.options.max_graph_bytes,
-        bytes_per_token=_activation_bytes_per_token(vllm_config),
+        bytes_per_token=activation_bytes_per_token(vllm_config),
     )
     if not compat.has_decode_sizes(config):  # each size then brings its decode graph with it
         each = limits.graphs_per_mixed_size + limits.graphs_per_decode_size
@@ -62,53 +55,7 @@ def fit_capture_sizes(
         request.reasons.setdefault("cudagraph_capture_sizes", "; ".join(result.warnings))
 
 
-def add_sizes_for_prompts(vllm_config: VllmConfig, chip: Chip) -> None:
-    """The rule `prompt_graphs`. vllm-ascend captures no more tokens than a decode step has."""
-    config, request = vllm_config.compilation_config, user_settings(vllm_config)
-    parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
-    if "prompt_graphs" not in choose_rules(request) or not config.cudagraph_mode or request.about_prompts:
-        return
-    if config.cudagraph_mode == CUDAGraphMode.NONE or (transfer and transfer.kv_role == "kv_consumer"):
-        return
-    mixed, decode = compat.capture_sizes(config)
-    has_mixed = config.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
-    most = min(_most_tokens_that_pay(vllm_config, chip), vllm_config.scheduler_config.max_num_batched_tokens)
-    if not (more := [size for size in _PROMPT_SIZES if max(mixed, default=0) * has_mixed < size <= most]):
-        return
-    obstacles = {
-        "cudagraph_mode has none for them": not has_mixed,
-        "you chose the capture sizes": request.names_sizes,
-        "a larger graph would enlarge the buffers of the experts' dispatch in every step": (
-            parallel.enable_expert_parallel and parallel.world_size_across_dp > 1
-        ),
-    }
-    if why := next(filter(obstacles.get, obstacles), None):
-        above = f" and over {max(mixed, default=0)} tokens" * has_mixed
-        request.about_prompts = (
-            f"Steps with a prompt{above} run without a graph, because {why}. Python then makes every launch, "
-            "which `ascend-compile estimate --prompt 200` prices"
-        )
-        return
-    compat.set_capture_sizes(vllm_config, [*mixed, *more], decode)
-    taken = more[-1] * _activation_bytes_per_token(vllm_config)
-    request.about_prompts = (
-        f"Steps with a prompt also get graphs, of {', '.join(map(str, more))} tokens. Those take about "
-        f"{taken / 2**20:.0f} MiB that the KV cache could have had; "
-        "the option disable=prompt_graphs leaves them out"
-    )
-
-
-def _most_tokens_that_pay(vllm_config: VllmConfig, chip: Chip) -> float:
-    """Up to here, the device computes a padded layer sooner than Python could launch an unpadded one."""
-    hidden, ranks = (
-        vllm_config.model_config.get_hidden_size(),
-        vllm_config.parallel_config.tensor_parallel_size,
-    )
-    us_per_token = matmul_us(2 * _WEIGHTS_OF_A_LAYER * hidden**2 / ranks, chip)
-    return _LAUNCHES_OF_A_LAYER * CPU_US["launch"] / us_per_token
-
-
-def _activation_bytes_per_token(vllm_config: VllmConfig) -> int:
+def activation_bytes_per_token(vllm_config: VllmConfig) -> int:
     """An estimate of a dense layer's peak: gate, up and their product, beside six rows of the hidden size."""
     model = vllm_config.model_config
     hidden = model.get_hidden_size()

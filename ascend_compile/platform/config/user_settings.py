@@ -59,8 +59,11 @@ class UserSettings:
     """Whether the user chose capture sizes, or a limit on them."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why we changed a setting."""
+    prompt_sizes: list[int] = field(default_factory=list)
+    prompt_bytes: int = 0
+    """The sizes that we added for steps with a prompt, and an estimate of their memory."""
     about_prompts: str | None = None
-    """Says which steps with a prompt have a graph."""
+    """Says which steps with a prompt have no graph, and why."""
 
 
 def user_settings(vllm_config: VllmConfig) -> UserSettings:

@@ -1,6 +1,7 @@
 """Makes stock Triton look like triton-ascend, and launches its kernels on the stand-in device."""
 
 import statistics
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -89,9 +90,19 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: 
 
         task = kernel_task(f"triton:{name}", interpreter.freeze_launch(kernel, grid, args, kwargs), tensors)
     else:
-        task = kernel_task(f"triton:{name}", placeholders.for_triton(name, args), tensors)
+        fill = placeholders.for_triton(name, args) or _bytes_up_to_a_total(kernel.arg_names, args, tokens)
+        task = kernel_task(f"triton:{name}", fill, tensors)
     start(current_stream(), [task])
     return _Compiled(kernel, kwargs)
+
+
+def _bytes_up_to_a_total(names: Sequence[str], args: Sequence[Any], rows: int) -> Callable[[], int] | None:
+    """The simulated NPU counts what a kernel moves. The null NPU reads the list that says where it stops."""
+    if not (lists := {"group_counts_ptr", "group_ends_ptr"}.intersection(names)):
+        return None
+    groups = Descriptor.of(args[names.index(name := lists.pop())])
+    row = sum(x.nbytes for x in args if isinstance(x, torch.Tensor) and x.shape[:1] == (rows,)) // rows
+    return lambda: row * min(max(int(groups.view[-1] if "ends" in name else groups.view.sum()), 1), rows)
 
 
 def _launch_first_config(tuner: Any, *args: Any, **kwargs: Any) -> None:

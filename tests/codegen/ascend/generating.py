@@ -62,9 +62,12 @@ class Compiled:
         return [remark.kernel for remark in remarks if (remark.rule, remark.status) == ("generate", "fused")]
 
 
-def compiler_for(chip="A2", dump=None, batch_invariant=False, cache=None, hoisted=None, **options):
+def compiler_for(
+    chip="A2", dump=None, batch_invariant=False, cache=None, hoisted=None, expert_ranks=1, **options
+):
     load_the_vendors_ops()
-    device, report = AscendDevice(chip, torch.device("npu", 0), batch_invariant=batch_invariant), Report(chip)
+    how = {"batch_invariant": batch_invariant, "expert_ranks": expert_ranks}
+    device, report = AscendDevice(chip, torch.device("npu", 0), **how), Report(chip)
     options = Options.parse({"level": 3} | options, catalogue().levels)
     return Compiler(options, device, report, cache, dump=dump and Dump(dump, report), hoisted=hoisted)
 

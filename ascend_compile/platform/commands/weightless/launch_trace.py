@@ -117,14 +117,13 @@ def _with_tables(entry: TraceEntry, kind: str | None, lasting: _Ranges[bool], to
 def _load(worker: Worker, asked: Load) -> Load:
     config = worker.vllm_config
     model, parallel = config.model_config, config.parallel_config
-    ranks = parallel.data_parallel_size * parallel.tensor_parallel_size
     tokens = asked.requests * compat.query_length(config) + asked.prompt
     return replace(
         asked,
         routed_tokens=tokens * parallel.data_parallel_size,
         experts=model.get_num_experts(),
         picks=compat.experts_per_token(model) if model.is_moe else 0,
-        expert_ranks=ranks if parallel.enable_expert_parallel else 1,
+        expert_ranks=compat.expert_ranks(config),
     )
 
 

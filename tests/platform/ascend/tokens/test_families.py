@@ -109,9 +109,23 @@ def test_other_features(tmp_path, case):
 @slow
 def test_mc2_and_all_to_all_on_an_a3(tmp_path):
     flags = "-tp=2", "-ep", f"--additional-config={json.dumps({**OVERLAP, 'enable_cpu_binding': False})}"
-    env = {"NULL_NPU_SOC": "Ascend910_9382", "NULL_NPU_LOG": str(tmp_path)}
+    env = {"NULL_NPU_SOC": "Ascend910_9382", "NULL_NPU_LOG": str(tmp_path), "HCCL_BUFFSIZE": "6"}
     assert_right(over_http(tmp_path, quantised_experts("deepseek-v3"), "auto", *flags, env=env))
     assert {"aclnnMoeDistributeDispatchV4", "HcclAlltoAllV"} <= set(LaunchLog.read(tmp_path).lines)
+
+
+@slow
+def test_one_collective_at_a_layers_end_routed_rows_and_prompt_graphs_on_an_a3(tmp_path):
+    """So small a buffer has too little padding for our kernel to win, unless SwiGLU is slow."""
+    flags = "-tp=2", "-ep", "-cc.inductor_compile_config.ascend_compile.dump_dir=."
+    env = {"NULL_NPU_SOC": "Ascend910_9382", "NULL_NPU_SLOW": "aclnnSwiGlu=9", "NULL_NPU_LOG": str(tmp_path)}
+    assert_right(over_http(tmp_path, "deepseek-v3", "auto", *flags, env=env))
+    report = report_in(tmp_path)
+    merges = [each for each in report["remarks"] if each["rule"] == "merge_collectives"]
+    assert {each["status"] for each in merges} == {"fused"} and any(each["tokens"] for each in merges)
+    assert any("routed_rows" in each["includes"] for each in report["remarks"])
+    assert ("PIECEWISE", 256) in {(each["mode"], each["tokens"]) for each in report["graphs"]}
+    assert "HcclAlltoAllV" not in LaunchLog.read(tmp_path).lines
 
 
 @slow
