@@ -55,8 +55,9 @@ class _Entrant:
 class _Keeping(Scheduler):
     """Keeps what a graph needs to be replayed after its run, and the tensors that it changes."""
 
-    def __init__(self, schedule: Schedule, device: Device) -> None:
+    def __init__(self, schedule: Schedule, device: Device, visible: Callable[[Tensor], Tensor]) -> None:
         super().__init__(schedule, device)
+        self._visible = visible
         self._read: dict[int, StorageWeakRef] = {}
         self._written: list[tuple[int, Tensor]] = []
         """Neither keeps the forward's own buffers from being used again."""
@@ -67,7 +68,10 @@ class _Keeping(Scheduler):
     def launch(self, call: Call, run: Callable[[], object]) -> object:
         self._read |= {storage_id(x): StorageWeakRef(x.untyped_storage()) for x in call.reads}
         written = call.writes if call.is_known else ()
-        self._written += [(storage_id(x), self._device.timing_pool.weak_ref(x)) for x in written]
+        # A cache is cut first. Its weak reference has another storage, and would be copied whole.
+        self._written += [
+            (storage_id(x), self._device.timing_pool.weak_ref(self._visible(x))) for x in written
+        ]
         result = super().launch(call, run)
         self.last = [x for x in (*tensors_in(result), *call.writes) if x.is_floating_point()] or self.last
         return result
@@ -166,7 +170,7 @@ class Tuner:
         follower, kept = self._fused(), list[_Keeping]()
 
         def launcher() -> _Keeping:
-            kept.append(_Keeping(contender.schedule, self._device))
+            kept.append(_Keeping(contender.schedule, self._device, self._forward.visible))
             return kept[0]
 
         @contextlib.contextmanager
@@ -179,7 +183,7 @@ class Tuner:
                 raise
             if self._agree(follower.departure):
                 raise RuntimeError("its capture failed on some rank")
-            before = Snapshot({str(i): self._forward.visible(x) for i, x in enumerate(kept[0].updated)})
+            before = Snapshot({str(i): x for i, x in enumerate(kept[0].updated)})
             contender.replay, contender.given = graph.replay, kept[0].given
             graph.replay()
             contender.results = [self._forward.visible(x).cpu() for x in kept[0].last]

@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile.cache import Cache
+from ascend_compile.checks.replay import Snapshot
 from ascend_compile.devices.ascend.device import AscendDevice
 from ascend_compile.frontends.capture import tuning
+from ascend_compile.graph_capture.observer import storage_id
+from ascend_compile.options import SelfCheck
 from ascend_compile.schedule.scheduler import Scheduler
 from ascend_compile.schedule.step import Prefetch, Schedule
-from tests.support.guessing import WIDTH, Captured, kernel, opaque
+from tests.support.guessing import WIDTH, Captured, Forward, kernel, opaque
 
 SIZES, WIDE = (6, 8), 2048
 BOTH = frozenset({"overlap", "prefetch"})
@@ -62,6 +65,27 @@ def test_both_rules_win_their_race_and_change_no_result(simulated):
     done.assert_right()
     assert remarks(done, "fused").keys() == BOTH, done.report.timings
     assert all(each.kernel_us < each.original_us for each in done.report.timings[:2])
+
+
+@sealed
+def test_a_race_copies_only_what_its_batch_can_change_of_a_cache(simulated):
+    """A real cache fills the device."""
+    model, cache, copied = Layers(), torch.zeros(1000, WIDTH).npu(), []
+
+    def forward(x):
+        cache.add_(1)
+        return model(x)
+
+    def visible(self, tensor):
+        return tensor[:1] if storage_id(tensor) == storage_id(cache) else tensor
+
+    def snapshot(tensors):
+        copied.extend(len(x) for x in tensors.values() if x.data_ptr() == cache.data_ptr())
+        return Snapshot(tensors)
+
+    with mock.patch.object(Forward, "visible", visible), mock.patch.object(tuning, "Snapshot", snapshot):
+        captured(model, forward, self_check=SelfCheck.TIME, enable=frozenset({"prefetch"}))
+    assert set(copied) == {1}
 
 
 @sealed
