@@ -20,6 +20,14 @@ class InputError(ValueError):
     """Something that a user gave us cannot be used. The message says why, and needs no traceback."""
 
 
+class NeedsReplicas(InputError):
+    """An engine with data parallelism starts only together with its other replicas."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.count = count
+
+
 def user_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ascend_compile"
 

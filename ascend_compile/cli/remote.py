@@ -55,7 +55,7 @@ class Remote:
             raise ModuleNotFoundError(name="vllm")
         handle, self._log = tempfile.mkstemp(prefix="ascend_compile_", suffix=".log")
         self._keeps_log = False
-        self._pipe, theirs = multiprocessing.Pipe()
+        self.pipe, theirs = multiprocessing.Pipe()
         with theirs, open(handle, "wb") as log:  # noqa: PTH123  (a descriptor)
             self._process = subprocess.Popen(
                 [
@@ -73,7 +73,7 @@ class Remote:
         try:
             self._send(_build, factory, *args)
             if waits:
-                self._last_answer()
+                self.answer()
         except BaseException:
             self.close()
             raise
@@ -83,21 +83,25 @@ class Remote:
         return self._process.pid
 
     def call(self, method: str, *args: object) -> Any:
-        self._last_answer()
+        self.ask(method, *args)
+        return self.answer()
+
+    def ask(self, method: str, *args: object) -> None:
+        """Starts a call. `pipe` becomes readable when its `answer` is there."""
+        self.answer()
         self._send(operator.methodcaller(method, *args))
-        return self._last_answer()
 
     def _send(self, function: Callable[..., object], *args: object) -> None:
         self._is_busy = True
         with contextlib.suppress(ConnectionError):  # the answer then says how its process ended
-            self._pipe.send((function, args))
+            self.pipe.send((function, args))
 
-    def _last_answer(self) -> object:
+    def answer(self) -> object:
         if not self._is_busy:
             return None
         self._is_busy = False
         try:
-            outcome, result = self._pipe.recv()
+            outcome, result = self.pipe.recv()
         except (EOFError, ConnectionError):
             outcome, result = "failed", [f"its process ended with status {self._process.wait()}"]
         if outcome == "refused":
@@ -111,7 +115,7 @@ class Remote:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)  # its own group, so its workers go too
         self._process.communicate()
-        self._pipe.close()
+        self.pipe.close()
         if not self._keeps_log:
             Path(self._log).unlink(missing_ok=True)
 
@@ -120,7 +124,7 @@ class Remote:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is None:
-            self._pipe.close()  # lets vLLM release shared memory and devices
+            self.pipe.close()  # lets vLLM release shared memory and devices
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_SECONDS_TO_EXIT)
         self.close()

@@ -18,7 +18,8 @@ from typing import Any
 
 from ascend_compile.cli.bench.result import FORMAT, Result, chart, print_result, read_estimates, read_result
 from ascend_compile.cli.bench.servers import race_servers
-from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
+from ascend_compile.cli.remote import EngineError, add_model_argument
+from ascend_compile.cli.replicas import Engines, Together
 from ascend_compile.cli.terminal import progress
 from ascend_compile.files import InputError, Json, write_atomically
 from ascend_compile.standin import environment
@@ -27,6 +28,8 @@ from ascend_compile.tolerances import LOGITS, typical_error
 
 _BATCHES = 1, 8, 32
 _MOST_TURNS = 1000
+_FULL = 0.7
+"""Of the device's memory, by the peak at -O0. Graphs and communicators need the rest."""
 _STEPS, _CONTEXT, _LONG_CONTEXT, _PREFILL = 8, 16, 2000, 512
 
 
@@ -61,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_contenders,
         default=names,
         metavar="A,B",
-        help=f"which to run beside O0. All share the device's memory. Of: {', '.join(names)}",
+        help=f"which to run beside O0. Of: {', '.join(names)}",
     )
     parser.add_argument(
         "--rounds", type=_count, default=5, metavar="N", help="turns for each contender (default: 5)"
@@ -77,6 +80,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=2,
         metavar=("STOCK", "OURS"),
         help="compare two running servers, by their URLs. MODEL is then the name that they serve",
+    )
+    parser.add_argument(
+        "--in-turn",
+        action="store_true",
+        help="run one engine at a time, as bench does by itself where they do not fit together",
     )
     parser.add_argument("--compare", type=Path, metavar="JSON", help="an earlier result")
     parser.add_argument(
@@ -132,7 +140,8 @@ class _Race:
         self._args = args
         self._measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self._estimates: dict[str, dict[str, list[float]]] = defaultdict(dict)
-        self._computes = True
+        self._computes, self._engines = True, Engines()
+        self._logits: dict[str, Any] = {}
 
     def run(self) -> Result:
         # Untimed, so that no contender pays for the download, the host's kernels or a cold disk.
@@ -147,16 +156,9 @@ class _Race:
         chosen |= {baseline: theirs} if "baseline" in self._args.only else {}
         if facts["device"] == "ascend":
             chosen.pop("no-packing", None)  # weight layouts are vllm-ascend's
-        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-            engines = {
-                name: stack.enter_context(engine)
-                for name, engine in self._starts(chosen, Path(scratch), is_stand_in)
-            }
-            for name, engine in engines.items():
-                with progress(f"Serving overlapping requests with {name}"), _watching(name):
-                    engine.call("serve_overlapping_requests")
-            errors = self._check_logits(engines) if self._computes else dict.fromkeys(engines, 0.0)
-            (self._count if is_stand_in else self._race)(engines, facts)
+        in_turn = self._args.in_turn or is_stand_in or facts["memory_share"] * len(chosen) > _FULL
+        for group in [{name: each} for name, each in chosen.items()] if in_turn else [chosen]:
+            self._measure(group, facts, is_stand_in)
         stand_in = "the simulated NPU" if self._computes else "the null NPU"
         packages = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend")
         return {
@@ -173,14 +175,27 @@ class _Race:
             "is_simulated": is_stand_in and self._computes,
             "baseline": baseline,
             "tolerance": LOGITS[facts["dtype"]],
-            "errors": errors,
+            "in_turn": in_turn,
+            "errors": self._errors() if self._computes else dict.fromkeys(chosen, 0.0),
             "measures": self._measures,
             "estimates": self._estimates,
         }
 
+    def _measure(self, group: dict[str, _Contender], facts: Json, is_stand_in: bool) -> None:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+            engines = {
+                name: stack.enter_context(engine)
+                for name, engine in self._starts(group, Path(scratch), is_stand_in)
+            }
+            for name, engine in engines.items():
+                with progress(f"Serving overlapping requests with {name}"), _watching(name):
+                    engine.call("serve_overlapping_requests")
+                    self._logits[name] = engine.call("sample_logits") if self._computes else None
+            (self._count if is_stand_in else self._race)(engines, facts)
+
     def _starts(
         self, chosen: dict[str, _Contender], scratch: Path, is_stand_in: bool
-    ) -> Iterator[tuple[str, Remote]]:
+    ) -> Iterator[tuple[str, Together]]:
         """Times the starts, and yields each contender's last engine. An ablation's starts are not timed."""
         for turn in reversed(range(self._args.starts)):
             for name, contender in chosen.items():
@@ -211,15 +226,13 @@ class _Race:
                             continue
                     yield name, engine
 
-    def _check_logits(self, engines: dict[str, Remote]) -> dict[str, float | None]:
-        logits = {}
-        for name, engine in engines.items():
-            with progress(f"Checking {name}'s logits"), _watching(name):
-                logits[name] = engine.call("sample_logits")
-        errors = {name: max(map(typical_error, each, logits["O0"])) for name, each in logits.items()}
+    def _errors(self) -> dict[str, float | None]:
+        errors = {
+            name: max(map(typical_error, each, self._logits["O0"])) for name, each in self._logits.items()
+        }
         return {name: error if math.isfinite(error) else None for name, error in errors.items()}
 
-    def _count(self, engines: dict[str, Remote], facts: Json) -> None:
+    def _count(self, engines: dict[str, Together], facts: Json) -> None:
         """A stand-in gives the same figures each time, so it needs one round."""
         for name, engine in engines.items():
             with progress(f"Counting {name}'s launches"), _watching(name):
@@ -235,7 +248,7 @@ class _Race:
                             f"decode_{n}", name, engine.call("decode_by_the_devices_clock", n, _CONTEXT)
                         )
 
-    def _race(self, engines: dict[str, Remote], facts: Json) -> None:
+    def _race(self, engines: dict[str, Together], facts: Json) -> None:
         tasks: dict[str, tuple[Any, ...]] = {
             f"decode_{n}": ("decode", n, _CONTEXT, _STEPS) for n in _BATCHES if n <= facts["most_requests"]
         }
@@ -244,11 +257,12 @@ class _Race:
             tasks["prefill"] = "prefill", _PREFILL
         if facts["most_tokens"] > _LONG_CONTEXT + 2 * _STEPS:
             tasks["decode_long"] = "decode", 1, _LONG_CONTEXT, _STEPS
+        floor_beside = "O0" in engines and ("O3" if "O3" in engines else "O0")
         for turn in range(self._args.rounds):
             with progress(f"Round {turn + 1} of {self._args.rounds}"):
                 for measure, task in tasks.items():
                     for name, engine in list(engines.items())[:: -1 if turn % 2 else 1]:
-                        if measure == "model_part" and name == ("O3" if "O3" in engines else "O0"):
+                        if measure == "model_part" and name == floor_beside:
                             self._note(
                                 "floor", "O0", engines["O0"].call("probe", "seconds_to_read_the_weights")
                             )
@@ -258,12 +272,12 @@ class _Race:
             for kind, size in engine.call("probe", "memory").items():
                 self._note({"graphs": "graph_memory", "peak": "peak_memory"}[kind], name, size)
 
-    def _start(self, contender: _Contender, env: dict[str, str]) -> Remote:
+    def _start(self, contender: _Contender, env: dict[str, str]) -> Together:
         how = contender.level, contender.config, contender.without, self._computes
         # A stand-in times no prefill, and the simulated NPU takes minutes to warm up for a long one.
         flags = ["--max-num-batched-tokens=256"] * environment.is_loaded() + self._args.engine_flags
         python = environment.Python.ours().with_env(env | contender.env)
-        return Remote("bench:BenchedEngine", self._args.model, flags, *how, python=python)
+        return self._engines.start("bench:BenchedEngine", self._args.model, flags, *how, python=python)
 
     def _note(self, measure: str, name: str, value: float | None) -> None:
         if value is not None:

@@ -145,7 +145,8 @@ def _how_to_read(result: Result) -> str:
         return "It computes nothing, so no result was checked and no step was timed."
     if result.get("is_simulated"):
         return "Its clock is a model, so every step's time is an estimate."
-    return "Median, and half the range."
+    apart = " The engines ran one after another, so a change in the machine's load counts as theirs."
+    return "Median, and half the range." + apart * bool(result.get("in_turn"))
 
 
 def _estimate(seconds: Sequence[float] | None) -> str:

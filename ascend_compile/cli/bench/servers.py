@@ -37,7 +37,7 @@ def race_servers(model: str, urls: Sequence[str], rounds: int) -> Result:
         "is_null": False,
         "baseline": "baseline",
         "tolerance": None,
-        "errors": dict.fromkeys(names, 0.0),
+        "errors": dict.fromkeys(names),
         "measures": measures,
         "estimates": {},
     }

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
-from ascend_compile.cli.doctor import machine
-from ascend_compile.cli.remote import EngineError, Remote
+from ascend_compile.cli.doctor import collectives, machine
+from ascend_compile.cli.remote import EngineError
+from ascend_compile.cli.replicas import Engines
 from ascend_compile.cli.terminal import print_table, progress
 from ascend_compile.files import InputError, Json
 
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _with_model(args: argparse.Namespace) -> Json:
-    with Remote("doctor:ExaminedModel", args.model, args.engine_flags) as engine:
+    with Engines().start("doctor:ExaminedModel", args.model, args.engine_flags) as engine:
         # In a process that ends, so that it holds none of the device's memory when the engine starts.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             found = pool.submit(machine.examine, None).result()
@@ -58,6 +59,8 @@ def _with_model(args: argparse.Namespace) -> Json:
                 break
         else:
             model["serves"] = True if found["computes"] else None
+    if model["serves"] and found["chip"] and model["tensor_parallel_size"] > 1:
+        model["all_reduce"] = collectives.time_both_modes(model["tensor_parallel_size"], model["hidden_size"])
     return {**found, "model": model}
 
 
@@ -89,6 +92,7 @@ def _issue(found: Json, findings: Sequence[str]) -> dict[str, str]:
     rows = [*found["kernels"], *model.get("kernels", [])]
     statuses = Counter(row["status"] for row in rows)
     how = "did not serve" if model.get("failure") else "found a fault" if findings else "found no fault"
+    timed = model.get("all_reduce")
     facts = {"device": found["chip"] or found["device"], **found["versions"]}
     facts |= {name: model[name] for name in ("architecture", "dtype", "quantization") if name in model}
     lines = [
@@ -100,6 +104,7 @@ def _issue(found: Json, findings: Sequence[str]) -> dict[str, str]:
             f"{each['kernel_us']:.1f} us against {each['original_us']:.1f} us"
             for each in model.get("timings", ())
         ),
+        *(f"- all-reduce in the {mode} mode: {timed[mode]['us']} us" for mode in ("default", "AIV") if timed),
         "\nWhat I ran, and what I expected:\n",
     ]
     return {"title": f"doctor on {found['device']}: {how}", "body": "\n".join(lines)}
@@ -149,3 +154,5 @@ def _print_model(model: Json) -> None:
     if "requests" in model:
         graphs = "" if model["graphs_run"] is None else f", and replayed {len(model['graphs_run'])} graphs"
         print(f"\n{model['requests']} overlapping requests finished in {model['steps']} steps{graphs}.")
+    if "all_reduce" in model:
+        print(collectives.described(model["all_reduce"]))

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ascend_compile.cli import sizes_flag
-from ascend_compile.cli.remote import EngineError, Remote, add_model_argument
+from ascend_compile.cli.remote import EngineError, add_model_argument
+from ascend_compile.cli.replicas import Engines, Together
 from ascend_compile.cli.terminal import progress
 from ascend_compile.cli.verify import reproducers
 from ascend_compile.cli.verify.batches import STEPS, Batcher, with_padding
@@ -56,10 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    texts = _read_prompts(args.prompts) if args.prompts else []
+    texts, engines = _read_prompts(args.prompts) if args.prompts else [], Engines()
     with (
         progress("Running the prompts at -O0"),
-        Remote("verify:VerifiedEngine", args.model, args.engine_flags, True) as eager,
+        engines.start("verify:VerifiedEngine", args.model, args.engine_flags, True) as eager,
     ):
         facts = eager.call("describe")
         tolerance = args.tolerance or LOGITS[facts["dtype"]]
@@ -90,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     }
     try:
         with progress("Starting the engine to verify"):
-            engine = Remote("verify:VerifiedEngine", args.model, args.engine_flags, False)
+            engine = engines.start("verify:VerifiedEngine", args.model, args.engine_flags, False)
         with engine:
             result |= _Trial(engine, args, batcher).run(comparisons, given)
     except EngineError as error:
@@ -114,7 +115,7 @@ def _no_stand_ins(batch: Batch) -> list[Batch]:
 class _Trial:
     """Compares one engine with -O0, and each of its graphs with no graph. It bisects if they differ."""
 
-    def __init__(self, engine: Remote, args: argparse.Namespace, batcher: Batcher) -> None:
+    def __init__(self, engine: Together, args: argparse.Namespace, batcher: Batcher) -> None:
         self._engine, self._args, self._batcher = engine, args, batcher
         self._facts = engine.call("describe")
         self._graphs_of: dict[Batch, list[GraphName]] = {}

@@ -17,7 +17,7 @@ from ascend_compile.platform.commands.weightless.launch_trace import trace_step
 from ascend_compile.timing.chips import CHIPS, chip_of
 from ascend_compile.timing.step import DecodeStep, estimate_step
 
-_CACHED_TOKENS = 8192
+_CACHED_TOKENS, _LEAST_SHARE = 8192, 0.01
 _WARM_UP_STEPS = 2
 _FEWEST_CHECKED = 7
 """Requests for each batch size. Their median is judged, so one that magnifies rounding must not decide it."""
@@ -59,10 +59,12 @@ class BenchedEngine(OfflineEngine):
         self._random = random.Random(0)
 
     def adjust_config(self) -> None:
-        """A small KV cache, since every contender is on the device at once."""
+        """A small KV cache, so that the contenders may fit on the device together."""
         model, cache = self.config.model_config, self.config.cache_config
         if not (cache.kv_cache_memory_bytes or model.is_hybrid or model.is_attention_free):
             cache.kv_cache_memory_bytes = compat.kv_bytes_per_token(self.config) * _CACHED_TOKENS
+        if cache.kv_cache_memory_bytes:  # the share then sizes nothing, but a start demands that it is free
+            cache.gpu_memory_utilization = _LEAST_SHARE
 
     def describe(self) -> Json:
         """The compiler's time is unknown with several ranks, whose workers are other processes."""
@@ -75,6 +77,7 @@ class BenchedEngine(OfflineEngine):
             else None,
             "start_seconds": self.start_seconds,
             "compile_seconds": self.config.compilation_config.compilation_time,
+            "memory_share": self.probe("memory_share"),
             **self.probe("machine"),
         }
 

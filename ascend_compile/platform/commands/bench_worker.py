@@ -1,6 +1,7 @@
 """What `bench` measures inside a worker. None of it needs our compiler, so baselines get the same."""
 
 import contextlib
+import os
 import platform
 import resource
 import time
@@ -107,6 +108,15 @@ def memory(worker: Worker) -> dict[str, int]:
         "graphs": AclGraphPool(worker.device, current_platform.get_global_graph_pool).size(),
         "peak": peak,
     }
+
+
+def memory_share(worker: Worker) -> float:
+    """Of the device's memory, at this engine's peak. On the host, all ranks share one."""
+    if worker.device.type != "cpu":
+        device = torch.get_device_module(worker.device)
+        return float(device.max_memory_reserved() / device.mem_get_info()[1])
+    peak, ranks = memory(worker)["peak"], worker.vllm_config.parallel_config.world_size_across_dp
+    return ranks * peak / (os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
 def device_seconds(worker: Worker) -> float:

@@ -33,6 +33,8 @@ class ExaminedModel:
             "dtype": str(model.dtype).removeprefix("torch."),
             "quantization": model.quantization,
             "tensor_parallel_size": parallel.tensor_parallel_size,
+            "data_parallel_size": parallel.data_parallel_size,
+            "hidden_size": model.get_hidden_size(),
             "level": int(engine.config.optimization_level),
             "start_seconds": round(engine.start_seconds, 1),
             **engine.in_workers(_findings),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ascend_compile.files import InputError
+from ascend_compile.files import InputError, NeedsReplicas
 from ascend_compile.options import Options, SelfCheck
 from ascend_compile.platform.commands.vllm_types import EngineArgs, VllmConfig
 from ascend_compile.platform.their_source import TheirSource
@@ -19,7 +19,7 @@ QUANTISATION = "quant_model_description.json"
 _DESCRIPTIONS = "config.json", QUANTISATION
 # The largest models' descriptions of their quantisation take about 20 MiB.
 _LARGEST_DESCRIPTION = 128 << 20
-_MOST_LAYERS, _MOST_RANKS = 1024, 4096
+_MOST_LAYERS, _MOST_RANKS, _MOST_REPLICAS = 1024, 4096, 16
 _NOT_IN_A_STEP = (
     *("reasoning_parser", "reasoning_parser_plugin", "tokenizer", "tokenizer_mode", "profiler_config"),
     *("model_loader_extra_config", "safetensors_load_strategy", "allowed_local_media_path"),
@@ -32,12 +32,27 @@ _NOT_IN_A_STEP = (
 def parse_engine_flags(model: str, flags: Sequence[str], **defaults: object) -> EngineArgs:
     """Parses the flags of `vllm serve` into an engine's arguments. The flags may override `defaults`."""
     args = _engine_args(model, _parse(model, flags, defaults))
-    if args.data_parallel_size > 1:  # an engine in one process would wait for the others for ever
+    if args.nnodes > 1 or args.data_parallel_size_local not in (None, args.data_parallel_size):
         raise InputError(
-            "this command runs one replica, so leave out --data-parallel-size. If the model does not fit "
-            "then, `bench --servers` compares running servers"
+            "this command starts every rank on this node, so it cannot take one node's flags. Give those of "
+            "a deployment that fits here, or let `bench --servers` compare running servers"
         )
+    if args.data_parallel_size > 1:
+        _become_one_replica(args)
     return args
+
+
+def _become_one_replica(args: EngineArgs) -> None:
+    """vLLM then takes its place among the others from the environment. A dense model's never meet."""
+    with refusals_of(args.model):
+        if args.data_parallel_size > _MOST_REPLICAS:
+            raise ValueError(
+                f"this command starts up to {_MOST_REPLICAS} replicas, as many as one node has cards"
+            )
+        is_alone = not args.create_model_config().is_moe
+    if not is_alone and os.environ.get("VLLM_DP_SIZE") != str(args.data_parallel_size):
+        raise NeedsReplicas(args.data_parallel_size)
+    vars(args).update(data_parallel_size=1, data_parallel_size_local=None)
 
 
 def parse_flags_of_a_step(

@@ -77,6 +77,8 @@ class Switches:
         session, config = self._session, cast(VllmConfig, self._session.vllm_config)
         if drafts := sum(size.model == "drafter" for size in session.observers()):
             yield f"the drafter's {drafts} graphs, which change only how many drafts are accepted"
+        if config.parallel_config.data_parallel_size > 1:
+            yield "the logits of every replica but the first, and steps in which the replicas' batches differ"
         if config.lora_config:
             yield "requests for a LoRA adapter"
         if config.model_config.is_multimodal_model:
