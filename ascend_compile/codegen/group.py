@@ -45,12 +45,12 @@ class Group:
     def __init__(
         self,
         nodes: Sequence[Node],
-        tokens: Size,
+        reader: Reader,
         fixed: Collection[Node],
         folds: Collection[Node],
         memory: Memory,
     ) -> None:
-        self.reader, self._memory = Reader(tokens, fixed, folds), memory
+        self.reader, self._memory = reader, memory
         self._fixed, self.folds = fixed, folds
         self.members: list[Node] = []
         self.marks: list[tuple[int, int]] = []

@@ -36,8 +36,13 @@ class Given:
 class Reader:
     """Gives each node as a value: what the group computes, or else an operand of its kernel."""
 
-    def __init__(self, tokens: Size, fixed: Collection[Node], folds: Collection[Node]) -> None:
-        """`fixed` are the model's own tensors, which have no tokens. The kernel computes `folds`."""
+    def __init__(
+        self, tokens: Size, fixed: Collection[Node], folds: Collection[Node], counts_rows: bool = False
+    ) -> None:
+        """`fixed` are the model's own tensors, which have no tokens. The kernel computes `folds`.
+
+        If `tokens` is a multiple of the batch, `counts_rows` makes each of those rows a token of its own.
+        """
         self.builder = Builder()
         self.given: dict[Given, int] = {}
         self.inside: dict[Node, Any] = {}
@@ -46,6 +51,7 @@ class Reader:
         self.topics: list[str] = []
         self._fixed, self._folds, self._count = fixed, folds, static(tokens)
         self._symbols = set() if self._count else {_factors(tokens)[1]}
+        self._unit = _factors(tokens)[0] if counts_rows and not self._count else 1
 
     # Tensors
 
@@ -197,7 +203,7 @@ class Reader:
         if (number := static(size)) is not None:
             return number // self._count if self._count and number % self._count == 0 else None
         count, symbol = _factors(size)
-        return count if symbol in self._symbols else None
+        return count // self._unit if symbol in self._symbols and count % self._unit == 0 else None
 
     def _operand(self, given: Given, shape: Shape, name: str = _UNNAMED) -> int:
         if given not in self.given:

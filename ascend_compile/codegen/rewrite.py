@@ -1,5 +1,6 @@
 """Decides which groups become kernels, and edits the graph."""
 
+import math
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from torch.fx.node import map_arg
 from ascend_compile.codegen.call import ROWS, Generator
 from ascend_compile.codegen.group import Group, is_view, meaning_of, tokens_at
 from ascend_compile.codegen.program import READ, RowProgram, Store, coalesce, dtype_name, parse
-from ascend_compile.codegen.reader import Given, is_leading
+from ascend_compile.codegen.reader import Given, Reader, is_leading
 from ascend_compile.codegen.routed import ROUTED_ROWS, follows_a_grouped_matmul, groups_that_bound
 from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment
@@ -27,7 +28,7 @@ from ascend_compile.fx.nodes import (
     results,
     val,
 )
-from ascend_compile.fx.sizes import Size, evaluate, same_shape, static
+from ascend_compile.fx.sizes import evaluate, static
 from ascend_compile.ops import Args
 from ascend_compile.ops.kernel import UNSET_BATCH_INVARIANCE, Declined, require
 from ascend_compile.passes.aliasing import Memory
@@ -157,38 +158,49 @@ def _plans(
     for i, first in enumerate(nodes):
         if (done and first <= done) or is_view(first) or not meaning_of(first):
             continue
-        is_routed = terms.expert_ranks > 1 and terms.captured and follows_a_grouped_matmul(first)
-        if (tokens := tokens_at(first, None if is_routed else known, is_symbolic)) is None:
+        if (tokens := tokens_at(first, known, is_symbolic)) is None:
             continue
-        group = Group(nodes[i:], tokens, fixed, folds, memory)
+        if terms.expert_ranks > 1 and terms.captured and follows_a_grouped_matmul(first):
+            rows = tokens_at(first, None, is_symbolic) or tokens
+            by_row = Group(nodes[i:], Reader(rows, fixed, folds, counts_rows=True), fixed, folds, memory)
+            if stopping := _stopping(by_row, terms):
+                done = stopping.members[-1]
+                yield stopping
+                continue
+        group = Group(nodes[i:], Reader(tokens, fixed, folds), fixed, folds, memory)
         for count in range(len(group.members), 0, -1):
             members = group.members[:count]
-            is_alone = _launches([*members, *_only_for(members, costly)]) < 2
-            if is_alone and not is_routed:
+            if _launches([*members, *_only_for(members, costly)]) < 2:
                 break
             try:
                 plan = _plan(group, count, generator)
             except Declined as obstacle:
-                if count == len(group.members) and not is_alone:
+                if count == len(group.members):
                     misses.append(Remark.miss(RULE, obstacle.refusal, _source(members)))
             else:
-                stopping = _stopping(plan, tokens, terms) if is_routed else None
-                if stopping or not is_alone:
-                    done = members[-1]
-                    yield stopping or plan
+                done = members[-1]
+                yield plan
                 break
 
 
-def _stopping(plan: _Plan, tokens: Size, terms: Terms) -> _Plan | None:
-    """The plan's form that stops at the routed rows, if it may and has not been refused."""
-    program, groups = plan.program, groups_that_bound(plan.outputs, plan.members[-1])
-    is_by_row = all(not axis and same_shape(val(x).shape[:1], [tokens]) for x, axis in plan.outputs.items())
-    if not (groups and is_by_row) or program.of_kind("table", "cache") or groups.node in plan.nodes():
-        return None
-    topics, operands = ("routed", *program.topics), (*program.operands, groups.operand)
-    program = replace(program, topics=topics, operands=operands, expert_ranks=terms.expert_ranks)
-    stopping = replace(plan, program=program, given=[*plan.given, Given(groups.node, "shared")])
-    return None if _refusal(stopping, terms) else stopping
+def _stopping(group: Group, terms: Terms) -> _Plan | None:
+    """The longest plan that may stop at the routed rows, even of one launch, unless it has been refused."""
+    for count in range(len(group.members), 0, -1):
+        try:
+            plan = _plan(group, count, terms.generator)
+        except Declined:  # the ordinary plan gives the remark
+            continue
+        program, groups = plan.program, groups_that_bound(plan.outputs, plan.members[-1])
+        widths = [math.prod(map(evaluate, val(x).shape[1:])) for x in plan.outputs]
+        is_by_row = widths == [each.width for each in program.of_kind("result")] and not any(
+            plan.outputs.values()
+        )
+        if groups and is_by_row and not program.of_kind("table", "cache") and groups.node not in plan.nodes():
+            topics, operands = ("routed", *program.topics), (*program.operands, groups.operand)
+            program = replace(program, topics=topics, operands=operands, expert_ranks=terms.expert_ranks)
+            plan = replace(plan, program=program, given=[*plan.given, Given(groups.node, "shared")])
+            return None if _refusal(plan, terms) else plan
+    return None
 
 
 def _plan(group: Group, count: int, generator: Generator) -> _Plan:

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from ascend_compile.codegen.group import is_view
 from ascend_compile.codegen.program import Operand, dtype_name
-from ascend_compile.fx.nodes import arguments, first_input, is_item, op_name, val
+from ascend_compile.fx.nodes import arguments, op_name, val
 from ascend_compile.fx.sizes import static
 from ascend_compile.passes import aliasing
+from ascend_compile.passes.matching import skip_views
 
 ROUTED_ROWS = "routed_rows"
 _MATMUL = "npu::npu_grouped_matmul"
@@ -27,7 +29,7 @@ class Groups(NamedTuple):
 
 
 def follows_a_grouped_matmul(node: Node) -> bool:
-    return any(is_item(x) and op_name(first_input(x)) == _MATMUL for x in node.all_input_nodes)
+    return any(op_name(skip_views(x, is_view)) == _MATMUL for x in node.all_input_nodes)
 
 
 def groups_that_bound(results: Collection[Node], last: Node) -> Groups | None:

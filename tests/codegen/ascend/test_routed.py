@@ -50,6 +50,16 @@ def test_a_lone_activation_is_replaced_and_wins_its_race(simulated, kind):
     torch.testing.assert_close(done(*args)[0][:9].cpu(), function(*args)[:9].cpu(), atol=0.03, rtol=0.03)
 
 
+def test_a_buffer_that_follows_the_batch_is_still_taken_row_by_row(simulated):
+    function, (x, *rest) = experts(after=lambda y, h: y[:4])
+    args = [x[:8].clone(), *rest]
+    done = compile_for_npu(
+        lambda x, *rest: function(x.repeat(48, 1), *rest), args, (2, 8), by_token={0: 0}, expert_ranks=32
+    )
+    assert [each.of_kind("result")[0].width for each in programs(done) if each.expert_ranks] == [2048]
+    torch.testing.assert_close(done(*args)[0].cpu(), function(x, *rest).cpu(), atol=0.03, rtol=0.03)
+
+
 STAYING = {
     "one rank": ({}, {"expert_ranks": 1}),
     "disabled": ({}, {"disable": ["routed_rows"]}),
