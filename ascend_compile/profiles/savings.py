@@ -42,8 +42,29 @@ def savings(profile: Profile, collectives: Mapping[int, float]) -> list[Saving]:
         for rule, is_modelled in (("fusion", False), ("generate", True))
         if (own := [each for each in fusions if each[0] == is_modelled])
     ]
-    prefetches = round(sum(_prefetches(profile, collectives)), 3)
-    return found + [Saving("prefetch", 0, prefetches, True)] * (prefetches > 0)
+    gathers, padding = [*_gathers_at_tails(profile, collectives)], sum(_work_on_padding(profile))
+    found += [
+        Saving("merge_collectives", 0, round(sum(gathers), 3), False),
+        Saving("routed_rows", 0, round(padding, 3), True),
+        Saving("prefetch", 0, round(sum(_prefetches(profile, collectives)), 3), True),
+    ]
+    return [each for each in found if each.us > 0]
+
+
+def _gathers_at_tails(profile: Profile, collectives: Mapping[int, float]) -> Iterator[float]:
+    """A gather that comes between the experts' combine and an all-reduce."""
+    names = [(profile.kernels[profile.kernel[i]].name, i) for i in sorted(collectives)]
+    for (before, _), (name, i), (after, _) in zip(names, names[1:], names[2:], strict=False):
+        if "Combine" in before and (name, after) == ("HcclAllGather", "HcclAllReduce"):
+            yield collectives[i]
+
+
+def _work_on_padding(profile: Profile) -> Iterator[float]:
+    """After a dispatch, an activation between two grouped matmuls runs over the whole buffer."""
+    kernels = [*map(profile.kernels.__getitem__, profile.kernel)]
+    for i in range(2, len(kernels) - 1):
+        if kernels[i - 1].kind == kernels[i + 1].kind == "experts" and "Dispatch" in kernels[i - 2].name:
+            yield max(profile.us[i] - _GENERATED_US, 0) * ("Quant" not in kernels[i].name)
 
 
 def _fusions(profile: Profile) -> Iterator[tuple[bool, int, float]]:

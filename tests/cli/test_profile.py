@@ -165,3 +165,11 @@ def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out.startswith("ascend-compile 0.")
+
+
+def test_a_moe_layers_padding_and_its_gather_are_priced(profile):
+    matmul = "aclnnGroupedMatmulV5_GroupedMatmul_GroupedMatmul", 40.0
+    end = [("SwiGlu", 17.0), matmul, ("MoeDistributeCombineV2", 30.0), ("hcom_allGather__1_0_1", 22.0)]
+    found = profile(text_of(rows(layer=[*LAYER[:-1], *end, LAYER[-1]])), "--json")
+    saved = {each["rule"]: each["us"] / 8 for each in found["savings"]}
+    assert saved["merge_collectives"] == 22 and 4 < saved["routed_rows"] < 8
