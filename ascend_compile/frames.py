@@ -19,9 +19,13 @@ def traced_line(frame: FrameType) -> str | None:
     if not (numbers := getattr(module, "_lineno_map", None)):
         return None
     if (key := f"_lines_of_{frame.f_code.co_filename}") not in vars(module):
-        vars(module)[key] = [_line_of(node.meta) for node in vars(module)["_graph"].nodes]
-    number, lines = numbers.get(frame.f_lineno - frame.f_code.co_firstlineno), vars(module)[key]
-    return lines[number] if number is not None and number < len(lines) else None
+        vars(module)[key] = [_line_of(node.meta) for node in vars(module)["_graph"].nodes], {}
+    lines, found = vars(module)[key]
+    if frame.f_lasti not in found:  # Python counts a line from the function's start, and these are long
+        number = numbers.get(frame.f_lineno - frame.f_code.co_firstlineno)
+        found[frame.f_lasti] = lines[number] if number is not None and number < len(lines) else None
+    line: str | None = found[frame.f_lasti]
+    return line
 
 
 def vllms_line() -> str | None:

@@ -16,6 +16,7 @@ from ascend_compile.cli.step_tables import milliseconds, step_time
 from ascend_compile.standin import settings
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.timing.step import DecodeStep, compare, estimate_step
+from ascend_compile.timing.trace import TraceEntry
 from ascend_compile.timing.work import kind_of
 from tools.null_npu.counting import Batch, Setup, count, run_on_chip, traces
 from tools.null_npu.families import FAMILIES
@@ -25,10 +26,11 @@ _OVERLAP = {"multistream_overlap_shared_expert": True}
 _FLASHCOMM = {"enable_flashcomm1": True}
 _W8A8 = "W8A8_DYNAMIC"
 _BATCHES = Batch(), Batch(prompt=200)
+_LEVERS = "overlap", "merge_collectives", "routed_rows"
 _OF_THE_README = "Launches, stock", "Ours", "Estimated ms, stock", "Estimated ms saved"
 _OF_THE_WHOLE_STEP = (
-    *("Saved by `prefetch`", "GB prefetched", "Collectives", "Saved with no tuning flag"),
-    *("Outside graphs, decode", "Outside graphs, with a prompt"),
+    *(f"`{rule}`" for rule in ("prefetch", *_LEVERS)),
+    *("GB prefetched", "Collectives", "Untuned", "Outside graphs, decode", "With a prompt"),
 )
 
 
@@ -44,11 +46,13 @@ class Deployment:
     def title(self) -> str:
         return f"{FAMILIES[self.family].title}, {self.how}, {self.setup.chip}"
 
-    @property
-    def untuned(self) -> Setup:
-        """Without the flags that only tune: the graphs' mode and sizes, and vllm-ascend's own switches."""
-        tuning = "-cc.", "--additional-config"
-        return replace(self.setup, flags=[flag for flag in self.setup.flags if not flag.startswith(tuning)])
+    def setup_of(self, side: str) -> Setup:
+        """The flags that only tune are the graphs' mode and sizes, and vllm-ascend's own switches."""
+        flags, tuning = self.setup.flags, ("-cc.", "--additional-config")
+        if side == "untuned":
+            flags = [flag for flag in flags if not flag.startswith(tuning)]
+        without = [f"-cc.inductor_compile_config.ascend_compile.disable={side}"] * (side in _LEVERS)
+        return replace(self.setup, flags=[*flags, *without])
 
 
 def _deployment(
@@ -110,18 +114,16 @@ DEPLOYMENTS = {row.family: row for row in _ROWS}
 
 
 def steps_of(name: str, results: Path, sides: Sequence[str] = ("off", "auto")) -> list[list[DecodeStep]]:
-    """For each side, a decode step and one with a prompt. The side `untuned` is ours with no tuning flag."""
+    """For each side, a decode step and one with a prompt.
+
+    The side `untuned` is ours with no tuning flag, and one that is named after a rule is ours without it.
+    """
     row, kept = DEPLOYMENTS[name], {side: results / f"{name}-{side}.json" for side in sides}
     if row.setup.chip != settings.chip() and not all(map(Path.exists, kept.values())):
-        more = ["--whole-step"] * ("untuned" in sides)
+        more = ["--whole-step"] * (len({*sides} - {"off", "auto"}) > 0)
         run_on_chip(row.setup.chip, "tools.estimate_fleet", name, f"--results={results}", *more)
     return [
-        count(
-            row.untuned if side == "untuned" else row.setup,
-            "off" if side == "off" else "auto",
-            path,
-            _BATCHES,
-        )
+        count(row.setup_of(side), "off" if side == "off" else "auto", path, _BATCHES)
         for side, path in kept.items()
     ]
 
@@ -146,6 +148,26 @@ def row(name: str, results: Path) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _levers_used(name: str, results: Path) -> set[str]:
+    """Only these are worth an engine without them."""
+
+    def launches(side: str) -> list[TraceEntry]:
+        trace = traces(DEPLOYMENTS[name].setup, side, results / f"{name}-{side}.json", _BATCHES)[0]
+        return [x for stretch in trace for x in stretch.entries if x.action == "launch"]
+
+    def on_hccls_streams(entries: Sequence[TraceEntry]) -> int:
+        streams = {x.stream for x in entries if x.name.startswith("Hccl")}
+        return sum(x.stream in streams for x in entries)
+
+    theirs, ours = launches("off"), launches("auto")
+    signs = (
+        "With overlap" in (results / f"{name}-auto.log").read_text(),
+        on_hccls_streams(ours) < on_hccls_streams(theirs),
+        any(x.name.startswith("triton:routed_") for x in ours),
+    )
+    return {rule for rule, is_used in zip(_LEVERS, signs, strict=True) if is_used}
+
+
 def whole_step_row(name: str, results: Path) -> str:
     (theirs, theirs_mixed), (ours, _), (untuned, mixed) = steps_of(name, results, ("off", "auto", "untuned"))
     trace = traces(DEPLOYMENTS[name].setup, "auto", results / f"{name}-auto.json", _BATCHES)[0]
@@ -153,14 +175,19 @@ def whole_step_row(name: str, results: Path) -> str:
     fetches = [(x.stream, n * x.operands[0].nbytes) for x, n in entries if kind_of(x.name) == "prefetch"]
     streams = {stream for stream, _ in fetches}
     without = [replace(each, entries=[x for x in each.entries if x.stream not in streams]) for each in trace]
+    used = _levers_used(name, results)
+    others = {rule: steps_of(name, results, [rule])[0][0] if rule in used else ours for rule in _LEVERS}
     cells = [
         FAMILIES[name].title,
-        f"{(estimate_step(without, chip).step_us - ours.step_us) / theirs.step_us:.1%}",
+        *(
+            f"{(step.step_us - ours.step_us) / theirs.step_us:.1%}"
+            for step in (estimate_step(without, chip), *others.values())
+        ),
         f"{sum(nbytes for _, nbytes in fetches) / 1e9:.1f}",
-        f"{theirs.kinds['collectives'].launches} and {ours.kinds['collectives'].launches}",
+        f"{theirs.kinds['collectives'].launches}/{ours.kinds['collectives'].launches}",
         f"{1 - untuned.step_us / theirs.step_us:.0%}",
-        f"{theirs.uncaptured} and {ours.uncaptured}",
-        f"{theirs_mixed.uncaptured:,} and {mixed.uncaptured:,}",
+        f"{theirs.uncaptured}/{ours.uncaptured}",
+        f"{theirs_mixed.uncaptured:,}/{mixed.uncaptured:,}",
     ]
     return f"| {' | '.join(cells)} |"
 

@@ -10,7 +10,7 @@ import json
 import shlex
 import statistics
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ascend_compile.standin import settings
@@ -104,8 +104,24 @@ PROFILED = _published("Qwen3-30B-A3B, DP8", "", _30B, "A3", "-dp 8 -ep", {Batch(
 """The server whose layer `measured` has."""
 
 
-def steps_of(server: Published, results: Path, choice: str = "off") -> list[DecodeStep]:
-    return count(server.setup, choice, results / f"{server.title}-{choice}.json", [*server.times])
+_ONLY_FUSION = "-cc.inductor_compile_config.ascend_compile.disable=prefetch,overlap,routed_rows"
+
+
+def _print_saving(results: Path) -> None:
+    """Its profile implies 2% from fusion. That server had no fault in its own fusions, as 0.30 has none."""
+    fusing = replace(PROFILED.setup, flags=[*PROFILED.setup.flags, _ONLY_FUSION])
+    sides = [(PROFILED.setup, "off", "off"), (fusing, "auto", "fusing"), (PROFILED.setup, "auto", "auto")]
+    stock, fused, ours = (
+        count(setup, choice, results / f"{PROFILED.title}-{name}.json", [*PROFILED.times])[0].step_us
+        for setup, choice, name in sides
+    )
+    print(
+        f"On the profiled server, fusion saves {1 - fused / stock:.1%}, and all our rules {1 - ours / stock:.1%}."
+    )
+
+
+def steps_of(server: Published, results: Path) -> list[DecodeStep]:
+    return count(server.setup, "off", results / f"{server.title}-off.json", [*server.times])
 
 
 def _print_errors(results: Path) -> None:
@@ -127,20 +143,21 @@ def _print_errors(results: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--results", type=Path, help="keeps each engine's trace, and reuses what is there")
+    parser.add_argument("--saving", action="store_true", help="instead, what we save on the profiled server")
     parser.add_argument("--only-count", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         results = args.results or Path(scratch)
-        for server, choice in *((each, "off") for each in (*SERVERS, PROFILED)), (PROFILED, "auto"):
-            if server.setup.chip == settings.chip():
-                steps_of(server, results, choice)
+        if args.saving and settings.chip() != PROFILED.setup.chip:
+            return run_on_chip("A3", "tools.whole_steps", "--saving", f"--results={results}", quietly=False)
+        if args.saving:
+            return _print_saving(results)
+        for server in (each for each in SERVERS if each.setup.chip == settings.chip()):
+            steps_of(server, results)
         if not args.only_count:
             run_on_chip("A3", "tools.whole_steps", f"--results={results}", "--only-count")
             _print_errors(results)
-            (stock,), (ours,) = (steps_of(PROFILED, results, choice) for choice in ("off", "auto"))
-            print(
-                f"On the profiled server, stock's step is {stock.step_us:.0f} us and ours {ours.step_us:.0f}."
-            )
+    return None
 
 
 if __name__ == "__main__":

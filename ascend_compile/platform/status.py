@@ -26,12 +26,12 @@ class EngineStatus:
 
     def write(self, vllm_config: VllmConfig) -> None:
         path = _path(vllm_config, vllm_config.parallel_config.data_parallel_index)
+        if not path.exists():
+            atexit.register(path.unlink, missing_ok=True)
         try:
             write_atomically(path, json.dumps({"format": FORMAT, **dataclasses.asdict(self)}))
         except OSError as error:
             logger.warning("/metrics will lack ascend_compile_info, because %s", error)
-        else:
-            atexit.register(path.unlink, missing_ok=True)
 
     @classmethod
     def read(cls, vllm_config: VllmConfig, engine: int) -> "EngineStatus | None":

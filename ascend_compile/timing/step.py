@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ascend_compile.timing.chips import CURVES, Chip, launch_us
 from ascend_compile.timing.machine import CPU_US
-from ascend_compile.timing.trace import Stretch, spans
+from ascend_compile.timing.trace import Span, Stretch, spans
 
 WAITING, OVERLAP = "waiting for the CPU", "streams and L2"
 """Two kinds of time that are no kernel's. The second is what events cost, less what overlap and hits save."""
@@ -53,10 +53,14 @@ class StepComparison:
 
 
 def estimate_step(trace: Sequence[Stretch], chip: Chip) -> DecodeStep:
+    return step_of([*spans(trace, chip)], chip)
+
+
+def step_of(timed: Sequence[Span], chip: Chip) -> DecodeStep:
     """Each kernel counts with the time that it would take alone. The kinds add up to the longest path."""
     kinds: dict[str, StepPart] = defaultdict(StepPart)
     kernels: dict[str, StepPart] = defaultdict(StepPart)
-    timed, total, replayed = [*spans(trace, chip)], 0, 0
+    total = replayed = 0
     for entry, work, *_ in timed:
         if work:
             us = 0 if work.kind == "prefetch" else launch_us(replace(work, cached=0), chip)

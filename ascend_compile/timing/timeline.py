@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ascend_compile.timing.chips import Chip
-from ascend_compile.timing.step import StepPart, estimate_step
+from ascend_compile.timing.step import StepPart, step_of
 from ascend_compile.timing.trace import Span, Stretch, spans
 
 CPU_LANE = "CPU"
@@ -55,9 +55,7 @@ def timeline_of(title: str, trace: Sequence[Stretch], chip: Chip, layer: int | N
         lane, name = f"Stream {streams.index(entry.stream) + 1}", entry.name.removeprefix("aclnn")
         return Bar(lane, name, span.work.kind, *times, shapes, entry.source, entry.is_replayed)
 
-    return Timeline(
-        title, False, [*map(bar, launches + calls)], estimate_step(trace, chip).kinds, shown.layer
-    )
+    return Timeline(title, False, [*map(bar, launches + calls)], step_of(timed, chip).kinds, shown.layer)
 
 
 def _commonest(trace: Sequence[Stretch]) -> Stretch:

@@ -137,6 +137,7 @@ def _work_of(kernel: str, operands: Sequence[LaunchedTensor], load: Load | None,
     return Work(kind, _bytes_of_a_vector_kernel(_plain(kernel), operands, load), rows=rows)
 
 
+@functools.cache
 def _plain(kernel: str) -> str:
     if kernel == _STRIDED_COPY:
         return "stridedcopy"

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 RULES = "overlap", "prefetch"
 _SHARES = 0.5, 1.0
 """Of each idle stretch, for a prefetch."""
-_BAR, _CLEAR_LOSS, _WORTH_A_RACE = 0.99, 1.01, 0.005
+_BAR, _WORTH_A_RACE = 0.99, 0.005
 _FASTER_WITHOUT = "Nothing: your device is faster without it."
 
 
@@ -137,7 +137,7 @@ class Tuner:
         share = timing.kernel_us / timing.original_us
         times = f"{timing.kernel_us / 1000:.2f} ms against {timing.original_us / 1000:.2f} ms"
         logger.info("With %s, the graph for %d tokens takes %s", rule, timing.tokens, times)
-        if cache and key and not _BAR < share < _CLEAR_LOSS:
+        if cache and key:
             cache.store_timings(key, [timing])
         reason = f"the graph for {timing.tokens} tokens gained too little from {rule}: {times}"
         return None if is_forced or share <= _BAR else Refusal(reason, _FASTER_WITHOUT, "slower")

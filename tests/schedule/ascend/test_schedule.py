@@ -15,7 +15,7 @@ from ascend_compile.frontends.capture import tuning
 from ascend_compile.graph_capture.observer import storage_id
 from ascend_compile.options import SelfCheck
 from ascend_compile.schedule.scheduler import Scheduler
-from ascend_compile.schedule.step import Prefetch, Schedule
+from ascend_compile.schedule.step import Call, Prefetch, Schedule, Spot
 from tests.support.guessing import WIDTH, Captured, Forward, kernel, opaque
 
 SIZES, WIDE = (6, 8), 2048
@@ -171,3 +171,17 @@ def test_a_launch_neither_runs_ahead_of_its_input_nor_loses_it_to_an_update(simu
         return Schedule(named("exp"), named("cos"), {}, saved_us=1)
 
     assert {(each.kernel, each.number) for each in moved_by(careless, function)} == {("aten::cos", 2)}
+
+
+def test_a_moved_launch_keeps_its_input_from_the_allocator(simulated):
+    """Python drops the input, and the forward's own stream would then be given its memory."""
+    x, fork, moved = torch.randn(64, WIDTH).npu(), Spot(0, "aten::neg", 1), Spot(0, "aten::cos", 1)
+    scheduler = Scheduler(Schedule({fork}, {moved}), AscendDevice("A2", x.device))
+    held = [x.sin()]
+    scheduler.launch(Call(fork, [x], [], True), x.neg)
+    result = scheduler.launch(Call(moved, held[:], [], True), held[0].cos)
+    held.clear()
+    _later = [torch.ones_like(x) for _ in range(4)]
+    torch.npu.current_stream().synchronize()
+    scheduler.finish()
+    torch.testing.assert_close(result.cpu(), x.cpu().sin().cos())

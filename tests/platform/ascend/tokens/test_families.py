@@ -47,12 +47,8 @@ def test_tokens(tmp_path, name):
 
 @slow
 def test_kimi_k3_gives_the_tokens_of_stock_at_o0(tmp_path):
-    assert_kimi_k3_is_like_stock(tmp_path)
-
-
-def assert_kimi_k3_is_like_stock(tmp_path, env=None, **how):
-    stock, _ = serve_and_judge(tmp_path, families.kimi_k3, "off", env, optimization_level=0, **how)
-    served, _ = serve_and_judge(tmp_path, families.kimi_k3, env=env, **how)
+    stock, _ = serve_and_judge(tmp_path, families.kimi_k3, "off", optimization_level=0)
+    served, _ = serve_and_judge(tmp_path, families.kimi_k3)
     assert_fused_and_replayed(served, tmp_path)
     errors = []
     for ours, theirs in zip(served.answers, stock.answers, strict=True):
