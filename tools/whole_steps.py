@@ -1,8 +1,10 @@
 """Holds the estimate of stock's whole step against published times, and prints the error.
 
 tools/run npu python -m tools.whole_steps [--results FOLDER]
+tools/run stable python -m tools.whole_steps --saving
 
-Every second row is held out: nobody may look at it to choose a constant.
+Every second row is held out: nobody may look at it to choose a constant. Where a source names no chip, we take
+an A2. We leave out steps that give no batch or ranks, that ran on a 310P, or whose drafter we lack.
 """
 
 import argparse
@@ -115,9 +117,8 @@ def _print_saving(results: Path) -> None:
         count(setup, choice, results / f"{PROFILED.title}-{name}.json", [*PROFILED.times])[0].step_us
         for setup, choice, name in sides
     )
-    print(
-        f"On the profiled server, fusion saves {1 - fused / stock:.1%}, and all our rules {1 - ours / stock:.1%}."
-    )
+    savings = f"fusion saves {1 - fused / stock:.1%}, and all our rules {1 - ours / stock:.1%}"
+    print(f"On the profiled server, {savings}.")
 
 
 def steps_of(server: Published, results: Path) -> list[DecodeStep]:

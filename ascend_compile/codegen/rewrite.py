@@ -15,7 +15,7 @@ from ascend_compile.codegen.call import ROWS, Generator
 from ascend_compile.codegen.group import Group, is_view, meaning_of, tokens_at
 from ascend_compile.codegen.program import READ, RowProgram, Store, coalesce, dtype_name, parse
 from ascend_compile.codegen.reader import Given, Reader, is_leading
-from ascend_compile.codegen.routed import ROUTED_ROWS, follows_a_grouped_matmul, groups_that_bound
+from ascend_compile.codegen.routed import ROUTED_ROWS, groups_that_bound, leads_to_a_grouped_matmul
 from ascend_compile.fx.facts import facts, note, note_origin
 from ascend_compile.fx.fragment import Fragment
 from ascend_compile.fx.nodes import (
@@ -160,7 +160,7 @@ def _plans(
             continue
         if (tokens := tokens_at(first, known, is_symbolic)) is None:
             continue
-        if terms.expert_ranks > 1 and terms.captured and follows_a_grouped_matmul(first):
+        if terms.expert_ranks > 1 and terms.captured and leads_to_a_grouped_matmul(first):
             rows = tokens_at(first, None, is_symbolic) or tokens
             by_row = Group(nodes[i:], Reader(rows, fixed, folds, counts_rows=True), fixed, folds, memory)
             if stopping := _stopping(by_row, terms):

@@ -1,4 +1,4 @@
-"""The rule `routed_rows`: a kernel between two grouped matmuls stops at the rows that tokens were routed to.
+"""The rule `routed_rows`: a kernel that feeds a grouped matmul stops at the rows that tokens were routed to.
 
 A rank's experts get a buffer for the worst routing, of which about one row in `ranks` is used.
 """
@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ascend_compile.codegen.group import is_view
+from ascend_compile.codegen.group import is_view, meaning_of
 from ascend_compile.codegen.program import Operand, dtype_name
-from ascend_compile.fx.nodes import arguments, op_name, val
+from ascend_compile.fx.nodes import arguments, op_name, reachable, val
 from ascend_compile.fx.sizes import static
 from ascend_compile.passes import aliasing
-from ascend_compile.passes.matching import skip_views
 
 ROUTED_ROWS = "routed_rows"
 _MATMUL = "npu::npu_grouped_matmul"
@@ -28,8 +27,10 @@ class Groups(NamedTuple):
     operand: Operand
 
 
-def follows_a_grouped_matmul(node: Node) -> bool:
-    return any(op_name(skip_views(x, is_view)) == _MATMUL for x in node.all_input_nodes)
+def leads_to_a_grouped_matmul(node: Node) -> bool:
+    """By way of row-wise work alone."""
+    row_wise = reachable([node], lambda each: (x for x in each.users if is_view(x) or meaning_of(x)))
+    return any(op_name(user) == _MATMUL for each in row_wise for user in each.users)
 
 
 def groups_that_bound(results: Collection[Node], last: Node) -> Groups | None:
