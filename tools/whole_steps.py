@@ -3,8 +3,8 @@
 tools/run npu python -m tools.whole_steps [--results FOLDER]
 tools/run stable python -m tools.whole_steps --saving
 
-Every second row is held out: nobody may look at it to choose a constant. Where a source names no chip, we take
-an A2. We leave out steps that give no batch or ranks, that ran on a 310P, or whose drafter we lack.
+Every second row is held out: nobody may look at it to choose a constant. Where a source names no chip, we
+take an A2. We leave out steps that give no batch or ranks, that ran on a 310P, or whose drafter we lack.
 """
 
 import argparse

@@ -9,4 +9,10 @@ command's child process loads it, and a process has one device, so these modules
 2. `build` makes libraries with CANN's names, and the child finds them first.
 3. `site/` has the child call `install`, which connects those libraries to `cann/` and adds `packages/`.
 4. torch_npu calls `aclnnRmsNorm`. `cann/launch` logs it, and runs its reference in `kernels/`.
+
+The log, in the folder NULL_NPU_LOG, has a word for each launch as it is issued, so it holds captures and no
+replay. The trace, in the file NULL_NPU_TRACE, has each launch as it runs. NULL_NPU_DEVICES sets the number of
+devices, and NULL_NPU_SOC the chip. Of aclop, ATB and libraries' own binaries, only the NZ cast, paged
+attention, one matmul and four LoRA kernels are computed. The callers of the last two kinds ignore a launch's
+status, so there the next wait fails.
 """

@@ -1,1 +1,1 @@
-"""Measurements that are too slow or too noisy for the tests. docs/benchmarks.md has their results."""
+"""Measurements that are too slow or too noisy for the tests. Run each module under `tools/run host`."""
