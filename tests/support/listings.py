@@ -53,4 +53,4 @@ def _repeats(launches, size):
 
 def _plain(launch):
     """A generated kernel's name ends in a digest of its constants, which differ between ranks."""
-    return re.sub(r"_[0-9a-f]{8}$", "", launch)
+    return re.sub(r"_[0-9a-f]{8}(_tiles)?$", "", launch)
