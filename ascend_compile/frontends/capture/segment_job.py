@@ -71,7 +71,9 @@ class SegmentJob(Job):
         if strange := [part for part in parts if not isinstance(part, _PLAIN)]:
             raise Unidentifiable(f"a segment holds a {type(strange[0]).__name__}")
         schemas = sorted({str(step.op._schema) for step in self.segment.steps})
-        return digest([repr((self.segment, self.origins, self.tokens, self.device, self.is_plain)), schemas])
+        # The code that vLLM loads at a restart has lost the lines that it was traced from.
+        origins = [origin._replace(traced=None) for origin in self.origins]
+        return digest([repr((self.segment, origins, self.tokens, self.device, self.is_plain)), schemas])
 
     def described(self, compilation: Compilation, chip: str) -> Compilation:
         assert self.tokens

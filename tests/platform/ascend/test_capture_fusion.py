@@ -10,7 +10,8 @@ import pytest
 from tests.support.compiling import Outcome
 from tests.support.engines import report_in, settings_in
 from tests.support.workloads import slow
-from tools.null_npu.engine import SERVER_FLAGS, TRUSTING, run_engine
+from tools.forked import run_forked
+from tools.null_npu.engine import SERVER_FLAGS, TRUSTING, run_engine, start
 from tools.null_npu.log import LaunchLog
 from tools.null_npu.models import write_model
 from tools.null_npu.traffic import serve_traffic_over_http
@@ -95,3 +96,17 @@ def test_it_is_off_under_batch_invariance(tmp_path):
     run = run_engine(tmp_path, "qwen3", {"VLLM_BATCH_INVARIANT": "1"}, compilation_config={"mode": 0})
     _, effective, reason = settings_in(run.report)["capture_fusion"]
     assert not run.report["remarks"] and effective is False and "VLLM_BATCH_INVARIANT" in reason
+
+
+@slow
+def test_a_second_start_compiles_nothing_and_races_no_graph(tmp_path):
+    how = {"options": {"self_check": "time", "dump_dir": None}}
+    stored = []
+    for _ in range(2):
+        run_forked(_start_once, tmp_path, how)
+        stored.append({path.name for path in (tmp_path / "cache/ascend_compile").iterdir()})
+    assert stored[0] == stored[1] and any(name.startswith("verdict") for name in stored[0])
+
+
+def _start_once(folder, how):
+    start(folder, "qwen3", compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"}, **how)

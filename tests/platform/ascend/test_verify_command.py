@@ -36,7 +36,11 @@ def test_float32_is_refused_with_the_remedy(tmp_path):
 def test_doctor_with_two_replicas_of_two_ranks_times_both_of_hccls_modes(tmp_path):
     model = write_checkpoint("qwen3-moe", tmp_path / "model", num_hidden_layers=1)
     flags = "-dp=2", "-tp=2", "-ep", "-O2", "-cc.cudagraph_mode=FULL_DECODE_ONLY", "--json"
-    env = {"NULL_NPU_COMPUTE": "1", "NULL_NPU_DEVICES": "4", "VLLM_CACHE_ROOT": private_vllm_cache(tmp_path / "cache")}
+    env = {
+        "NULL_NPU_COMPUTE": "1",
+        "NULL_NPU_DEVICES": "4",
+        "VLLM_CACHE_ROOT": private_vllm_cache(tmp_path / "cache"),
+    }
     done = ascend_compile("doctor", model, *FLAGS, *flags, cwd=tmp_path, **env)
     model = done.json["model"]
     assert (done.status, model["serves"], model["data_parallel_size"]) == (0, True, 2), done.json["findings"]
