@@ -4,6 +4,7 @@ import contextlib
 import socket
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import wait
+from types import TracebackType
 from typing import Any
 
 from ascend_compile.cli.remote import EngineError, Remote
@@ -36,7 +37,7 @@ class Together:
             remote.ask(method, *args)
         return self._first_answer()
 
-    def _first_answer(self) -> Any:
+    def _first_answer(self) -> object:
         """If one fails, the others may wait for it for ever."""
         waiting, answers = [*self._remotes], dict[Remote, object]()
         while waiting:
@@ -49,10 +50,12 @@ class Together:
     def __enter__(self) -> "Together":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         for remote in self._remotes if kind is None else ():
             remote.pipe.close()  # all at once, since they may leave their groups together
-        self._stack.__exit__(kind, *rest)
+        self._stack.__exit__(kind, error, trace)
 
 
 class Engines:

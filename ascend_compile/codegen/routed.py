@@ -13,9 +13,9 @@ from ascend_compile.codegen.program import Operand, dtype_name
 from ascend_compile.fx.nodes import arguments, op_name, reachable, val
 from ascend_compile.fx.sizes import static
 from ascend_compile.passes import aliasing
+from ascend_compile.vendor.experts import MATMUL
 
 ROUTED_ROWS = "routed_rows"
-_MATMUL = "npu::npu_grouped_matmul"
 _LISTS = {0: "group_ends", 1: "group_counts"}
 _MOST_EXPERTS = 1024
 
@@ -30,7 +30,7 @@ class Groups(NamedTuple):
 def leads_to_a_grouped_matmul(node: Node) -> bool:
     """By way of row-wise work alone."""
     row_wise = reachable([node], lambda each: (x for x in each.users if is_view(x) or meaning_of(x)))
-    return any(op_name(user) == _MATMUL for each in row_wise for user in each.users)
+    return any(op_name(user) in MATMUL.names for each in row_wise for user in each.users)
 
 
 def groups_that_bound(results: Collection[Node], last: Node) -> Groups | None:
@@ -42,7 +42,7 @@ def groups_that_bound(results: Collection[Node], last: Node) -> Groups | None:
 
 
 def _groups_of(user: Node, result: Node) -> Groups | None:
-    if op_name(user) != _MATMUL:
+    if op_name(user) not in MATMUL.names:
         return None
     named = dict(arguments(user))
     rows = [*named.pop("x"), *(named.pop("per_token_scale") or ())]

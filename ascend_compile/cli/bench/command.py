@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ascend_compile.cli.bench.result import FORMAT, Result, chart, print_result, read_estimates, read_result
 from ascend_compile.cli.bench.servers import race_servers
@@ -141,7 +140,7 @@ class _Race:
         self._measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self._estimates: dict[str, dict[str, list[float]]] = defaultdict(dict)
         self._computes, self._engines = True, Engines()
-        self._logits: dict[str, Any] = {}
+        self._logits: Json = {}
 
     def run(self) -> Result:
         # Untimed, so that no contender pays for the download, the host's kernels or a cold disk.
@@ -249,7 +248,7 @@ class _Race:
                         )
 
     def _race(self, engines: dict[str, Together], facts: Json) -> None:
-        tasks: dict[str, tuple[Any, ...]] = {
+        tasks: Json = {
             f"decode_{n}": ("decode", n, _CONTEXT, _STEPS) for n in _BATCHES if n <= facts["most_requests"]
         }
         tasks["model_part"] = "model_part", _CONTEXT, _STEPS

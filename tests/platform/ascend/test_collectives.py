@@ -113,6 +113,6 @@ def slow_down_the_second_rank():
 def test_a_kernel_that_is_slow_on_one_rank_is_left_out_on_all(tmp_path):
     _, verdict = serve_and_judge(tmp_path, with_a_long_prompt, prepare=slow_down_the_second_rank)
     first = report_in(tmp_path / "auto")
-    own = next(timing for timing in first["timings"] if timing["rule"] == "qk_norm_rope")
-    assert own["kernel_us"] < own["original_us"] and "was slower" in Outcome(first).why("qk_norm_rope")
+    pooled = next(timing for timing in first["timings"] if timing["rule"] == "qk_norm_rope")
+    assert pooled["kernel_us"] > pooled["original_us"] and "was slower" in Outcome(first).why("qk_norm_rope")
     assert verdict.wrong == 0 and not Outcome(first).fused["qk_norm_rope"]

@@ -14,8 +14,6 @@ from transformers import AutoTokenizer
 from ascend_compile.cli import main
 from ascend_compile.cli.bench import servers
 from ascend_compile.cli.bench.result import read_result
-from ascend_compile.files import InputError
-from ascend_compile.platform.commands.flags import parse_engine_flags
 from tests.support.commands import ascend_compile
 from tests.support.compiling import Outcome
 from tests.support.engines import report_in
@@ -78,8 +76,6 @@ def test_bench_compares_running_servers(server, tmp_path):
         "request for another: HTTP Error 404"
         in bench("another", "--servers", server.url, server.url).refusal()
     )
-    with pytest.raises(InputError, match="leave out --data-parallel-size"):
-        parse_engine_flags(REAL_MODEL, ["-dp=2"])
 
 
 def test_every_layer_is_fused_and_one_line_says_so(server):

@@ -18,6 +18,7 @@ from ascend_compile.frontends.capture.record import Ref, Step, Tail, refs_in
 from ascend_compile.graph_capture.observer import storage_id, tensors_in
 from ascend_compile.ops.effects import CallArgs, CallKwargs, arguments_by_name, only_allocates
 from ascend_compile.schedule.gathers import gathered_whole
+from ascend_compile.vendor.activations import read_muls_add
 
 aten = torch.ops.aten
 _SUM = 0  # ReduceOp.SUM, as an op is given it
@@ -46,7 +47,7 @@ class _Candidate:
 
 
 class TailFinder:
-    """Is shown every call of a rehearsal. Any use that it does not know rules a tail out."""
+    """Is shown every call of a rehearsal. A use that it does not know rules a tail out."""
 
     def __init__(self) -> None:
         self._collectives, self._latest = 0, list[_Candidate]()
@@ -106,7 +107,7 @@ class TailFinder:
         given, made = tensors_in([*named.values()]), tensors_in(result)
         if step.op in _SUMS:
             factors = 1, named.get("alpha", 1)
-        elif step.op._schema.name == "vllm::muls_add":
+        elif step.op._schema.name in read_muls_add.names:
             factors = named["scale"], 1
         else:
             return False
