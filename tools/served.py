@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ascend_compile.cli.replicas import free_port
 from tools.forked import private_vllm_cache
 
 _START_SECONDS = 600
@@ -51,8 +51,7 @@ class Server:
 @contextlib.contextmanager
 def serve(command: Sequence[str | Path], folder: Path, env: dict[str, str] | None = None) -> Iterator[Server]:
     """Runs in `folder`, with an empty compile cache unless an earlier server left one there."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     server = Server(f"http://127.0.0.1:{port}", folder)
     env = {**os.environ, "VLLM_CACHE_ROOT": private_vllm_cache(folder / "cache"), **(env or {})}
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]

@@ -13,10 +13,10 @@ from ascend_compile.codegen.program import Operand, dtype_name
 from ascend_compile.fx.nodes import arguments, op_name, reachable, val
 from ascend_compile.fx.sizes import static
 from ascend_compile.passes import aliasing
-from ascend_compile.vendor.experts import MATMUL
+from ascend_compile.vendor.experts import COUNTS, ENDS, MATMUL
 
 ROUTED_ROWS = "routed_rows"
-_LISTS = {0: "group_ends", 1: "group_counts"}
+_LISTS = {ENDS: "group_ends", COUNTS: "group_counts"}
 _MOST_EXPERTS = 1024
 
 
@@ -47,7 +47,7 @@ def _groups_of(user: Node, result: Node) -> Groups | None:
     named = dict(arguments(user))
     rows = [*named.pop("x"), *(named.pop("per_token_scale") or ())]
     others = [x for value in named.values() for x in (value if isinstance(value, list) else [value])]
-    groups, name = named["group_list"], _LISTS.get(named["group_list_type"] or 0)
+    groups, name = named["group_list"], _LISTS.get(named["group_list_type"] or ENDS)
     is_by_rows = named["group_type"] == 0 and len(arguments(user)["x"]) == 1
     if not (is_by_rows and name and isinstance(groups, Node) and result in rows and result not in others):
         return None

@@ -37,9 +37,9 @@ class Device(ABC):
     chip = ""
     """An NPU's family, such as A2. Other devices have none."""
     generator: Generator | None = None
+    """Writes kernels for what the others leave unfused."""
     expert_ranks: int = 1
     """How many ranks share a layer's experts."""
-    """Writes kernels for what the others leave unfused."""
 
     @abstractmethod
     def factors(self) -> Mapping[str, Any]:

@@ -250,8 +250,11 @@ class Guided(Lockstep):
         return launch_op(self._launcher, self._segment, op, args, kwargs, run)
 
     def _launch_our_own(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> None:
-        with PlanLaunches(self._launcher, self._segment) if self._launcher else contextlib.nullcontext():
+        with self._launching():
             op(*args, **kwargs)
+
+    def _launching(self) -> contextlib.AbstractContextManager[object]:
+        return PlanLaunches(self._launcher, self._segment) if self._launcher else contextlib.nullcontext()
 
     def _note_fence(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
         super()._note_fence(name, crossing, tensors, is_sealed)
@@ -300,10 +303,7 @@ class Guided(Lockstep):
         calls = {call[0]: call[1:] for call in self._put_off}
         numbers = [by_place(*calls[step])[place] for step, place in part.numbers]
         # The record has the casts that autocast made, and a fence may come inside its region.
-        launching = (
-            PlanLaunches(self._launcher, self._segment) if self._launcher else contextlib.nullcontext()
-        )
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), launching:
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), self._launching():
             results = self._plans[self._segment](
                 self._record.tokens[0], *(self._held[v] for v in part.inputs), *numbers
             )

@@ -89,7 +89,7 @@ class Rehearsal(Follower):
             record.idle.add(len(record.steps))
         result, self._is_result = op(*args, **kwargs), True
         step, self._is_result = Step._make((*call, self._encode(result))), False
-        self._tails.note_step(len(record.steps), step, args, kwargs, result)
+        self._tails.note_step(len(record.steps), step, args, kwargs, tensors, result)
         record.steps.append(step)
         record.origins.append(self._origin())
         self._has_steps = True

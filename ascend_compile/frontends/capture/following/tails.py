@@ -74,8 +74,15 @@ class TailFinder:
                 self._watched[storage_id(total)] = candidate
                 del self._watched[candidate.mine]
 
-    def note_step(self, number: int, step: Step, args: CallArgs, kwargs: CallKwargs, result: object) -> None:
-        given = tensors_in((args, kwargs))
+    def note_step(
+        self,
+        number: int,
+        step: Step,
+        args: CallArgs,
+        kwargs: CallKwargs,
+        given: Sequence[Tensor],
+        result: object,
+    ) -> None:
         if not (touched := self._touched(given)) or only_allocates(step.op):
             return
         if step.op.is_view and {*map(storage_id, tensors_in(result))} <= {*map(storage_id, given)}:
