@@ -81,6 +81,10 @@ class Compiler:
         binaries = {check.identity: self._checker.binaries.get(check.identity) for check in checks}
         return digest([sorted(map(digest, keys)), binaries]) if all(key for key, _ in keys) else None
 
+    def key_of(self, *facts: object) -> str:
+        """Identifies a verdict on these facts, for this software, device and options."""
+        return digest([repr(facts), self._settings, sorted(self.rules)])
+
     def _rejected(self, tokens: Sequence[int] | None) -> dict[str, Refusal]:
         return self.speeds.slower(tokens) | self._setbacks.kernels
 
@@ -271,14 +275,17 @@ class Compiler:
             self.report.cache = self.cache.status
 
     def _cache_factors(self, job: Job) -> dict[str, object]:
-        options = self.options.as_json()
         return {
-            **{name: value for name, value in options.items() if not name.endswith("_dir")},
-            **self._software,
+            **self._settings,
             **{f"the self-check verdict of {kernel}": "failed" for kernel in self._rejected(job.tokens)},
             "whether values can be hoisted": bool(self.hoisted),
             "the set of rules": [] if job.is_plain else sorted(self.rules),
         }
+
+    @property
+    def _settings(self) -> dict[str, object]:
+        options = self.options.as_json()
+        return {name: value for name, value in options.items() if not name.endswith("_dir")} | self._software
 
     @functools.cached_property
     def _software(self) -> dict[str, object]:

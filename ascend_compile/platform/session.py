@@ -27,6 +27,7 @@ from ascend_compile.backend.program import Program
 from ascend_compile.cache import Cache
 from ascend_compile.devices.arithmetic import require_checked_results
 from ascend_compile.devices.base import Device
+from ascend_compile.frontends.capture.following.follower import Follower
 from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.observer import CaptureObserver
@@ -107,6 +108,9 @@ class GraphOwner(Protocol):
 
     def clear_graphs(self) -> None: ...
 
+    def take_graphs(self, batch: PaddedBatch, model: Model) -> list[object]:
+        """Hands over the graphs of one size, which is then captured again."""
+
 
 @dataclasses.dataclass
 class CurrentStep:
@@ -114,6 +118,14 @@ class CurrentStep:
 
     batch: Any = None
     metadata: Any = None
+
+
+class FollowedPieces(NamedTuple):
+    """The follower that a model's compiled pieces run under, while they are fused at capture."""
+
+    follower: Follower
+    is_rehearsal: bool
+    """If so, the pieces run, and nothing is captured."""
 
 
 class Session:
@@ -148,6 +160,7 @@ class Session:
         self.wrapped: dict[GraphSize, CaptureObserver] = {}
         """The FULL graphs of a runner that has no managers."""
         self.capturing_for: Model = "target"
+        self.followed: FollowedPieces | None = None
         self.step = CurrentStep()
         self.is_weightless = self.is_serving = False
         self.has_skipped_a_graph, self.recaptures = False, 0
@@ -333,7 +346,15 @@ def _cache(vllm_config: VllmConfig) -> Cache | None:
     folder = request.options.cache_dir or Path(
         request.config["cache_dir"] or envs.VLLM_CACHE_ROOT, "ascend_compile"
     )
-    context = {
+    return Cache(
+        folder, f"{model.model} rank {vllm_config.parallel_config.rank}", facts_of_model(vllm_config)
+    )
+
+
+def facts_of_model(vllm_config: VllmConfig) -> dict[str, object]:
+    """The settings that shape a model's graph."""
+    config, model = vllm_config.compilation_config, vllm_config.model_config
+    return {
         **model.hf_text_config.to_dict(),
         "dtype": model.dtype,
         "quantization": model.quantization,
@@ -343,7 +364,6 @@ def _cache(vllm_config: VllmConfig) -> Cache | None:
         "num_speculative_tokens": compat.query_length(vllm_config) - 1,
         **{name: getattr(config, name) for name in ("compile_sizes", "custom_ops", "splitting_ops")},
     }
-    return Cache(folder, f"{model.model} rank {vllm_config.parallel_config.rank}", context)
 
 
 def _fall_back_from_unwritable_cache(vllm_config: VllmConfig) -> None:

@@ -28,6 +28,11 @@ def slowdown(kernel: str) -> float:
     return next((float(factor) for name, _, factor in entries if name in names), 1)
 
 
+def launch_slowdown() -> float:
+    """How many times longer the CPU takes to launch a kernel: `NULL_NPU_SLOW_CPU=20`."""
+    return float(os.environ.get("NULL_NPU_SLOW_CPU", 1))
+
+
 def chip() -> str:
     return chip_of(os.environ.get("NULL_NPU_SOC", CHIPS["A2"].soc))
 

@@ -20,8 +20,9 @@ SIMULATED = {
     "NULL_NPU_LATE": "1",
     "NULL_NPU_POISON": "1",
     "NULL_NPU_SLOW": "triton=4,*=20",
+    "NULL_NPU_SLOW_CPU": "40",
 }
-"""The simulated NPU at its strictest. Every generated kernel wins its race, and one call fills a lap."""
+"""The simulated NPU at its strictest. Every generated kernel and graph wins its race, and one call fills a lap."""
 SERVER_FLAGS = [
     "--load-format=dummy",
     "--skip-tokenizer-init",

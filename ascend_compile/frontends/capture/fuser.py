@@ -181,9 +181,10 @@ class CaptureFuser:
                 except TrialFailed as failure:  # this size is unlike its neighbours, and is planned again
                     logger.info("The graph for %d tokens gets no schedule yet: %s", guide.tokens, failure)
 
-    def can_add_to_dynamo(self, what: str, forward: Forward) -> bool:
+    def can_add_to_dynamo(self, what: str, forward: Forward, in_pieces: bool = False) -> bool:
         """Whether a compiled forward has anything left to fuse, so that planning it is worth the time."""
-        if self._compiler.device.generator:  # its smaller groups pay only inside a graph
+        # The generator's smaller groups pay only inside a graph, and too little to rehearse prompts for.
+        if self._compiler.device.generator and not in_pieces:
             return True
         with self._report.timed("rehearsals"):
             record = self._rehearse(what, forward, ())

@@ -209,9 +209,11 @@ def _repeat(replay: Callable[[], object] | None, calls: int) -> None:
         replay()
 
 
+def may_race(compiler: Compiler) -> bool:
+    return compiler.options.self_check in (SelfCheck.RUN, SelfCheck.TIME) and compiler.device.has_stopwatch
+
+
 def can_tune(compiler: Compiler, forwards: Sequence[Forward]) -> bool:
     """Only a device that has timed a schedule may use it."""
-    is_timed = (
-        compiler.options.self_check in (SelfCheck.RUN, SelfCheck.TIME) and compiler.device.has_stopwatch
-    )
-    return is_timed and not compiler.rules.isdisjoint(RULES) and all(each.is_one_graph for each in forwards)
+    has_rules = not compiler.rules.isdisjoint(RULES)
+    return may_race(compiler) and has_rules and all(each.is_one_graph for each in forwards)

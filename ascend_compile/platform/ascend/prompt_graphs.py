@@ -15,7 +15,7 @@ from ascend_compile.timing.machine import CPU_US
 from ascend_compile.vendor.experts import MOST_DISPATCHED_TOKENS, dispatch_buffer_mib
 from ascend_compile.vendor.limits import A2
 
-_SIZES = 64, 128, 256, 512
+_SIZES = 64, 128, 192, 256, 384, 512
 _LAUNCHES_OF_A_LAYER, _WEIGHTS_OF_A_LAYER = 12, 18
 """The fewest launches, and the most weights that one token meets, in squares of the hidden size."""
 _DEFAULT_BUFFER_MIB = 200

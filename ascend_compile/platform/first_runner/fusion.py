@@ -1,4 +1,4 @@
-"""Has the first runner capture its model's FULL graphs fused. A drafter's are not rehearsed."""
+"""Has the first runner capture its model's graphs fused. A drafter's are not rehearsed."""
 
 import contextlib
 import functools
@@ -19,6 +19,7 @@ from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import fences
 from ascend_compile.platform.first_runner.wrapper import reset_metadata_events
 from ascend_compile.platform.graphs import fusion
+from ascend_compile.platform.graphs.prompt_race import PromptRace, races_prompts
 from ascend_compile.platform.graphs.trial_batch import TrialBatch, TrialBuffers
 from ascend_compile.platform.patching import applied, incompatibility, patch
 from ascend_compile.platform.session import Session
@@ -32,7 +33,6 @@ from ascend_compile.platform.vllm_types import (
     PaddedBatch,
 )
 
-_NAME = "the FULL graphs"
 _ONLY_IN_A_CAPTURE = "Attention calls this on the path of a capture, and outside one it would wait for ever."
 
 
@@ -51,10 +51,13 @@ def fused_captures(session: Session, runner: ModelRunner, original: Method) -> M
             original(list(batches), cudagraph_runtime_mode, **how)
 
         is_full = cudagraph_runtime_mode == CUDAGraphMode.FULL
-        if is_full and fusion.fuses_at_capture(session, runner.get_model(), lambda: why_not(session)):
-            _capture_fused(session, runner, batch_descriptors, capture_only)
+        may_fuse = batch_descriptors and (is_full or fusion.fuses_pieces(session))
+        if may_fuse and fusion.fuses_at_capture(session, runner.get_model(), lambda: why_not(session)):
+            _capture_fused(session, runner, cudagraph_runtime_mode, batch_descriptors, capture_only)
         else:
             capture_only(batch_descriptors)
+        if batch_descriptors and not is_full and races_prompts(session) and not why_not(session):
+            _race_prompts(session, runner, batch_descriptors)
         reset_metadata_events(runner)
 
     return capture
@@ -64,6 +67,7 @@ def fused_captures(session: Session, runner: ModelRunner, original: Method) -> M
 def _capture_fused(
     session: Session,
     runner: ModelRunner,
+    mode: GraphMode,
     batches: Sequence[PaddedBatch],
     capture: Callable[[Sequence[PaddedBatch]], None],
 ) -> None:
@@ -73,30 +77,74 @@ def _capture_fused(
     def again(some: Collection[PaddedBatch]) -> list[PaddedBatch]:
         """The graphs of one size share their notes, and the old ones keep the pool usable meanwhile."""
         alike = [batch for batch in batches if batch.num_tokens in {each.num_tokens for each in some}]
-        old.extend(_forget(runner, alike))
+        pieces = (graph for batch in alike for graph in fusion.take_pieces(session, batch))
+        old.extend(_forget(runner, alike) if mode == CUDAGraphMode.FULL else pieces)
         return alike
 
     for thorough in False, True:
-        guided = {batch: guide() for batch, guide in _plan(session, runner, rest, thorough).items()}
-        with applied([_in_place_of_the_model], runner, functools.partial(_capture_guided, session, guided)):
+        guided = {batch: guide() for batch, guide in _plan(session, runner, mode, rest, thorough).items()}
+        with (
+            applied([_in_place_of_the_model], runner, functools.partial(_capture_guided, session, guided)),
+            applied([_round_the_pieces], functools.partial(_capture_pieces, session, guided), to=runner),
+        ):
             capture(rest)
         unfused |= fusion.departed(guided, rest, guesses=False)
         if not (rest := again(fusion.departed(guided, rest, guesses=True))):
             break
     for batch, how in unfused.items():
-        session.fuser.refuse(_NAME, (batch.num_tokens, batch.num_tokens), how)
+        session.fuser.refuse(f"the {mode.name} graphs", (batch.num_tokens, batch.num_tokens), how)
     capture(again(unfused))
 
 
 def _plan(
-    session: Session, runner: ModelRunner, batches: Sequence[PaddedBatch], thorough: bool
+    session: Session, runner: ModelRunner, mode: GraphMode, batches: Sequence[PaddedBatch], thorough: bool
 ) -> dict[PaddedBatch, Guide]:
     trial, guides = _WrappersTrial(runner, session.is_serving), dict[Forward, Guide]()
-    forwards = {batch: _DummyRun(session, runner, trial, batch) for batch in batches}
+    name, is_full = f"the {mode.name} graphs", mode == CUDAGraphMode.FULL
+    forwards = {batch: _DummyRun(session, runner, trial, batch, is_one_graph=is_full) for batch in batches}
     for adapters in dict.fromkeys(batch.num_active_loras for batch in batches):
         alike = [each for batch, each in forwards.items() if batch.num_active_loras == adapters]
-        guides |= session.fuser.plan(_NAME, alike, runner.get_model(), thorough)
+        if is_full or session.fuser.can_add_to_dynamo(name, alike[0], in_pieces=True):
+            guides |= session.fuser.plan(name, alike, runner.get_model(), thorough)
     return {batch: guides[each] for batch, each in forwards.items() if each in guides}
+
+
+@torch.inference_mode()
+def _race_prompts(session: Session, runner: ModelRunner, batches: Sequence[PaddedBatch]) -> None:
+    """These dummy runs leave attention out, which both sides would launch alike."""
+
+    def prepare(tokens: int, has_graphs: bool, run: Method) -> None:
+        mode = CUDAGraphMode.PIECEWISE if has_graphs else CUDAGraphMode.NONE
+        with applied([_round_the_pieces], run, to=runner), _without_the_drafter(runner):
+            _dummy_run(runner, batches[0], tokens, cudagraph_runtime_mode=mode)
+
+    for tokens in PromptRace(session, _WrappersTrial(runner, False), prepare).sooner_without_graphs(batches):
+        runner.cudagraph_dispatcher._bs_to_padded_graph_size[tokens] = tokens
+
+
+@patch(":_model_forward", "No hook surrounds all the pieces of one forward.")
+def _round_the_pieces(intercept: Callable[[Method], object], original: Method) -> Method:
+    return lambda *args, **kwargs: intercept(functools.partial(original, *args, **kwargs))
+
+
+def _capture_pieces(session: Session, guided: dict[PaddedBatch, Guided], model: Method) -> object:
+    context = get_forward_context()
+    follower = guided.get(context.batch_descriptor)
+    if not follower or context.cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
+        return model()
+    return _guided_or_plain(follower, fusion.following_pieces(session, follower, False), model)
+
+
+def _guided_or_plain(
+    follower: Guided, following: contextlib.AbstractContextManager[None], model: Method
+) -> object:
+    try:
+        with following:
+            return model()
+    except Exception:
+        if not follower.departure:
+            raise
+    return model()  # the graph will be captured again, but this dummy run needs a result
 
 
 Interceptor = Callable[[GraphWrapper, Method, Method], object]
@@ -126,13 +174,7 @@ def _capture_guided(
         return theirs()
 
     def followed(*args: object, **kwargs: object) -> object:
-        try:
-            with _following(session, follower):
-                return model()
-        except Exception:
-            if not follower.departure:
-                raise
-        return model()  # the graph will be captured again, but this dummy run needs a result
+        return _guided_or_plain(follower, _following(session, follower), model)
 
     plain, wrapper.runnable = wrapper.runnable, followed
     try:
@@ -184,43 +226,67 @@ class _DummyRun:
     runner: ModelRunner
     trial: TrialBatch
     batch: PaddedBatch
-    is_one_graph: bool = True
+    is_one_graph: bool
+    """If not, it is in pieces."""
 
     def __post_init__(self) -> None:
         self.tokens, self.visible = self.batch.num_tokens, self.trial.visible
 
     def warm_up(self) -> None:
         """It also gives every token the slot -1, which a capture's dummy run counts on."""
-        self._dummy_run(cudagraph_runtime_mode=CUDAGraphMode.NONE, force_attention=True)
+        how = {"cudagraph_runtime_mode": CUDAGraphMode.NONE, "force_attention": self.is_one_graph}
+        _dummy_run(self.runner, self.batch, self.tokens, **how)
 
     def run(
         self, follower: Follower, seed: int | None = None, around: Around = contextlib.nullcontext
     ) -> None:
-        def rehearse(wrapper: GraphWrapper, theirs: Method, model: Method) -> object:
+        @contextlib.contextmanager
+        def as_in_a_capture() -> Iterator[None]:
+            with contextlib.nullcontext() if seed is None else self.trial.filled(self.tokens, seed):
+                get_offloader().sync_prev_onload()
+                try:
+                    yield
+                finally:
+                    get_offloader().join_after_forward()
+
+        def whole(wrapper: GraphWrapper, theirs: Method, model: Method) -> object:
             get_forward_context().capturing = True
             torch.accelerator.synchronize()  # since no external event is waited for
-            with contextlib.ExitStack() as stack:
-                stack.callback(_forget, self.runner, [self.batch])
-                if seed is not None:
-                    stack.enter_context(self.trial.filled(self.tokens, seed))
-                get_offloader().sync_prev_onload()
-                stack.enter_context(self.session.integration.rehearsing())
-                stack.enter_context(applied(_AS_IF_CAPTURED))
-                stack.callback(get_offloader().join_after_forward)
-                with around(), _following(self.session, follower):
+            try:
+                with (
+                    as_in_a_capture(),
+                    self.session.integration.rehearsing(),
+                    applied(_AS_IF_CAPTURED),
+                    around(),
+                    _following(self.session, follower),
+                ):
                     return model()
+            finally:
+                _forget(self.runner, [self.batch])
 
-        with (
-            applied([_in_place_of_the_model], self.runner, rehearse),
-            applied([_WITHOUT_THE_DRAFTER] if compat.drafter(self.runner) else [], to=self.runner),
-        ):
-            self._dummy_run(cudagraph_runtime_mode=CUDAGraphMode.FULL, is_graph_capturing=True)
+        def pieces(model: Method) -> object:
+            with as_in_a_capture(), around(), fusion.following_pieces(self.session, follower, True):
+                return model()
 
-    def _dummy_run(self, **how: object) -> None:
-        batch = self.batch
-        alike = {"uniform_decode": batch.uniform, "num_active_loras": batch.num_active_loras}
-        dummy_run: Method = self.runner._dummy_run
-        dummy_run(batch.num_tokens, skip_eplb=True, remove_lora=False, **alike, **how)
+        mode, intercepting = (
+            (CUDAGraphMode.FULL, applied([_in_place_of_the_model], self.runner, whole))
+            if self.is_one_graph
+            else (CUDAGraphMode.PIECEWISE, applied([_round_the_pieces], pieces, to=self.runner))
+        )
+        with intercepting, _without_the_drafter(self.runner):
+            _dummy_run(
+                self.runner, self.batch, self.tokens, cudagraph_runtime_mode=mode, is_graph_capturing=True
+            )
+
+
+def _without_the_drafter(runner: ModelRunner) -> contextlib.AbstractContextManager[None]:
+    return applied([_WITHOUT_THE_DRAFTER] if compat.drafter(runner) else [], to=runner)
+
+
+def _dummy_run(runner: ModelRunner, like: PaddedBatch, tokens: int, **how: object) -> None:
+    alike = {"uniform_decode": like.uniform, "num_active_loras": like.num_active_loras}
+    dummy_run: Method = runner._dummy_run
+    dummy_run(tokens, skip_eplb=True, remove_lora=False, **alike, **how)
 
 
 class _WrappersTrial(TrialBatch):

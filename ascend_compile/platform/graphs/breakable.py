@@ -78,12 +78,6 @@ class BreakableGraphs(PiecewiseGraphs):
         with breaking(self._session, unobserved):
             return self._forward(args, kwargs)
 
-    def take_graphs(self, tokens: int, loras: int) -> list[object]:
-        """Hands over the graphs of one size, which is then captured again."""
-        entries = self.concrete_aclgraph_entries
-        keys = [key for key in entries if (key[0].num_tokens, key[0].num_active_loras) == (tokens, loras)]
-        return [entries.pop(key) for key in keys]
-
     def _forward(self, args: CallArgs, kwargs: CallKwargs) -> object:
         with self.followers.pop().following() if self.followers else contextlib.nullcontext():
             return self.runnable(*args, **kwargs)

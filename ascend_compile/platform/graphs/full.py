@@ -1,10 +1,13 @@
 """Observes the capture of FULL graphs, and checks each replay. The graphs stay in vLLM's graph managers."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
 from ascend_compile.graph_capture.errors import StaleGraphError
@@ -12,6 +15,8 @@ from ascend_compile.platform import compat
 from ascend_compile.platform.graphs import fusion, step_check
 from ascend_compile.platform.graphs.breakable import our_breakable_graphs
 from ascend_compile.platform.graphs.kv_connector import layer_hooks
+from ascend_compile.platform.graphs.prompt_race import PromptRace, races_prompts
+from ascend_compile.platform.graphs.trial_batch import ManagersTrial
 from ascend_compile.platform.patching import applied, apply, patch
 from ascend_compile.platform.selection import active_platform
 from ascend_compile.platform.session import Session
@@ -34,7 +39,7 @@ def adopt_manager(
 ) -> Method:
     """Without a `runner`, the graphs are only being measured, and are not fused."""
 
-    def capture(manager: GraphManager, create_forward_fn: Method, *args: object, **kwargs: object) -> Any:
+    def capture(manager: GraphManager, create_forward_fn: Method, *args: object, **kwargs: object) -> None:
         is_target = isinstance(manager, ModelCudaGraphManager)
         session.capturing_for = "target" if is_target else "drafter"
         if manager not in session.managers:
@@ -48,17 +53,33 @@ def adopt_manager(
         def capture_with(create: Method) -> None:
             original(manager, create, *args, **kwargs)
 
+        why_not = functools.partial(compat.why_without, Feature.FUSION, active_platform())
         with applied([observed_capture], session):
-            why_not = functools.partial(compat.why_without, Feature.FUSION, active_platform())
-            if not (runner and fusion.fuses_at_capture(session, fusion.model_of(session, runner), why_not)):
-                return capture_with(create_forward_fn)
-            fused_capture = fusion.FusedCapture(session, runner, manager, create_forward_fn)
-            fused_capture.run(capture_with)
-        if checker:
-            checker.fused |= fused_capture.fused
-        return None
+            if runner and fusion.fuses_at_capture(session, fusion.model_of(session, runner), why_not):
+                fused_capture = fusion.FusedCapture(session, runner, manager, create_forward_fn)
+                fused_capture.run(capture_with)
+                if checker:
+                    checker.fused |= fused_capture.fused
+            else:
+                capture_with(create_forward_fn)
+        if runner and is_target and races_prompts(session) and not why_not():
+            _race_prompts(session, runner, manager, create_forward_fn)
 
     return capture
+
+
+@torch.inference_mode()
+def _race_prompts(session: Session, runner: ModelRunner, manager: GraphManager, create: Method) -> None:
+    if not (batches := manager._capture_descs.get(CUDAGraphMode.PIECEWISE)):
+        return
+
+    def prepare(tokens: int, has_graphs: bool, run: Method) -> None:
+        batch = dataclasses.replace(batches[0], num_tokens=tokens)  # type: ignore[type-var]
+        run(functools.partial(create(batch), CUDAGraphMode.PIECEWISE if has_graphs else CUDAGraphMode.NONE))
+
+    unpadded = PromptRace(session, ManagersTrial(runner, False), prepare).sooner_without_graphs(batches)
+    for (tokens, _), choices in manager._candidates.items():
+        choices[:] = [x for x in choices if tokens not in unpadded or x.cg_mode != CUDAGraphMode.PIECEWISE]
 
 
 @patch("torch.cuda:graph", "FULL capture names this function, and bypasses the platform.")

@@ -1,4 +1,4 @@
-"""Has a graph manager capture its FULL and breakable graphs fused: the capture front end, under vLLM."""
+"""Has a graph manager capture its graphs fused: the capture front end, under vLLM."""
 
 import contextlib
 import dataclasses
@@ -19,8 +19,8 @@ from ascend_compile.platform.config.user_settings import user_settings
 from ascend_compile.platform.graphs.fused_check import FusedGraph, run_unfused
 from ascend_compile.platform.graphs.trial_batch import ManagersTrial, TrialBatch
 from ascend_compile.platform.patching import applied, patch
-from ascend_compile.platform.session import Session, first_of_any_replica
-from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, Method, ModelRunner
+from ascend_compile.platform.session import FollowedPieces, Session, first_of_any_replica
+from ascend_compile.platform.vllm_types import BatchDescriptor, GraphManager, Method, ModelRunner, PaddedBatch
 
 B = TypeVar("B")
 
@@ -45,6 +45,29 @@ def fuses_at_capture(session: Session, model: nn.Module, why_not: Callable[[], s
     if why:
         user_settings(config).reasons["capture_fusion"] = why
     return not why
+
+
+def fuses_pieces(session: Session) -> bool:
+    """Whether a model that `fuses_at_capture` does so in the graphs of its compiled pieces too."""
+    is_ours_to_run = session.integration.device.chip and session.options.executor != "torchair"
+    # Under `check`, each replay of a piece must round as that piece does outside its graph.
+    return bool(is_ours_to_run and not session.options.check and session.capturing_for == "target")
+
+
+@contextlib.contextmanager
+def following_pieces(session: Session, follower: Follower, is_rehearsal: bool) -> Iterator[None]:
+    """Surrounds a forward. Attention runs between the pieces, where the follower does not see it."""
+    session.followed = FollowedPieces(follower, is_rehearsal)
+    try:
+        with session.integration.fencing(), applied([fenced_address]), follower.following_pieces():
+            yield
+    finally:
+        session.followed = None
+
+
+def take_pieces(session: Session, batch: PaddedBatch) -> list[object]:
+    """Hands over the PIECEWISE graphs of one size of the model that is being captured."""
+    return [graph for each in session.wrappers for graph in each.take_graphs(batch, session.capturing_for)]
 
 
 def departed(guided: Mapping[B, Guided], batches: Iterable[B], guesses: bool) -> dict[B, str]:
@@ -87,6 +110,7 @@ class _Forward:
 
     def __post_init__(self) -> None:
         self.tokens, self.visible = self.batch.num_tokens, self.trial.visible
+        self.in_pieces = self.batch.cg_mode != CUDAGraphMode.FULL and not self.manager.breakable_cg_runner
         # A drafter's graph moves its own positions on.
         self.is_one_graph = (
             self.batch.cg_mode == CUDAGraphMode.FULL and self.session.capturing_for == "target"
@@ -106,14 +130,19 @@ class _Forward:
     def rehearse(self, follower: Follower, forward: Method) -> object:
         with contextlib.ExitStack() as stack:
             get_offloader().sync_prev_onload()  # a capture starts and ends in the same way
-            stack.enter_context(self.session.integration.rehearsing())
             stack.callback(get_offloader().join_after_forward)
+            if self.in_pieces:
+                return self.follow(follower, forward, is_rehearsal=True)
+            stack.enter_context(self.session.integration.rehearsing())
             if self.batch.cg_mode == CUDAGraphMode.PIECEWISE:
                 self.manager.breakable_cg_runner.is_rehearsing = True
                 stack.callback(setattr, self.manager.breakable_cg_runner, "is_rehearsing", False)
             return self.follow(follower, forward)
 
-    def follow(self, follower: Follower, forward: Method) -> object:
+    def follow(self, follower: Follower, forward: Method, is_rehearsal: bool = False) -> object:
+        if self.in_pieces:
+            with following_pieces(self.session, follower, is_rehearsal):
+                return forward(CUDAGraphMode.PIECEWISE)
         with self.session.integration.fencing(), applied([fenced_address]):
             if self.batch.cg_mode == CUDAGraphMode.FULL:
                 with follower.following():
@@ -148,7 +177,7 @@ class FusedCapture:
         )
         self._modes = [
             CUDAGraphMode.FULL,
-            *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner else []),
+            *([CUDAGraphMode.PIECEWISE] if manager.breakable_cg_runner or fuses_pieces(session) else []),
         ]
         self._forwards: dict[BatchDescriptor, _Forward] = {}
         self._guides: dict[Forward, Guide] = {}
@@ -210,7 +239,8 @@ class FusedCapture:
         forwards = {batch: self._forward(batch) for batch in batches if kind(batch) == kind(first)}
         self._forwards |= forwards
         fuser, name = self._session.fuser, self._name(first)
-        if not _is_compiled(self._model) or fuser.can_add_to_dynamo(name, forwards[first]):
+        largest = forwards[first]
+        if not _is_compiled(self._model) or fuser.can_add_to_dynamo(name, largest, largest.in_pieces):
             self._guides |= fuser.plan(name, [*forwards.values()], self._model, self._is_thorough)
 
     def _departed(self, guesses: bool) -> dict[BatchDescriptor, str]:
@@ -227,7 +257,7 @@ class FusedCapture:
             self._departures.pop(batch, None)
             self.fused.pop(batch, None)
             if batch.cg_mode == CUDAGraphMode.PIECEWISE:
-                old += manager.breakable_cg_runner.take_graphs(batch.num_tokens, batch.num_active_loras)
+                old += take_pieces(self._session, batch)
         manager._capture_descs = {mode: [b for b in some if b in batches] for mode, some in every.items()}
         try:
             yield
@@ -237,4 +267,5 @@ class FusedCapture:
 
     def _name(self, batch: BatchDescriptor) -> str:
         model = "drafter's " if self._session.capturing_for == "drafter" else ""
-        return f"the {model}{'FULL' if batch.cg_mode == CUDAGraphMode.FULL else 'breakable'} graphs"
+        is_breakable = batch.cg_mode == CUDAGraphMode.PIECEWISE and self._manager.breakable_cg_runner
+        return f"the {model}{'breakable' if is_breakable else batch.cg_mode.name} graphs"

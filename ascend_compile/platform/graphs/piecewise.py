@@ -1,6 +1,7 @@
 """PIECEWISE graphs: one for each piece of the model and each capture size."""
 
 import contextlib
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +22,15 @@ from ascend_compile.graph_capture.inputs import FrozenInputs
 from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops.effects import CallArgs, CallKwargs
 from ascend_compile.platform import compat
-from ascend_compile.platform.session import GraphSize, session_of
-from ascend_compile.platform.vllm_types import ForwardContext, GraphMode, Method, PieceOptions, VllmConfig
+from ascend_compile.platform.session import GraphSize, Model, session_of
+from ascend_compile.platform.vllm_types import (
+    ForwardContext,
+    GraphMode,
+    Method,
+    PaddedBatch,
+    PieceOptions,
+    VllmConfig,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +83,21 @@ class PiecewiseGraphs:
     def clear_graphs(self) -> None:
         self.concrete_aclgraph_entries.clear()
 
+    def take_graphs(self, batch: PaddedBatch, model: Model) -> list[object]:
+        def facts(batch: PaddedBatch, model: Model) -> object:
+            return batch.num_tokens, batch.num_active_loras, model
+
+        entries, wanted = self.concrete_aclgraph_entries, facts(batch, model)
+        return [entries.pop(key) for key, entry in [*entries.items()] if facts(*entry.size[1:]) == wanted]
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         context = get_forward_context() if is_forward_context_available() else None
         if context is None or context.cudagraph_runtime_mode != self.runtime_mode:
             return self.runnable(*args, **kwargs)
+        if (followed := self._session.followed) and followed.is_rehearsal:
+            context.capturing = True
+            with self._session.integration.rehearsing():
+                return self._forward(args, kwargs)
         entry = self.entry(context, args, kwargs)
         if entry is None:
             return self._capture(context, args, kwargs)
@@ -151,7 +170,8 @@ class PiecewiseGraphs:
         return context.batch_descriptor
 
     def _forward(self, args: CallArgs, kwargs: CallKwargs) -> object:
-        return self.runnable(*args, **kwargs)
+        run, followed = functools.partial(self.runnable, *args, **kwargs), self._session.followed
+        return followed.follower.piece(run) if followed else run()
 
     def _recording(self, graph: DeviceGraph) -> contextlib.AbstractContextManager[None]:
         return self._session.integration.piece_scope()

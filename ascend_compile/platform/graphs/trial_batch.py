@@ -52,7 +52,7 @@ class TrialBatch(ABC):
         return tensor[:1] if self._is_serving else tensor[:: max(len(tensor) - 1, 1)]
 
     @contextlib.contextmanager
-    def filled(self, tokens: int, seed: int) -> Iterator[None]:
+    def filled(self, tokens: int, seed: int, distinct_rows: int = _DISTINCT_ROWS) -> Iterator[None]:
         """Must follow vLLM's own preparation of the batch. Afterwards every buffer is as that left it."""
         given, random = self._buffers(tokens), torch.Generator().manual_seed(seed)
         states = [x[:tokens] for x in tensors_in(given.states) if x.is_floating_point() and len(x) >= tokens]
@@ -65,16 +65,16 @@ class TrialBatch(ABC):
             *map(self.visible, self._caches),
         ]
         before = Snapshot({str(i): tensor for i, tensor in enumerate(changed)})
-        rows = torch.arange(tokens) % _DISTINCT_ROWS
+        rows = torch.arange(tokens) % distinct_rows
         last_position = self._runner.max_model_len - compat.query_length(self._runner.vllm_config)
         try:
             for buffers, most in (given.ids, given.vocabulary), (given.positions, last_position):
                 for x in buffers:
-                    numbers = torch.randint(most, (_DISTINCT_ROWS, *x.shape[1:]), generator=random)
+                    numbers = torch.randint(most, (distinct_rows, *x.shape[1:]), generator=random)
                     numbers[0] = most - 1
                     x.copy_(numbers[rows])
             for x in states:
-                x.copy_(torch.randn(_DISTINCT_ROWS, *x.shape[1:], generator=random)[rows])
+                x.copy_(torch.randn(distinct_rows, *x.shape[1:], generator=random)[rows])
             for flags in given.padding_flags:
                 flags.fill_(False)
             for slots in given.slots:

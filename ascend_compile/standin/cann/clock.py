@@ -30,7 +30,8 @@ class Clock:
 
     def call(self, kind: CpuCall) -> int:
         """The CPU makes a call. This gives its number."""
-        self.cpu += CPU_US[kind] + settings.noise() * _JITTER_US * self._random.expovariate(1) ** 2 / 2
+        self.cpu += CPU_US[kind] * (settings.launch_slowdown() if kind == "launch" else 1)
+        self.cpu += settings.noise() * _JITTER_US * self._random.expovariate(1) ** 2 / 2
         self._calls += 1
         trace("call", kind, call=self._calls)
         return self._calls

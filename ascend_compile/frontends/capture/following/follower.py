@@ -47,6 +47,7 @@ class Crossing(enum.Enum):
     SWITCH = "it changes the stream"
     WAIT = "it waits for a collective"
     BREAK = "it breaks the graph, and runs uncaptured"
+    PIECE = "it ends a compiled piece"
 
 
 class Follower(TorchDispatchMode, ABC):
@@ -76,6 +77,20 @@ class Follower(TorchDispatchMode, ABC):
             yield
         self._end_segment()
         self._finish()
+
+    @contextlib.contextmanager
+    def following_pieces(self) -> Iterator[None]:
+        """Surrounds a forward of which we follow only what runs through `piece`."""
+        with self.following(), _pop_mode_temporarily():
+            yield
+
+    def piece(self, run: Callable[[], object]) -> object:
+        """Follows one piece. Each has a graph of its own, which may be captured on another stream."""
+        self._streams[0] = self._current_stream()
+        with self:
+            results = run()
+        self.cross("the end of a piece", Crossing.PIECE, tensors_in(results), is_sealed=False)
+        return results
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type], args: CallArgs = (), kwargs: CallKwargs | None = None

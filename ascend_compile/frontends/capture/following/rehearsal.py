@@ -26,7 +26,7 @@ from ascend_compile.graph_capture.observer import is_copy_onto_itself, storage_i
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
 from ascend_compile.vendor.table import written_arguments
 
-_NEW_ERA = (Crossing.STREAM, Crossing.SWITCH, Crossing.BREAK)
+_NEW_ERA = (Crossing.STREAM, Crossing.SWITCH, Crossing.BREAK, Crossing.PIECE)
 
 
 class Rehearsal(Follower):
@@ -72,7 +72,7 @@ class Rehearsal(Follower):
             else:
                 self._note_unnamed(storage)
         self._exposed.update(storages)
-        self._tails.note_fence(tensors, crossing is Crossing.BREAK)
+        self._tails.note_fence(tensors, crossing in (Crossing.BREAK, Crossing.PIECE))
         self._era_ends |= crossing in _NEW_ERA
         self._epoch_ends |= crossing in _NEW_ERA or not is_sealed
         record.needs_watching |= crossing is Crossing.SWITCH

@@ -176,14 +176,20 @@ def _require_room(config: VllmConfig, requests: int, prompt: int) -> None:
 def _capture_only_what_is_counted(config: VllmConfig, requests: Sequence[int], prompt: int) -> None:
     """Keeps the sizes that these batches are padded to, and the largest, which sizes the MoE buffers."""
 
-    def needed(sizes: Sequence[int], batches: Sequence[int]) -> list[int]:
-        padded = (min((size for size in sizes if size >= batch), default=0) for batch in batches)
-        return sorted({*padded, max(sizes, default=0)} - {0})
+    def padded(sizes: Sequence[int], batches: Sequence[int]) -> set[int]:
+        return {min((size for size in sizes if size >= batch), default=0) for batch in batches}
+
+    def with_largest(some: set[int], sizes: Sequence[int]) -> list[int]:
+        return sorted({*some, max(sizes, default=0)} - {0})
 
     compilation, length = config.compilation_config, compat.query_length(config)
     mixed, decode = compat.capture_sizes(compilation)
-    mixed = needed(mixed, [n * length + more for n in requests for more in (0, prompt)])
-    compat.set_capture_sizes(config, mixed, needed(decode, requests))
+    counted = padded(mixed, [n * length + more for n in requests for more in (0, prompt)])
+    asked = user_settings(config)
+    asked.prompt_sizes = [size for size in asked.prompt_sizes if size in counted]  # which are raced
+    compat.set_capture_sizes(
+        config, with_largest(counted, mixed), with_largest(padded(decode, requests), decode)
+    )
 
 
 def _built_layers(worker: Worker) -> int:
