@@ -270,9 +270,10 @@ class Session:
                 ", ".join(map(str, request.prompt_sizes)),
                 request.prompt_bytes / 2**20,
             )
-        elif request.prompt_sizes:
+        elif request.prompt_sizes or (without and not has_pieces and not request.config["cudagraph_mode"]):
             without = (
-                "Steps with a prompt run without a graph, because vLLM does not cut this model into pieces"
+                "Steps with a prompt run without a graph, because vLLM cuts this model into pieces only "
+                "with VLLM_USE_BREAKABLE_CUDAGRAPH=1"
             )
         if without:
             logger.info(

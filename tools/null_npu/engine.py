@@ -22,7 +22,7 @@ SIMULATED = {
     "NULL_NPU_SLOW": "triton=4,*=20",
     "NULL_NPU_SLOW_CPU": "40",
 }
-"""The simulated NPU at its strictest. Every generated kernel and graph wins its race, and one call fills a lap."""
+"""The simulated NPU at its strictest. Each generated kernel and graph wins, and one call fills a lap."""
 SERVER_FLAGS = [
     "--load-format=dummy",
     "--skip-tokenizer-init",

@@ -139,7 +139,7 @@ def _why_changed(name: str, vllm_config: VllmConfig, compiled: bool) -> str:
         if model.is_encoder_decoder:
             return "vLLM limits the graphs of encoder-decoder models"
         if not compiled:
-            return "PIECEWISE graphs need a compiled model"
+            return "PIECEWISE graphs need a compiled model, or VLLM_USE_BREAKABLE_CUDAGRAPH=1"
         if not config.splitting_ops:
             return "PIECEWISE graphs need splitting_ops"
         return "the attention backend or the KV connector does not support this mode; vLLM's log says which"

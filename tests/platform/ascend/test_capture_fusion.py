@@ -109,4 +109,4 @@ def test_a_second_start_compiles_nothing_and_races_no_graph(tmp_path):
 
 
 def _start_once(folder, how):
-    start(folder, "qwen3", compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"}, **how)
+    start(folder, "qwen3-moe", **how)

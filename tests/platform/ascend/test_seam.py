@@ -298,7 +298,7 @@ def test_off_leaves_vllm_ascend_as_it_is(tmp_path):
 def test_a_step_with_a_prompt_has_a_graph_unless_the_user_chose_the_sizes(tmp_path):
     ours = run_engine(tmp_path / "ours", "qwen3", traffic=True)
     assert 64 in ours.served.sizes("PIECEWISE") and not ours.served.sizes("NONE")
-    assert "also get graphs, of 64, 128, 256 tokens" in ours.output
+    assert "also get graphs, of 64, 128, 192, 256 tokens" in ours.output
     theirs = run_engine(tmp_path / "theirs", "qwen3", compilation_config={"max_cudagraph_capture_size": 8})
     assert max(graph["tokens"] for graph in theirs.report["graphs"]) == 8
     assert "over 8 tokens run without a graph, because you chose the capture sizes" in theirs.output

@@ -118,7 +118,8 @@ def test_one_collective_at_a_layers_end_routed_rows_and_prompt_graphs_on_an_a3(t
     assert_right(over_http(tmp_path, "deepseek-v3", "auto", *flags, env=env))
     report = report_in(tmp_path)
     merges = [each for each in report["remarks"] if each["rule"] == "merge_collectives"]
-    assert {each["status"] for each in merges} == {"fused"} and any(each["tokens"] for each in merges)
+    assert {each["status"] for each in merges} == {"fused"}
+    assert any(each["tokens"] and each["tokens"][0] <= 128 <= each["tokens"][1] for each in merges)
     assert any("routed_rows" in each["includes"] for each in report["remarks"])
     assert ("PIECEWISE", 256) in {(each["mode"], each["tokens"]) for each in report["graphs"]}
     assert "HcclAlltoAllV" not in LaunchLog.read(tmp_path).lines
