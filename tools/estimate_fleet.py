@@ -14,9 +14,9 @@ from pathlib import Path
 
 from ascend_compile.cli.step_tables import milliseconds, step_time
 from ascend_compile.standin import settings
-from ascend_compile.timing.chips import CHIPS
+from ascend_compile.timing.chips import CHIPS, Chip
 from ascend_compile.timing.step import DecodeStep, compare, estimate_step
-from ascend_compile.timing.trace import TraceEntry
+from ascend_compile.timing.trace import Stretch, TraceEntry
 from ascend_compile.timing.work import kind_of
 from tools.null_npu.counting import Batch, Setup, count, run_on_chip, traces
 from tools.null_npu.families import FAMILIES
@@ -30,7 +30,11 @@ _LEVERS = "overlap", "merge_collectives", "routed_rows"
 _OF_THE_README = "Launches, stock", "Ours", "Estimated ms, stock", "Estimated ms saved"
 _OF_THE_WHOLE_STEP = (
     *(f"`{rule}`" for rule in ("prefetch", *_LEVERS)),
-    *("GB prefetched", "Collectives", "Untuned", "Outside graphs, decode", "With a prompt"),
+    *("GB prefetched", "Collectives", "Untuned"),
+)
+_OF_THE_CPU = (
+    *("Decode: outside graphs", "Before the forward", "After it"),
+    *("With a prompt: outside graphs", "From the forward on", "Estimated ms"),
 )
 
 
@@ -169,7 +173,7 @@ def _levers_used(name: str, results: Path) -> set[str]:
 
 
 def whole_step_row(name: str, results: Path) -> str:
-    (theirs, theirs_mixed), (ours, _), (untuned, mixed) = steps_of(name, results, ("off", "auto", "untuned"))
+    (theirs, _), (ours, _), (untuned, _) = steps_of(name, results, ("off", "auto", "untuned"))
     trace = traces(DEPLOYMENTS[name].setup, "auto", results / f"{name}-auto.json", _BATCHES)[0]
     chip, entries = CHIPS[DEPLOYMENTS[name].setup.chip], [(x, y.count) for y in trace for x in y.entries]
     fetches = [(x.stream, n * x.operands[0].nbytes) for x, n in entries if kind_of(x.name) == "prefetch"]
@@ -186,8 +190,36 @@ def whole_step_row(name: str, results: Path) -> str:
         f"{sum(nbytes for _, nbytes in fetches) / 1e9:.1f}",
         f"{theirs.kinds['collectives'].launches}/{ours.kinds['collectives'].launches}",
         f"{1 - untuned.step_us / theirs.step_us:.0%}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _if_launches_were_free(trace: Sequence[Stretch], chip: Chip, before: bool) -> str:
+    """The share of a step that would go, if those before the first replay or after it cost the CPU nothing."""
+    calls = [x for each in trace for x in each.entries if x.action == "call"]
+    first = next((x.call for x in calls if x.name == "replay"), 0)
+
+    def is_free(x: TraceEntry) -> bool:
+        return (x.action, x.name) == ("call", "launch") and (x.call < first) == before
+
+    freed = [replace(each, entries=[x for x in each.entries if not is_free(x)]) for each in trace]
+    return f"{1 - estimate_step(freed, chip).step_us / estimate_step(trace, chip).step_us:.1%}"
+
+
+def cpu_row(name: str, results: Path) -> str:
+    sides, chip = ("off", "auto", "untuned"), CHIPS[DEPLOYMENTS[name].setup.chip]
+    (theirs, theirs_mixed), (ours, _), (_, mixed) = steps_of(name, results, sides)
+    decode, with_a_prompt = (
+        traces(DEPLOYMENTS[name].setup, "auto", results / f"{name}-{side}.json", _BATCHES)[batch]
+        for batch, side in enumerate(sides[1:])
+    )
+    cells = [
+        FAMILIES[name].title,
         f"{theirs.uncaptured}/{ours.uncaptured}",
+        *(_if_launches_were_free(decode, chip, before) for before in (True, False)),
         f"{theirs_mixed.uncaptured:,}/{mixed.uncaptured:,}",
+        _if_launches_were_free(with_a_prompt, chip, before=False),
+        f"{theirs_mixed.step_us / 1000:.0f}/{mixed.step_us / 1000:.0f}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -196,19 +228,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(DEPLOYMENTS)}")
     parser.add_argument("--results", type=Path, help="keeps each engine's result, and reuses what is there")
-    parser.add_argument("--whole-step", action="store_true", help="the table of docs/whole-step.md instead")
+    parser.add_argument("--whole-step", action="store_true", help="the tables of docs/whole-step.md instead")
     args = parser.parse_args()
     if unknown := set(args.names) - DEPLOYMENTS.keys():
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
 
     release = importlib.metadata.version("vllm-ascend")
-    columns = _OF_THE_WHOLE_STEP if args.whole_step else _OF_THE_README
-    print(f"| vllm-ascend {release} | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
+    of_the_whole_step = {_OF_THE_WHOLE_STEP: whole_step_row, _OF_THE_CPU: cpu_row}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in args.names or DEPLOYMENTS:
+        for columns, row_of in (of_the_whole_step if args.whole_step else {_OF_THE_README: row}).items():
             print(
-                (whole_step_row if args.whole_step else row)(name, args.results or Path(scratch)), flush=True
+                f"\n| vllm-ascend {release} | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|"
             )
+            for name in args.names or DEPLOYMENTS:
+                print(row_of(name, args.results or Path(scratch)), flush=True)
 
 
 if __name__ == "__main__":

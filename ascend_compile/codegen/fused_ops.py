@@ -16,7 +16,7 @@ from ascend_compile.codegen.program import READ, dtype_name, parse
 from ascend_compile.codegen.reader import Reader
 from ascend_compile.fx.nodes import val
 from ascend_compile.ops.kernel import require
-from ascend_compile.vendor import opaque, rotary
+from ascend_compile.vendor import activations, norms, opaque, rotary
 
 # Norms
 
@@ -30,6 +30,12 @@ def _norm(
 @computes(ops.rms_norm, "norm")
 def rms_norm(reader: Reader, x: Node, weight: Node | None, eps: float, offset: float, dtype: None) -> Values:
     return [_norm(reader, reader.vectors(x), weight, eps, offset=offset)]
+
+
+@means(*norms.L2_NORM.names, topic="l2_norm")
+def l2_norm(reader: Reader, node: Node, x: Node, eps: float) -> RowValue:
+    row = reader.vectors(x)
+    return (row * ((row * row).reduce("sum") + eps).map("rsqrt")).named("normed")
 
 
 def _add_and_norm(
@@ -94,6 +100,19 @@ def norm_quant(
 def _gated(reader: Reader, x: Node, activation: Callable[[RowValue], RowValue]) -> RowValue:
     gate, up = reader.vectors(x, "gate_up").halves()
     return (activation(gate.named("gate")) * up.named("up")).named("gated")
+
+
+@means(*activations.DELTA_GATES.names, topic="gates")
+def delta_gates(
+    reader: Reader, node: Node, log_rate: Node, a: Node, b: Node, bias: Node, beta: float, threshold: float
+) -> Values:
+    reader.same_tokens(a, b)
+    x = reader.vectors(a, "a") + reader.shared(bias, "bias")
+    soft = ((x * beta).map("exp") + 1).map("log") / beta
+    softplus = (x * beta).map("le", threshold).map("where", soft, x).named("softplus")
+    decay = (softplus * reader.shared(log_rate, "log_rate").map("exp")).map("neg").named("decay")
+    strength = reader.vectors(b, "b").map("sigmoid").named("strength")
+    return [each.reshape([1, *each.shape]) for each in (decay, strength)]
 
 
 @computes(ops.swiglu, "swiglu")

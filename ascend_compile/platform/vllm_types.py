@@ -725,9 +725,10 @@ class UpdatableGraph(Protocol):
 
 @theirs("vllm_ascend.attention.gdn", Feature.NONE)
 class FlaImporter(Protocol):
-    """One of the modules that import a kernel of `fla_npu`. We patch whichever do."""
+    """One of the modules that import a gated delta network's kernels. We patch whichever do."""
 
     causal_conv1d_update: Method
+    l2norm_fwd: Method
 
 
 @theirs("torch_npu.npu.NPUGraph", Feature.ASCEND)

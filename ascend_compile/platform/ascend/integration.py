@@ -18,7 +18,7 @@ from ascend_compile.devices.base import Device
 from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.platform import compat
-from ascend_compile.platform.ascend import collectives, fences, kernel_libraries, task_updates
+from ascend_compile.platform.ascend import collectives, fences, gated_delta, kernel_libraries, task_updates
 from ascend_compile.platform.patching import applied
 from ascend_compile.platform.vllm_types import CompileRange, Method, VllmConfig
 
@@ -106,7 +106,7 @@ class AscendIntegration:
         return applied([fences.as_if_capturing])
 
     def fencing(self) -> contextlib.AbstractContextManager[None]:
-        return applied(fences.PATCHES)
+        return applied([*fences.PATCHES, *gated_delta.patches()])
 
     def updating(self, metadata: object) -> contextlib.AbstractContextManager[None]:
         return task_updates.updating(metadata)
