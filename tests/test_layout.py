@@ -152,7 +152,7 @@ def test_only_a_patch_replaces_an_attribute_by_name():
         for module, node in calls("patch")
         if not module.startswith(("platform.host", "platform.commands"))
     ]
-    assert len(serving) == 33 and all(
+    assert len(serving) == 35 and all(
         len(node.args) == 2 for node in serving
     )  # as docs/architecture.md counts
 

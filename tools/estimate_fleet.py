@@ -195,7 +195,7 @@ def whole_step_row(name: str, results: Path) -> str:
 
 
 def _if_launches_were_free(trace: Sequence[Stretch], chip: Chip, before: bool) -> str:
-    """The share of a step that would go, if those before the first replay or after it cost the CPU nothing."""
+    """The share of a step that would go, if those before the first replay, or after it, took no CPU."""
     calls = [x for each in trace for x in each.entries if x.action == "call"]
     first = next((x.call for x in calls if x.name == "replay"), 0)
 

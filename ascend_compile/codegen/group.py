@@ -42,16 +42,8 @@ def is_view(node: Node) -> bool:
 class Group:
     """The launches from a first one on, up to the first node that they can neither take in nor pass."""
 
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        reader: Reader,
-        fixed: Collection[Node],
-        folds: Collection[Node],
-        memory: Memory,
-    ) -> None:
+    def __init__(self, nodes: Sequence[Node], reader: Reader, memory: Memory) -> None:
         self.reader, self._memory = reader, memory
-        self._fixed, self.folds = fixed, folds
         self.members: list[Node] = []
         self.marks: list[tuple[int, int]] = []
         """How many cache writes and topics the reader had after each member."""
@@ -78,7 +70,7 @@ class Group:
         if (
             is_view(node)
             or not (meaning := meaning_of(node))
-            or all(x in self._fixed for x in node.all_input_nodes)
+            or all(x in self.reader.fixed for x in node.all_input_nodes)
         ):
             return False
         mark = len(reader.cache_writes), len(reader.topics)
@@ -128,7 +120,9 @@ class Group:
         if not writes_a_cache:
             require(all(_is_last_use(x, node) for x in written), "others see what it writes in place")
             written = []
-        reads = aliasing.owners(weight_of(x, self.folds) for x in node.all_input_nodes if x not in written)
+        reads = aliasing.owners(
+            weight_of(x, self.reader.folds) for x in node.all_input_nodes if x not in written
+        )
         caches = aliasing.owners(written)
         require(
             _storages(self._reads | reads).isdisjoint(_storages(self._caches | caches)),

@@ -49,7 +49,7 @@ class Reader:
         """The value or values of each node that the group computes, or why a view of one has none."""
         self.cache_writes: list[Store] = []
         self.topics: list[str] = []
-        self._fixed, self._folds, self._count = fixed, folds, static(tokens)
+        self.fixed, self.folds, self._count = fixed, folds, static(tokens)
         self._symbols = set() if self._count else {_factors(tokens)[1]}
         self._unit = _factors(tokens)[0] if counts_rows and not self._count else 1
 
@@ -61,7 +61,7 @@ class Reader:
                 raise value
             require(self._count == 1 or axis in (None, self.axis(node)), "an op runs across tokens")
             return self._renamed(value, name)
-        require(node not in self._fixed, f"{describe(node)} has no row for each token")
+        require(node not in self.fixed, f"{describe(node)} has no row for each token")
         axis = self.axis(node) if axis is None else axis
         shape = self.shape(val(node), axis)
         require(shape[axis] == 1 or is_leading(val(node), axis), "a token's rows are not together")
@@ -74,7 +74,7 @@ class Reader:
         return value
 
     def shared(self, node: Node, name: str = "weight") -> RowValue:
-        if node in self._folds:
+        if node in self.folds:
             value, (op, number, dtype) = self.shared(first_input(node), name), stage_of(node)
             return (value if op == "to" else value.map(op, number)).to(dtype).reshape(val(node).shape)
         shape = _static(val(node).shape)
@@ -116,7 +116,7 @@ class Reader:
         require(all(isinstance(val(node), Tensor) for node in nodes), "an operand is a run-time number")
         require(all(isinstance(each, Node | int | float) for each in operands), "an operand is a size")
         rank = val(result).ndim
-        whole = [n for n in nodes if val(n).ndim == rank and n not in self._fixed and self._has_tokens(n)]
+        whole = [n for n in nodes if val(n).ndim == rank and n not in self.fixed and self._has_tokens(n)]
         lead = next((node for node in nodes if node in self.inside), whole[0] if whole else result)
         from_end = val(lead).ndim - self.axis(lead)
 
@@ -128,7 +128,7 @@ class Reader:
             if node in self.inside:
                 return self.rows(node, axis=axis)
             if self._count == 1:
-                is_shared = node in self._fixed or (len(shape) < rank and 1 not in shape)
+                is_shared = node in self.fixed or (len(shape) < rank and 1 not in shape)
                 return self.shared(node) if is_shared else self.rows(node)
             return self.shared(node) if axis < 0 or static(shape[axis]) == 1 else self.rows(node, axis=axis)
 
@@ -208,7 +208,7 @@ class Reader:
     def _operand(self, given: Given, shape: Shape, name: str = _UNNAMED) -> int:
         if given not in self.given:
             require(given.node not in self.inside, "every token needs the whole of a value")
-            require(given.node not in self._folds, "a table is computed from a weight")
+            require(given.node not in self.folds, "a table is computed from a weight")
             tensor, dtype = val(given.node), dtype_name(val(given.node).dtype)
             require(dtype in DTYPES, f"generated kernels have no {dtype}")
             require(not tensor.is_conj() and not tensor.is_neg(), "a tensor is lazily negated")

@@ -162,12 +162,12 @@ def _plans(
             continue
         if terms.expert_ranks > 1 and terms.captured and leads_to_a_grouped_matmul(first):
             rows = tokens_at(first, None, is_symbolic) or tokens
-            by_row = Group(nodes[i:], Reader(rows, fixed, folds, counts_rows=True), fixed, folds, memory)
+            by_row = Group(nodes[i:], Reader(rows, fixed, folds, counts_rows=True), memory)
             if stopping := _stopping(by_row, terms):
                 done = stopping.members[-1]
                 yield stopping
                 continue
-        group = Group(nodes[i:], Reader(tokens, fixed, folds), fixed, folds, memory)
+        group = Group(nodes[i:], Reader(tokens, fixed, folds), memory)
         for count in range(len(group.members), 0, -1):
             members = group.members[:count]
             if _launches([*members, *_only_for(members, costly)]) < 2:
@@ -220,7 +220,7 @@ def _plan(group: Group, count: int, generator: Generator) -> _Plan:
     program, used = reader.builder.program([*dict.fromkeys(reader.topics[:topics])] or ["copy"], stores)
     require(program.of_kind("rows"), "no input has a row for each token")
     given = {index: each for each, index in reader.given.items()}
-    folds = _folds_of(members, group.folds)
+    folds = _folds_of(members, reader.folds)
     plan = _Plan(members, program, generator.tiling(program), [given.get(i) for i in used], outputs, folds)
     require(all(isinstance(val(node), Tensor) for node in plan.inputs), "a size depends on the data")
     return plan

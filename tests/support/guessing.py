@@ -82,7 +82,7 @@ class Forward:
     def warm_up(self):
         self.function(self.x)
 
-    def run(self, follower, seed=None, around=contextlib.nullcontext):
+    def run(self, follower, distinct=None, around=contextlib.nullcontext):
         self.runs += 1
         with around(), self.fencing(), follower.following():
             return self.function(self.x)

@@ -19,6 +19,9 @@ from ascend_compile.graph_capture.errors import gist
 
 logger = logging.getLogger(__name__)
 
+_DISTINCT_TOKENS = 3
+"""Tokens repeat, so that a large batch meets no more near ties between experts than a small one."""
+
 
 class Forward(Protocol):
     """One capture size's forward, run outside any capture but along the path that a capture takes."""
@@ -31,9 +34,12 @@ class Forward(Protocol):
         """Runs it plainly, so that whatever it makes on first use exists."""
 
     def run(
-        self, follower: Follower, seed: int | None = None, around: "Around" = contextlib.nullcontext
+        self, follower: Follower, distinct: int | None = None, around: "Around" = contextlib.nullcontext
     ) -> None:
-        """With a `seed`, on made-up tokens that write the KV cache. `around` surrounds the model's call."""
+        """With `distinct`, on so many different made-up tokens, which write the KV cache.
+
+        `around` surrounds the model's call.
+        """
 
     def visible(self, tensor: Tensor) -> Tensor:
         """The part of a tensor that such a run can change."""
@@ -54,9 +60,9 @@ class ForwardCheck:
         self._forward, self._script, self._device, self._agree = forward, script, device, agree
 
     def run(
-        self, follower: Lockstep, seed: int | None = None, around: Around = contextlib.nullcontext
+        self, follower: Lockstep, distinct: int | None = None, around: Around = contextlib.nullcontext
     ) -> None:
-        failure = failure_of(lambda: self._forward.run(follower, seed, around))
+        failure = failure_of(lambda: self._forward.run(follower, distinct, around))
         if failure := self._agree(follower.departure or (failure and f"a trial run failed: {failure}")):
             raise TrialFailed(failure)
 
@@ -77,10 +83,10 @@ class ForwardCheck:
                 yield
 
         comparison = ForwardComparison(self._script.dtypes(), self._forward.visible)
-        self.run(old(comparison.note_unfused), 0, around)
+        self.run(old(comparison.note_unfused), _DISTINCT_TOKENS, around)
         if choices:
             choices.pinned = True
-        self.run(new(comparison.check_fused), 0, around)
+        self.run(new(comparison.check_fused), _DISTINCT_TOKENS, around)
         return comparison
 
 

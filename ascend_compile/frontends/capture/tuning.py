@@ -191,7 +191,7 @@ class Tuner:
             before.restore()
 
         follower.launcher = launcher
-        self._check.run(follower, 0, captured)
+        self._check.run(follower, self._forward.tokens, captured)  # no two alike, which spreads the experts
 
     def _report(self, rule: str, is_used: bool, refusal: Refusal | None) -> None:
         tokens = self._forward.tokens, self._forward.tokens

@@ -238,11 +238,11 @@ class _DummyRun:
         _dummy_run(self.runner, self.batch, self.tokens, **how)
 
     def run(
-        self, follower: Follower, seed: int | None = None, around: Around = contextlib.nullcontext
+        self, follower: Follower, distinct: int | None = None, around: Around = contextlib.nullcontext
     ) -> None:
         @contextlib.contextmanager
         def as_in_a_capture() -> Iterator[None]:
-            with contextlib.nullcontext() if seed is None else self.trial.filled(self.tokens, seed):
+            with self.trial.filled(self.tokens, distinct) if distinct else contextlib.nullcontext():
                 get_offloader().sync_prev_onload()
                 try:
                     yield

@@ -121,10 +121,10 @@ class _Forward:
         self.is_warm = True
 
     def run(
-        self, follower: Follower, seed: int | None = None, around: Around = contextlib.nullcontext
+        self, follower: Follower, distinct: int | None = None, around: Around = contextlib.nullcontext
     ) -> None:
         forward = self.create(self.batch)
-        with contextlib.nullcontext() if seed is None else self.trial.filled(self.tokens, seed), around():
+        with self.trial.filled(self.tokens, distinct) if distinct else contextlib.nullcontext(), around():
             self.rehearse(follower, forward)
 
     def rehearse(self, follower: Follower, forward: Method) -> object:

@@ -100,17 +100,23 @@ class PromptRace:
 
     def _measure(self, tokens: int, has_graphs: bool) -> float:
         """The slowest rank's best lap. The first lap of a new size may compile kernels."""
-        device, laps = self._session.integration.device, list[float]()
+        laps = [self._lap(tokens, has_graphs) for _ in range(_LAPS)]  # a step's metadata serves one forward
+        return max(map(float, gathered(first_of_any_replica, repr(min(laps)))))
 
-        def lap(forward: Forward) -> object:
-            results = list[object]()
-            with self._trial.filled(tokens, len(laps), distinct_rows=tokens):  # which spreads the experts
+    def _lap(self, tokens: int, has_graphs: bool) -> float:
+        device, times, results, told = self._session.integration.device, list[float](), [], list[str]()
+
+        def timed(forward: Forward) -> object:
+            with self._trial.filled(tokens, distinct_rows=tokens):  # which spreads the experts
                 device.synchronize()
-                first_of_any_replica(None)  # so that no rank's time includes a wait for another to start
-                laps.extend(device.laps([lambda: results.append(forward())], [0]))
+                # The ranks start together, and none starts a collective that a failed one would not join.
+                if failure := first_of_any_replica(None):
+                    told.append(failure)
+                    raise TrialFailed(failure)
+                times.extend(device.laps([lambda: results.append(forward())], [0]))
             return results[0]
 
-        for _ in range(_LAPS):  # a step's metadata may serve only one forward
-            if failure := first_of_any_replica(failure_of(lambda: self._prepare(tokens, has_graphs, lap))):
-                raise TrialFailed(failure)
-        return max(map(float, gathered(first_of_any_replica, repr(min(laps)))))
+        mine = failure_of(lambda: self._prepare(tokens, has_graphs, timed))
+        if failure := told[0] if told else first_of_any_replica(mine):
+            raise TrialFailed(failure)
+        return times[0]

@@ -13,8 +13,6 @@ from ascend_compile.graph_capture.observer import storage_id, tensors_in
 from ascend_compile.platform import compat
 from ascend_compile.platform.vllm_types import ModelRunner
 
-_DISTINCT_ROWS = 3
-"""Rows repeat, so that a large batch meets no more near ties between experts than a small one."""
 _MOST_SLOTS = 16
 """No backend's block is smaller."""
 
@@ -52,9 +50,9 @@ class TrialBatch(ABC):
         return tensor[:1] if self._is_serving else tensor[:: max(len(tensor) - 1, 1)]
 
     @contextlib.contextmanager
-    def filled(self, tokens: int, seed: int, distinct_rows: int = _DISTINCT_ROWS) -> Iterator[None]:
+    def filled(self, tokens: int, distinct_rows: int) -> Iterator[None]:
         """Must follow vLLM's own preparation of the batch. Afterwards every buffer is as that left it."""
-        given, random = self._buffers(tokens), torch.Generator().manual_seed(seed)
+        given, random = self._buffers(tokens), torch.Generator().manual_seed(0)
         states = [x[:tokens] for x in tensors_in(given.states) if x.is_floating_point() and len(x) >= tokens]
         changed = [
             *given.ids,

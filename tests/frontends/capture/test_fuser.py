@@ -44,9 +44,9 @@ class Forward:
     def warm_up(self):
         self.function(self.x)
 
-    def run(self, follower, seed=None, around=contextlib.nullcontext):
-        if seed is not None:
-            torch.manual_seed(seed)
+    def run(self, follower, distinct=None, around=contextlib.nullcontext):
+        if distinct:
+            torch.manual_seed(0)
             self.x.copy_(self.make(self.tokens))
         with around(), follower.following():
             self.result = self.function(self.x)

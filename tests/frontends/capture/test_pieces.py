@@ -25,7 +25,7 @@ class InPieces(Forward):
     def warm_up(self):
         return self.function(self.x, lambda run: run())
 
-    def run(self, follower, seed=None, around=contextlib.nullcontext):
+    def run(self, follower, distinct=None, around=contextlib.nullcontext):
         with around(), follower.following_pieces():
             return self.function(self.x, follower.piece)
 
