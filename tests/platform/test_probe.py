@@ -5,6 +5,7 @@ import collections
 import contextlib
 import contextvars
 import enum
+import inspect
 import logging
 import re
 import sys
@@ -40,11 +41,11 @@ OPTIONAL = {
 }
 NOT_THEIRS = (
     *(str, bytes, list, dict, set, collections.Counter, Path, enum.Enum, logging.Logger, weakref.WeakSet),
-    *(contextlib.ExitStack, contextvars.ContextVar, types.FrameType, Version),
+    *(contextlib.ExitStack, contextvars.ContextVar, types.FrameType, Version, inspect.BoundArguments),
     *(torch.Tensor, torch.nn.Module, torch.dtype, torch.device, torch.distributed.ProcessGroup),
     *(numpy.ndarray, numpy.random.Generator, prometheus_client.Counter, prometheus_client.Histogram),
 )
-OF_TORCH_AND_TRANSFORMERS = {"weight", "_opname", "to_dict"}
+OF_TORCH_AND_TRANSFORMERS = {"weight", "_opname", "to_dict", "register_fake"}
 
 
 @pytest.fixture(scope="module")
