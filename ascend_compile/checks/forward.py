@@ -14,6 +14,8 @@ from ascend_compile.graph_capture.observer import CaptureObserver
 from ascend_compile.ops.effects import CallArgs, CallKwargs
 
 _OF_THE_BIAS = 0.3
+DISTINCT_TOKENS = 3
+"""Tokens repeat, so that a large batch meets no more near ties between experts than a small one."""
 
 
 class ForwardComparison:
@@ -73,6 +75,13 @@ def leaving_no_trace(device: torch.device, visible: Callable[[Tensor], Tensor]) 
         finally:
             for tensor, values in reversed(undo.saved):
                 tensor.copy_(values)
+
+
+def make_up(tensor: Tensor) -> None:
+    """Fills it with rows that repeat, and are the same in every run."""
+    tensor = unexpanded(tensor)
+    rows = torch.randn(DISTINCT_TOKENS, *tensor.shape[1:], generator=torch.Generator().manual_seed(0))
+    tensor.copy_(rows[torch.arange(len(tensor)) % DISTINCT_TOKENS])
 
 
 def unwritten(dtype: torch.dtype) -> float:

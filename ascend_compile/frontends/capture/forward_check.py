@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.checks.choices import Choices
-from ascend_compile.checks.forward import ForwardComparison, leaving_no_trace
+from ascend_compile.checks.forward import DISTINCT_TOKENS, ForwardComparison, leaving_no_trace
 from ascend_compile.checks.trial import Agree
 from ascend_compile.frontends.capture.following.follower import Follower
 from ascend_compile.frontends.capture.following.guided import Lockstep, Witness
@@ -18,9 +18,6 @@ from ascend_compile.frontends.capture.script import Part, Script
 from ascend_compile.graph_capture.errors import gist
 
 logger = logging.getLogger(__name__)
-
-_DISTINCT_TOKENS = 3
-"""Tokens repeat, so that a large batch meets no more near ties between experts than a small one."""
 
 
 class Forward(Protocol):
@@ -83,10 +80,10 @@ class ForwardCheck:
                 yield
 
         comparison = ForwardComparison(self._script.dtypes(), self._forward.visible)
-        self.run(old(comparison.note_unfused), _DISTINCT_TOKENS, around)
+        self.run(old(comparison.note_unfused), DISTINCT_TOKENS, around)
         if choices:
             choices.pinned = True
-        self.run(new(comparison.check_fused), _DISTINCT_TOKENS, around)
+        self.run(new(comparison.check_fused), DISTINCT_TOKENS, around)
         return comparison
 
 

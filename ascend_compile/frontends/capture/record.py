@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from ascend_compile.ops.effects import only_allocates
+from ascend_compile.ops.effects import only_allocates, only_fills
 from ascend_compile.vendor.table import written_arguments
 
 
@@ -161,6 +161,13 @@ class Record:
             origin.inside and not (step.op.is_view or only_allocates(step.op) or i in self.idle)
             for i, (step, origin) in enumerate(zip(self.steps, self.origins, strict=True))
         )
+
+    def starts_blank(self, value: int) -> bool:
+        """Whether the value lies in a buffer that a step allocated as empty, or with a constant."""
+        if self.values[value].offset is None:
+            return False
+        makers = (step.op for step in self.steps if step.result == Ref(self.buffers[value]))
+        return any(only_allocates(op) or only_fills(op) for op in makers)
 
     def outline(self) -> tuple[object, ...]:
         """Everything but the sizes. Records with one outline may share their plans."""

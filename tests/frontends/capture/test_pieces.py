@@ -1,6 +1,7 @@
 """Fusion at capture of a forward in pieces, between which runs code that no follower sees."""
 
 import contextlib
+import random
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from ascend_compile.backend.compiler import Compiler
 from ascend_compile.devices.host.device import HostDevice
+from ascend_compile.frontends.capture.following.follower import Crossing, fence
 from ascend_compile.frontends.capture.fuser import CaptureFuser
 from ascend_compile.options import Options
 from ascend_compile.report import Report
@@ -67,6 +69,30 @@ def test_a_value_that_leaves_a_piece_by_a_side_door_costs_the_fusion():
 
     report, sizes = fused(forward)
     assert not sizes and "are captured without capture-time fusion" in report.remarks[-1].reason
+
+
+@pytest.mark.parametrize("is_a_break", [False, True])
+def test_attention_that_gives_garbage_raises_no_false_alarm(is_a_break):
+    def first(x):
+        return rms_norm(x, WEIGHT), torch.empty_like(x)
+
+    def in_pieces(x, piece):
+        y, attended = piece(lambda: first(x))
+        attended.copy_(torch.tensor(random.random()))
+        return piece(lambda: rms_norm(y + attended, WEIGHT))
+
+    def with_a_break(x):
+        y, attended = first(x)
+        with fence("a graph break", Crossing.BREAK, attended):
+            attended.copy_(torch.tensor(random.random()))
+        return rms_norm(y + attended, WEIGHT)
+
+    report = Report("host")
+    whole = Forward(with_a_break, torch.randn(4, WIDTH), contextlib.nullcontext)
+    fuser = CaptureFuser(Compiler(Options(level=3), HostDevice(), report, None))
+    with torch.inference_mode():
+        assert fuser.plan("the graphs", [whole if is_a_break else InPieces(in_pieces, 4)], torch.nn.Module())
+    assert not any(each.has_failed for each in report.remarks)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -23,7 +23,7 @@ SMALL = {
     "qwen3-moe": ("qwen3-moe", {}, 14),
     "deepseek-v3": ("deepseek-v3", {}, 22),
     "qwen3-next": ("qwen3-next", {"layer_types": ["linear_attention", *["full_attention"] * 2]}, 20),
-    "qwen3-next, an attention and a GDN layer": ("qwen3-next", {"layer_types": _AROUND_GDN}, 20 + 27),
+    "qwen3-next, an attention and a GDN layer": ("qwen3-next", {"layer_types": _AROUND_GDN}, 20 + 24),
 }
 WIDE = {"qwen3-32b": 9, "qwen3-32b-w8a8": 10, "qwen3-vl-30b": 14}
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ascend_compile.checks.forward import unwritten
+from ascend_compile.checks.forward import make_up, unwritten
 from ascend_compile.checks.written_rows import WrittenRows
 from ascend_compile.frontends.capture.following.follower import (
     Crossing,
@@ -74,6 +74,8 @@ class Lockstep(Follower):
         """The tensors that `detach` gave, by their C++ objects."""
         self._unsealed: str | None = None
         """A fence since the last step that may have written to any memory."""
+        self._left_blank: list[Tensor] = []
+        """The buffers that the unseen code since the last step was given to fill."""
         self.departure: str | None = None
         """How this run left the record's path. From there on, it simply runs."""
 
@@ -86,6 +88,11 @@ class Lockstep(Follower):
 
     def _note_fence(self, name: str, crossing: Crossing, tensors: Sequence[Tensor], is_sealed: bool) -> None:
         record = self._record
+        if crossing not in (Crossing.BREAK, Crossing.PIECE):
+            self._make_up_what_attention_gave()
+        elif self._witness and not self.departure:
+            refs = ((x, self._ref_of(x)) for x in tensors if x.is_floating_point() and x.ndim)
+            self._left_blank += [x for x, ref in refs if ref and record.starts_blank(ref.value)]
         self._unsealed = self._unsealed if is_sealed else name
         for tensor in tensors:
             self._given[self._storage(tensor)] = name
@@ -93,7 +100,13 @@ class Lockstep(Follower):
             if ref and ref.value in record.lent and ref.value not in record.escaped:
                 self._depart(f"{name} at {model_line()} {_TAKES_ANOTHER}")
 
+    def _make_up_what_attention_gave(self) -> None:
+        """For a dummy prompt it gives zeros, or reads cache that nothing wrote, so that runs differ."""
+        while self._left_blank:
+            make_up(self._left_blank.pop())
+
     def _step(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs, tensors: list[Tensor]) -> object:
+        self._make_up_what_attention_gave()
         if not self.departure:
             self._forget_new_names(tensors)
             call, steps = self._call(op, args, kwargs), self._record.steps
