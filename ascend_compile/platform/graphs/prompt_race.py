@@ -44,35 +44,36 @@ class PromptRace:
 
     def __init__(self, session: Session, trial: TrialBatch, prepare: Prepare) -> None:
         self._session, self._trial, self._prepare = session, trial, prepare
-        self._us = functools.cache(self._measure)
+        self._us, self._timing = functools.cache(self._measure), functools.cache(self._race)
 
     def sooner_without_graphs(self, captured: Iterable[PaddedBatch]) -> set[int]:
         """The numbers of tokens that are not to be padded. A capture size itself never is one."""
-        sizes, found = sorted({batch.num_tokens for batch in captured}), set[int]()
-        for before, size in itertools.pairwise([0, *sizes]):
-            if size not in user_settings(self._session.vllm_config).prompt_sizes:
-                continue
-            try:
-                with self._session.report.timed("racing whole graphs"):
-                    found.update(self._below_break_even(before, size))
-            except TrialFailed as failure:
-                logger.warning(
-                    "The graphs for %d tokens stay untimed, because a run failed: %s", size, failure
-                )
-        return found
+        sizes = sorted({batch.num_tokens for batch in captured})
+        added = user_settings(self._session.vllm_config).prompt_sizes
+        ranges = [pair for pair in itertools.pairwise([0, *sizes]) if pair[1] in added]
+        multiple = self._session.integration.token_multiple
+        try:
+            with self._session.report.timed("racing whole graphs"):
+                # Where Python's launches outlast even the largest graph, one race settles every size.
+                if not ranges or self._pays(ranges[-1][1], ranges[0][0] + multiple):
+                    return set()
+                return {tokens for pair in ranges for tokens in self._below_break_even(*pair)}
+        except TrialFailed as failure:
+            logger.warning("The graphs for prompts stay untimed, because a run failed: %s", failure)
+            return set()
+
+    def _pays(self, size: int, tokens: int) -> bool:
+        timing = self._timing(size, tokens)
+        return timing.kernel_us <= _TIE * timing.original_us
 
     def _below_break_even(self, before: int, size: int) -> range:
         multiple = self._session.integration.token_multiple
         tried = range(before + multiple, size, math.ceil((size - before) / _MOST_TRIED / multiple) * multiple)
-        timing = functools.cache(functools.partial(self._timing, size))
-
-        def pays(tokens: int) -> bool:
-            return timing(tokens).kernel_us <= _TIE * timing(tokens).original_us
-
+        pays = functools.partial(self._pays, size)
         if not tried or pays(tried[0]):
             return range(0)
         losses = bisect.bisect_left(tried, True, 1, key=pays)
-        unpadded, last = range(before + 1, [*tried, size][losses]), timing(tried[losses - 1])
+        unpadded, last = range(before + 1, [*tried, size][losses]), self._timing(size, tried[losses - 1])
         reason = (
             f"steps of {unpadded[0]} to {unpadded[-1]} tokens run without a graph, because the one for "
             f"{size} takes {last.kernel_us / 1000:.2f} ms, and {last.tokens} unpadded tokens take "
@@ -83,7 +84,7 @@ class PromptRace:
         self._session.report.remarks.append(Remark.miss(_RULE, refusal, tokens=(unpadded[0], unpadded[-1])))
         return unpadded
 
-    def _timing(self, size: int, tokens: int) -> Timing:
+    def _race(self, size: int, tokens: int) -> Timing:
         compiler, cache = self._session.compiler, self._session.compiler.cache
         config = self._session.vllm_config
         ranks = config.parallel_config.data_parallel_size, compat.expert_ranks(config)

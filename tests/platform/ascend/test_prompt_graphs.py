@@ -25,7 +25,7 @@ def test_a_step_is_not_padded_where_the_device_is_faster_without(tmp_path):
     unpadded = {n for each in lost for n in range(each["tokens"][0], each["tokens"][1] + 1)}
     assert run.served.sizes("NONE") and run.served.sizes("NONE") <= unpadded
     assert not unpadded & {1, 8, 64, 128, 192, 256} and not any(each["has_failed"] for each in lost)
-    for each in races(run.report):
+    for each in races(run.report)[1:]:  # the first is of the largest graph against the fewest tokens
         assert (each["kernel_us"] > 1.01 * each["original_us"]) == (each["tokens"] in unpadded)
     assert re.search(
         r"Steps of 9 to \d+ tokens run without a graph, because the one for 64 takes", run.output
@@ -36,7 +36,9 @@ def test_a_step_is_not_padded_where_the_device_is_faster_without(tmp_path):
 def test_a_slow_cpu_keeps_every_graph(tmp_path):
     env = {**SLOW_DEVICE, "NULL_NPU_SLOW_CPU": "200"}
     run = run_engine(tmp_path, "qwen3", env, traffic=True, options=TIMED, **TWO_LAYERS)
-    assert [each["tokens"] for each in races(run.report)] == [9, 65, 129, 193]
+    assert [(each["kernel"], each["tokens"]) for each in races(run.report)] == [
+        ("the graphs for 256 tokens", 9)
+    ]
     assert not run.served.sizes("NONE")
 
 

@@ -44,7 +44,9 @@ def test_tokens(tmp_path, name):
     assert_fused_and_replayed(served, tmp_path)
     assert name != "deepseek-v4" or Outcome(report_in(tmp_path / "auto")).fused["clamped_swiglu"]
     kernels = Outcome(report_in(tmp_path / "auto")).kernels
-    assert any(each.startswith("gates_l2_norm") for each in kernels) == name.startswith("qwen3.6")
+    assert any(each.startswith("gates_l2_norm") for each in filter(None, kernels)) == name.startswith(
+        "qwen3.6"
+    )
 
 
 @slow
