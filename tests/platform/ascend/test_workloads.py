@@ -132,7 +132,9 @@ def test_data_parallel(tmp_path):
         (folder := tmp_path / choice).mkdir()
         flags = ["-O3", "-dp=2", "--enable-expert-parallel", "--api-server-count=1", *SERVER_FLAGS]
         flags += ["--max-model-len=256", "--max-num-batched-tokens=256"]
-        flags += [TRUSTING] * (choice == "auto")
+        flags += [TRUSTING, TRUSTING.replace("self_check=trust", "disable=prompt_graphs")] * (
+            choice == "auto"
+        )
         env = {"NULL_NPU_LOG": str(folder), "ASCEND_COMPILE": choice}
         with serve(
             ["vllm", "serve", write_model("qwen3-moe", folder / "model"), *flags], folder, env
