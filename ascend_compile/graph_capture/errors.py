@@ -19,6 +19,10 @@ class CaptureError(RuntimeError):
     """The code cannot be captured."""
 
 
+class NoMoreGraphs(CaptureError):
+    """The device would not begin a capture, so no other way to capture the same forward can help."""
+
+
 class StaleGraphError(RuntimeError):
     """A replay would read memory that is no longer its input."""
 

@@ -32,7 +32,7 @@ def _real_schemas():
 @pytest.fixture(scope="session")
 def simulated(tmp_path_factory):
     """A test that takes this runs in a process whose NPU computes."""
-    env = {**SIMULATED, "NULL_NPU_LOG": str(tmp_path_factory.mktemp("log"))}
+    env = {**SIMULATED, "NULL_NPU_SLOW_CPU": "1", "NULL_NPU_LOG": str(tmp_path_factory.mktemp("log"))}
     with contextlib.closing(Forked(dict, env=env)) as process:
         yield process
 

@@ -9,7 +9,7 @@ import torch
 import torch_npu
 
 from ascend_compile.devices.ascend.launches import AclObserver
-from ascend_compile.graph_capture.errors import CaptureError, model_line
+from ascend_compile.graph_capture.errors import CaptureError, NoMoreGraphs, model_line
 from ascend_compile.graph_capture.graph import DeviceGraph, GraphPool
 from ascend_compile.graph_capture.observer import unobserved
 
@@ -34,7 +34,7 @@ _ADVICE = {
 
 
 @contextlib.contextmanager
-def advice() -> Iterator[None]:
+def advice(kind: type[CaptureError] = CaptureError) -> Iterator[None]:
     """Turn CANN's capture errors into what to do about them."""
     try:
         yield
@@ -43,7 +43,7 @@ def advice() -> Iterator[None]:
     except RuntimeError as error:
         for sign, remedy in _ADVICE.items():
             if sign in str(error).lower():
-                raise CaptureError(f"capture failed at {model_line(error)} ({sign}). {remedy}.") from error
+                raise kind(f"capture failed at {model_line(error)} ({sign}). {remedy}.") from error
         raise
 
 
@@ -58,7 +58,8 @@ class _Segments:
 
     def begin(self) -> None:
         graph = torch_npu.npu.NPUGraph()
-        graph.capture_begin(self._pool)
+        with advice(NoMoreGraphs):
+            graph.capture_begin(self._pool)
         self._open = graph
 
     def end(self) -> None:

@@ -36,7 +36,7 @@ from ascend_compile.frontends.capture.record import (
     refs_in,
 )
 from ascend_compile.frontends.capture.script import Script
-from ascend_compile.graph_capture.errors import first_line, model_line
+from ascend_compile.graph_capture.errors import NoMoreGraphs, first_line, model_line
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
 from ascend_compile.ops.effects import CallArgs, CallKwargs, only_allocates
 from ascend_compile.schedule.gathers import merged_gather
@@ -229,7 +229,7 @@ class Guided(Lockstep):
             with super().following():
                 yield
         except Exception as error:
-            if self.is_capturing:
+            if self.is_capturing and not isinstance(error, NoMoreGraphs):
                 self.departure = self.departure or f"the fused capture failed: {first_line(error)}"
             self._stand_ins.give_memory_to_all()
             raise
