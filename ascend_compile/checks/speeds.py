@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 Tokens = tuple[int, int]
 BANDS = (1, 4), (5, 64), (65, 2**31)
 """A kernel that wins where most cores are idle may lose where each has many tokens, or the reverse."""
-_MARGIN, _CLEAR_LOSS = 0.03, 1.1
+_MARGIN, CLEAR_LOSS = 0.03, 1.1
 _FASTER_WITHOUT = "Nothing: the kernels that stay are faster on your device."
 
 
@@ -84,7 +84,7 @@ class Speeds:
             if new > first.bar * old:
                 self._refuse(timing)
             # A narrow loss may have been a busy neighbour's doing, so the next start races again.
-            if self._cache and not first.bar * old < new < _CLEAR_LOSS * old:
+            if self._cache and not first.bar * old < new < CLEAR_LOSS * old:
                 self._cache.store_timings(key, [timing])
 
     def _refuse(self, timing: Timing) -> None:

@@ -11,6 +11,7 @@ import sys
 import torch
 from torch import Tensor
 
+from ascend_compile.platform.ascend.kernel_libraries import imports_of
 from ascend_compile.platform.patching import Patch, patch
 from ascend_compile.platform.vllm_types import Method
 from ascend_compile.vendor import activations, norms
@@ -20,7 +21,6 @@ _HOMES = {
     "fused_gdn_gating_patch": ("vllm_ascend", "ops.triton.fused_gdn_gating"),
 }
 """Each function's package and module. A release that has it elsewhere keeps its fence."""
-_REASON = "A Triton launch is a fence, and this one has neighbours to fuse with."
 
 
 def _theirs(name: str) -> Method:
@@ -51,7 +51,10 @@ _OPS = {
 """Each function's op, and the function's names for that op's arguments."""
 
 
-@patch("vllm_ascend.attention.gdn:l2norm_fwd", _REASON)
+@patch(
+    "vllm_ascend.attention.gdn:l2norm_fwd",
+    "A Triton launch is a fence, and this one has neighbours to fuse with.",
+)
 def as_an_op(original: Method) -> Method:
     (op, names), signature = _OPS[original.__name__], inspect.signature(original)
 
@@ -70,9 +73,8 @@ def as_an_op(original: Method) -> Method:
 def patches() -> list[Patch]:
     """One for each name under which vllm-ascend has imported one of the functions."""
     return [
-        dataclasses.replace(as_an_op, target=f"{user}:{name}")
+        dataclasses.replace(as_an_op, target=target)
         for name in filter(_theirs, _OPS)
-        for user, module in [*sys.modules.items()]
-        if user.startswith("vllm_ascend.") and user != ".".join(_HOMES[name])
-        if vars(module).get(name) is _theirs(name)
+        for target in imports_of(name, _theirs(name))
+        if target != f"{'.'.join(_HOMES[name])}:{name}"  # which the op itself calls
     ]

@@ -55,10 +55,13 @@ def _fla_imports() -> list[str]:
     kernels = (
         {name: value for name, value in vars(library).items() if inspect.isfunction(value)} if library else {}
     )
+    return [target for name, kernel in kernels.items() for target in imports_of(name, kernel)]
+
+
+def imports_of(name: str, function: object) -> list[str]:
+    """A patch's target for each loaded module of vllm-ascend's that holds this function under this name."""
     return [
         f"{module}:{name}"
         for module in list(sys.modules)
-        if module.startswith("vllm_ascend.")
-        for name, kernel in kernels.items()
-        if vars(sys.modules[module]).get(name) is kernel
+        if module.startswith("vllm_ascend.") and vars(sys.modules[module]).get(name) is function
     ]

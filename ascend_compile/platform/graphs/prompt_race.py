@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from ascend_compile.backend.setbacks import differs
+from ascend_compile.checks.speeds import CLEAR_LOSS
 from ascend_compile.checks.trial import gathered
 from ascend_compile.frontends.capture.forward_check import TrialFailed, failure_of
 from ascend_compile.frontends.capture.tuning import may_race
@@ -28,7 +29,7 @@ Forward = Callable[[], object]
 Prepare = Callable[[int, bool, Callable[[Forward], object]], None]
 """Prepares a step of so many tokens, with or without graphs, and hands its forward to the last argument."""
 _RULE, _LAPS, _MOST_TRIED = "prompt_graphs", 2, 4
-_TIE, _CLEAR_LOSS = 1.01, 1.1
+_TIE = 1.01
 
 
 def races_prompts(session: Session) -> bool:
@@ -94,7 +95,7 @@ class PromptRace:
             times = self._us(size, True), self._us(tokens, False)
             stored = [Timing(_RULE, f"the graphs for {size} tokens", tokens, *times)]
             # A narrow loss may have been a busy neighbour's doing, so the next start races again.
-            if cache and not _TIE < times[0] / times[1] < _CLEAR_LOSS:
+            if cache and not _TIE < times[0] / times[1] < CLEAR_LOSS:
                 cache.store_timings(key, stored)
         compiler.report.timings += stored
         return stored[0]

@@ -19,7 +19,6 @@ def races(report):
 
 
 def test_a_step_is_not_padded_where_the_device_is_faster_without(tmp_path):
-    """The traffic has steps of 24 and of 127 tokens."""
     run = run_engine(tmp_path, "qwen3", SLOW_DEVICE, traffic=True, options=TIMED, **TWO_LAYERS)
     lost = [each for each in run.report["remarks"] if each["rule"] == "prompt_graphs"]
     unpadded = {n for each in lost for n in range(each["tokens"][0], each["tokens"][1] + 1)}
