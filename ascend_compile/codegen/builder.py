@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ascend_compile.codegen.program import COMPARISONS, FLOATS, Operand, RowProgram, RowStep, Store, coalesce
@@ -222,3 +222,34 @@ def _padded(shape: Shape, rank: int) -> Shape:
 
 def _computed_in(dtype: str) -> str:
     return "float32" if dtype in FLOATS else dtype
+
+
+def without_a_term(program: RowProgram, operand: int) -> tuple[RowProgram, list[int], int, float] | None:
+    """For a program that only reads an operand to add `scale * term` to it: one that is given that sum.
+
+    It comes with the operands that it keeps, the term's operand, and the scale.
+    """
+    steps, stored = program.steps, {store.value for store in program.stores}
+
+    def only_user(index: int) -> int | None:
+        users = [i for i, step in enumerate(steps) for arg in step.args if arg == index]
+        return users[0] if len(users) == 1 and index not in stored else None
+
+    def loaded(index: int) -> int | None:
+        is_rows = steps[index].op == "load" and program.operands[steps[index].numbers[0]].kind == "rows"
+        return steps[index].numbers[0] if is_rows and only_user(index) is not None else None
+
+    load = next((i for i in range(len(steps)) if loaded(i) == operand), None)
+    if load is None or (total := only_user(load)) is None or steps[total].op != "add":
+        return None
+    (other,), scale = {*steps[total].args} - {load}, 1.0
+    if steps[other].op == "mul" and steps[steps[other].args[1]].op == "constant":
+        other, scale = steps[other].args[0], steps[steps[other].args[1]].numbers[0]
+    rounded = total if (user := only_user(total)) is None or steps[user].op != "cast" else user
+    if (term := loaded(other)) is None or rounded in stored:  # a sum that is stored is a residual
+        return None
+    builder = Builder()
+    builder.operands, builder.labels = [*program.operands], dict(enumerate(program.labels))
+    builder.steps = [x._replace(args=tuple(load if i == total else i for i in x.args)) for x in steps]
+    rest, kept = builder.program(program.topics, program.stores)
+    return None if term in kept else (replace(rest, takes_tiles=program.takes_tiles), kept, term, scale)

@@ -4,10 +4,12 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.distributed import ProcessGroup
 
 from ascend_compile.codegen.call import Generator
 from ascend_compile.devices.packing import PackedWeights
@@ -40,6 +42,8 @@ class Device(ABC):
     """Writes kernels for what the others leave unfused."""
     expert_ranks: int = 1
     """How many ranks share a layer's experts."""
+    process_groups: Mapping[str, ProcessGroup] = MappingProxyType({})
+    """Those whose collectives may be merged, by vLLM's names for them."""
 
     @abstractmethod
     def factors(self) -> Mapping[str, Any]:

@@ -9,5 +9,6 @@
 5. In the capture, `following/guided` holds both ops back, and launches one SwiGLU before attention.
 
 `forward_check` compares the plans with the model before that.
+`merging` decides which collectives become one, such as the `round_trips` of sequence parallelism.
 `leftovers` names the launches that stay inside opaque ops.
 """

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,14 +28,16 @@ from ascend_compile.frontends.capture.forward_check import (
     described,
     failure_of,
 )
+from ascend_compile.frontends.capture.merging import Merges
 from ascend_compile.frontends.capture.record import Record, source_of, specialised
+from ascend_compile.frontends.capture.round_trips.finding import RoundTrip
 from ascend_compile.frontends.capture.sampling import Family, families
 from ascend_compile.frontends.capture.script import Part, Script, Segment, write_script
 from ascend_compile.frontends.capture.segment_job import SegmentJob
 from ascend_compile.frontends.capture.trust import treatment_on
 from ascend_compile.frontends.capture.tuning import Tuner, can_tune
 from ascend_compile.fx.nodes import is_model_code
-from ascend_compile.graph_capture.errors import is_plumbing, model_line
+from ascend_compile.graph_capture.errors import is_plumbing
 from ascend_compile.options import SelfCheck
 from ascend_compile.report import Leftover, Refusal, Remark
 from ascend_compile.schedule.scheduler import Scheduler
@@ -96,10 +99,7 @@ class CaptureFuser:
         self._plain: set[Hashable] = set()
         """The segments whose fused form was wrong."""
         self._described: set[Program] = set()
-        self._has_merged = False
-        self._merges = self._merges_tails = "merge_collectives" in compiler.rules and bool(
-            compiler.device.chip
-        )
+        self._merges = Merges(compiler, agree)
         self._leftovers: dict[int, list[Leftover]] = {}
         """For each model, by its id, those of the graphs that were planned last."""
 
@@ -146,7 +146,8 @@ class CaptureFuser:
     ) -> Iterator[tuple[_Plans, list[int]]]:
         """One for all the family's sizes, or one for each range of them in which other kernels win."""
         record, sizes, compiler = family.record, (forwards[-1].tokens, forwards[0].tokens), self._compiler
-        self._compile(record, sizes)  # which races its kernels
+        small = self._merges.most_tokens(record, forwards)
+        self._compile(record, sizes, is_small=record.tokens[1] <= small)  # which races its kernels
         ranges = [
             (a, b)
             for a, b in compiler.speeds.parts_of(sizes)
@@ -155,17 +156,38 @@ class CaptureFuser:
         if differs(self._agree, ranges):  # each replica has raced by itself
             ranges = [sizes]
         for least, most in reversed(ranges):
-            own = sorted(
+            alike = sorted(
                 i for i in (*family.rehearsed, *family.between) if least <= forwards[i].tokens <= most
             )
-            while own:
-                part = dataclasses.replace(record, tokens=(forwards[own[-1]].tokens, forwards[own[0]].tokens))
-                plans = self._compile(record if len(ranges) == 1 else part, (least, most))
-                with self._report.timed("the self-check"):
-                    is_right = self._is_right(what, plans, family, {i: forwards[i] for i in own})
-                if is_right:
-                    yield plans, own
-                    break
+            for is_small, some in itertools.groupby(alike, lambda i: forwards[i].tokens <= small):
+                own = {i: forwards[i] for i in some}
+                tokens = forwards[max(own)].tokens, forwards[min(own)].tokens
+                is_all = len(ranges) == 1 and len(own) == len(alike)
+                part = record if is_all else dataclasses.replace(record, tokens=tokens)
+                plans = None
+                while not plans:
+                    plans = self._right_plans(what, family, part, (least, most), own, is_small)
+                yield plans, [*own]
+
+    def _right_plans(
+        self,
+        what: str,
+        family: Family,
+        record: Record,
+        sizes: tuple[int, int],
+        forwards: Mapping[int, Forward],
+        is_small: bool,
+    ) -> _Plans | None:
+        """Gives none if something was at fault that the next try will go without."""
+        plans = self._compile(record, sizes, is_small)
+        try:
+            with self._report.timed("the self-check"):
+                return plans if self._is_right(what, plans, family, forwards) else None
+        except TrialFailed as failure:
+            if not plans.script.trips:
+                raise
+            self._merges.give_up_trips(str(failure))
+            return None
 
     def _tune(self, plans: _Plans, guides: Mapping[Forward, Guide], model: nn.Module) -> None:
         """Races the middle size of each band."""
@@ -215,13 +237,12 @@ class CaptureFuser:
             self.refuse(what, None, "the ranks' rehearsals differ, so they could not be checked together")
         return not differ
 
-    def _compile(self, record: Record, sizes: tuple[int, int]) -> _Plans:
+    def _compile(self, record: Record, sizes: tuple[int, int], is_small: bool) -> _Plans:
         compiler, scripts = self._compiler, list[Script]()
-        if self._merges_tails and differs(self._agree, [tail[:3] for tail in record.tails]):
-            self._give_up_tails("the ranks use their results in different ways")
+        trips = self._merges.agreed_trips(record, is_small)
 
         def jobs() -> list[SegmentJob]:
-            scripts.append(self._script(record))
+            scripts.append(self._script(record, trips))
             return [self._job(part, record.tokens, sizes) for part in scripts[-1].parts]
 
         programs, failure = [], None
@@ -248,11 +269,11 @@ class CaptureFuser:
             return self._compiler.save_crash(error, {})
         return None
 
-    def _script(self, record: Record) -> Script:
+    def _script(self, record: Record, trips: Sequence[RoundTrip]) -> Script:
         rules = self._compiler.rules
         moves_buffers = "forward_copies" in rules or "dead_fills" in rules
         with self._report.timed("reading the rehearsal"):
-            return write_script(record, moves_buffers, "repeated_work" in rules, self._merges_tails)
+            return write_script(record, moves_buffers, "repeated_work" in rules, self._merges.tails, trips)
 
     def _job(self, part: Part, tokens: tuple[int, int], sizes: tuple[int, int]) -> SegmentJob:
         """A segment whose sizes follow the batch is compiled for all `sizes`, and any other for its one."""
@@ -296,20 +317,9 @@ class CaptureFuser:
             plans=plans.programs,
             stand_ins=StandIns(self._device, self._compiler.device.forbid),
         )
-        if self._merges:
-            guided.on_merge = self._report_a_merge
+        if self._merges.gathers:
+            guided.on_merge = self._merges.report_a_gather
         return guided
-
-    def _report_a_merge(self) -> None:
-        if not self._has_merged:
-            self._report.remarks.append(Remark("merge_collectives", "fused", None, model_line()))
-        self._has_merged = True
-
-    def _give_up_tails(self, why: str) -> None:
-        reason = f"a gather and the all-reduce after it stay two collectives, because {why}"
-        logger.warning("%s", reason[0].upper() + reason[1:])
-        self._report.remarks.append(Remark.miss("merge_collectives", Refusal(reason, RUN_DOCTOR, "failed")))
-        self._merges_tails = False
 
     def _is_right(self, what: str, plans: _Plans, family: Family, forwards: Mapping[int, Forward]) -> bool:
         """Runs the plans before they are captured, and under the self-check compares them at both ends.
@@ -349,12 +359,7 @@ class CaptureFuser:
 
     def _keeps_all(self, what: str, check: ForwardCheck, guide: Guide) -> bool:
         parts, errors = guide.script.parts, check.wrong_parts(guide.unfused, guide.fused)
-        # If the sum was its segment's last step, the next segment is the first to show it.
-        sums = {guide.script.launched_in[tail.sum] + i for tail in guide.script.tails for i in (0, 1)}
-        if sums and (
-            how := self._agree(next((described(parts[i], errors[i]) for i in sums & {*errors}), None))
-        ):
-            self._give_up_tails(f"the merged form failed its self-check: {how}")
+        if not self._merges.survive(guide.script, errors):
             return False
         plain = {i for i in errors if guide.plans.programs[i].job.is_plain}
         if self._agree("some" if plain else None):
@@ -378,13 +383,8 @@ class CaptureFuser:
         report, dump, tokens = self._report, self._compiler.dump, plans.record.tokens
         new = {*plans.programs} - self._described
         self._described |= new
-        sums = {
-            source_of(origin := plans.record.origins[tail.sum]) or origin.traced
-            for tail in plans.script.tails
-        }
-        report.remarks += [
-            Remark("merge_collectives", "fused", None, line, tokens=tokens) for line in sums if new
-        ]
+        if new:
+            self._merges.report(plans.script, plans.record)
         for part, program in zip(plans.script.parts, plans.programs, strict=True):
             if program not in new or not part.segment.steps:
                 continue

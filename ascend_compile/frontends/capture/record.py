@@ -1,6 +1,6 @@
 """What a rehearsed forward did, as plain data. Two parts of it are equal only if they compute the same."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import PurePath
@@ -154,6 +154,9 @@ class Record:
         copies = {tail.sum: tail.instead for tail in self.tails if tail.instead}
         idle = self.idle | {step for tail in self.tails for step in tail.idle}
         return replace(self, steps=[copies.get(i, step) for i, step in enumerate(self.steps)], idle=idle)
+
+    def made_by(self, steps: Iterable[int]) -> set[int]:
+        return {value for i in steps for value in refs_in(self.steps[i].result)}
 
     def hides_work(self) -> bool:
         """Whether an opaque op launches anything besides its fences."""

@@ -6,8 +6,8 @@ between writes only to what it is given.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,8 @@ from ascend_compile.frontends.capture.record import (
     specialised,
     written_by,
 )
+from ascend_compile.frontends.capture.round_trips.finding import RoundTrip
+from ascend_compile.frontends.capture.round_trips.rewriting import Rewritten, rewritten
 from ascend_compile.ops.effects import only_allocates, only_fills
 
 
@@ -84,16 +86,56 @@ class Script:
     """The parts that such a value is carried into or past, so that nothing before them may write unseen."""
     tails: Sequence[Tail]
     """The parts are right only if these are merged."""
+    trips: Sequence[RoundTrip] = ()
+    """The parts make an all-reduce for each of these."""
+    shards: Mapping[int, int] = field(default_factory=dict)
+    """The shard of each twin that a later part takes."""
+    carried: Mapping[int, int] = field(default_factory=dict)
+    """The last part that takes each value which Python does not hand to it."""
 
     def dtypes(self) -> list[set[torch.dtype]]:
         return [{value.dtype for value in part.segment.values} for part in self.parts]
 
 
 def write_script(
-    record: Record, moves_buffers: bool, shares_work: bool, merges_tails: bool = False
+    record: Record,
+    moves_buffers: bool,
+    shares_work: bool,
+    merges_tails: bool = False,
+    trips: Sequence[RoundTrip] = (),
 ) -> Script:
     record = record.with_merged_tails() if merges_tails else replace(record, tails=())
-    return _ScriptWriter(record, moves_buffers, shares_work).script()
+    merged = rewritten(record, trips)
+    script = _ScriptWriter(merged.record, moves_buffers, shares_work).script()
+    return _for_the_old_steps(script, record, merged, trips) if trips else script
+
+
+def _for_the_old_steps(
+    script: Script, record: Record, merged: Rewritten, trips: Sequence[RoundTrip]
+) -> Script:
+    """A follower counts the steps that Python makes, and not those of the parts."""
+    old = {i: was for i, was in enumerate(merged.old_steps) if was is not None}
+    moved = {was: script.launched_in[i] for i, was in old.items()}
+    shards = {v: merged.shards[v] for part in script.parts for v in part.outputs if v in merged.shards}
+    reduced_in = {trip.partial: record.steps[trip.gather].segment for trip in trips}
+    spent = {record.buffers[partial]: part for partial, part in reduced_in.items()}
+    parts = [
+        replace(
+            part,
+            numbers=[(old[i], place) for i, place in part.numbers],
+            results=[value for value in part.results if spent.get(merged.record.buffers[value]) != number],
+        )
+        for number, part in enumerate(script.parts)
+    ]
+    return replace(
+        script,
+        parts=parts,
+        launched_in=[moved.get(i, step.segment) for i, step in enumerate(record.steps)],
+        real={old[i] for i in script.real if i in old},
+        trips=trips,
+        shards=shards,
+        carried=reduced_in | {v: i for i, part in enumerate(parts) for v in part.inputs if v in shards},
+    )
 
 
 class _ScriptWriter:

@@ -62,6 +62,7 @@ class AscendIntegration:
             extra_kernels=catalogue().kernels,
             expert_ranks=compat.expert_ranks(vllm_config),
         )
+        self.device.process_groups = dict.fromkeys(groups, group.device_group)
         self._vllm_config = vllm_config
         self._super_kernels = getattr(
             get_ascend_config().ascend_compilation_config, "enable_super_kernel", False

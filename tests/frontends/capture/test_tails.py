@@ -98,7 +98,7 @@ def outcome(function, self_check=False):
     """How many collectives each size makes, whether it was right, and the rule's misses."""
     report, counts, is_right = Report("host"), [], True
     fuser = CaptureFuser(Compiler(Options(level=3, self_check=self_check), HostDevice(), report, None), agree)
-    fuser._merges_tails = True  # which the host does not ask for
+    fuser._merges.tails = True  # which the host does not ask for
     forwards = [Forward(function, torch.randn(n, WIDTH), contextlib.nullcontext) for n in SIZES]
     with Collectives():
         guides = fuser.plan("the graphs", forwards, torch.nn.Module(), thorough=True)

@@ -6,6 +6,7 @@ result's memory. So every side effect is still made by the model's own code, in 
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ from ascend_compile.frontends.capture.record import (
     free_places,
     refs_in,
 )
+from ascend_compile.frontends.capture.round_trips.finding import is_exchange
+from ascend_compile.frontends.capture.round_trips.meeting import Meetings
 from ascend_compile.frontends.capture.script import Script
 from ascend_compile.graph_capture.errors import NoMoreGraphs, first_line, model_line
 from ascend_compile.graph_capture.observer import is_copy_onto_itself, tensors_in
@@ -76,6 +79,7 @@ class Lockstep(Follower):
         """A fence since the last step that may have written to any memory."""
         self._left_blank: list[Tensor] = []
         """The buffers that the unseen code since the last step was given to fill."""
+        self._meetings = Meetings(record, script.trips, script.shards)
         self.departure: str | None = None
         """How this run left the record's path. From there on, it simply runs."""
 
@@ -147,19 +151,26 @@ class Lockstep(Follower):
             self._depart(f"{self._unsealed} before {model_line()} may change what the layers compute once")
         self._unsealed = None
 
+    def _call_unfused(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
+        result = op(*args, **kwargs)
+        if is_exchange(op):
+            self._meetings.count += 1
+            self._held |= self._meetings.twins(op, args, self._held) if self._witness else {}
+        return result
+
     def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> object:
-        result = step.op(*args, **kwargs)
+        result = self._call_unfused(step.op, args, kwargs)
         if self._encode(result) != step.result:
             self._depart(f"{step.op} at {model_line()} gave other tensors than in the rehearsal")
         # A factory gives Python a second tensor if we hold the first, and on an NPU no mode sees that.
         for value, tensor in zip(refs_in(step.result), tensors_in(result), strict=False):
             self._held[value] = self._held[value] if value in self._held else tensor.detach()
-        if self._witness and only_allocates(step.op):
+        if self._witness and only_allocates(step.op) and isinstance(result, Tensor):
             result.fill_(unwritten(result.dtype))
         return result
 
     def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
-        return op(*args, **kwargs)
+        return self._call_unfused(op, args, kwargs)
 
     def _meet(self, ref: Ref, tensor: Tensor) -> None:
         record, value = self._record, value_of(tensor)
@@ -184,8 +195,10 @@ class Lockstep(Follower):
         if not self.departure and self._witness:
             results = self._script.parts[self._segment].results
             self._witness(self._segment, [self._rows.blanked(self._held[value]) for value in results])
-        self._held = {value: self._held[value] for value in self._held.keys() & self._script.shared}
-        self._buffers |= {self._storage(x): self._record.buffers[value] for value, x in self._held.items()}
+        shared = {value: self._held[value] for value in self._held.keys() & self._script.shared}
+        self._buffers |= {self._storage(x): self._record.buffers[value] for value, x in shared.items()}
+        carried = self._script.carried
+        self._held = shared | {v: x for v, x in self._held.items() if carried.get(v, 0) > self._segment}
 
     def _launch(self) -> None:
         """The steps have run already."""
@@ -220,6 +233,7 @@ class Guided(Lockstep):
         self.on_merge: Callable[[], None] | None = None
         """Gathers are merged only if this is set."""
         self._tails = TailMerger(self._script.tails)
+        self._scatters = {trip.scatter for trip in self._script.trips}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -280,6 +294,10 @@ class Guided(Lockstep):
 
     def _run_off_the_path(self, op: OpOverload, args: CallArgs, kwargs: CallKwargs) -> object:
         self._stand_ins.give_memory(tensors_in((args, kwargs)))
+        if is_exchange(op):
+            self._meetings.count += 1
+            if (left_out := self._meetings.as_if_merged(op, args)) is not None:
+                return left_out
         return op(*args, **kwargs)
 
     def _run(self, step: Step, args: CallArgs, kwargs: CallKwargs) -> object:
@@ -293,7 +311,11 @@ class Guided(Lockstep):
             self._depart(f"a copy at {model_line()} did nothing in the rehearsal")
             return step.op(*args, **kwargs)
         self._put_off.append((self._next, args, kwargs))
-        return self._result(step.result)
+        result = self._result(step.result)
+        if self._next in self._scatters:
+            # Another stream may read it in place of this result, so its memory is not reused any sooner.
+            weakref.finalize(result, id, args[0])
+        return result
 
     def _result(self, template: Any) -> object:
         if not isinstance(template, Ref):
@@ -321,7 +343,11 @@ class Guided(Lockstep):
                 self._record.tokens[0], *(self._held[v] for v in part.inputs), *numbers
             )
         for value, result in zip(part.outputs, results, strict=True):
-            self._make_real(value, self._fitted(result, self._record.values[value], part.segment.exact))
+            if value in script.shards:
+                self._held[value] = result
+            else:
+                self._make_real(value, self._fitted(result, self._record.values[value], part.segment.exact))
+        self._meetings.count += sum(is_exchange(self._record.steps[number].op) for number in calls)
         self._put_off = [call for call in self._put_off if script.launched_in[call[0]] > self._segment]
         later = {value for call in self._put_off for value in refs_in(self._record.steps[call[0]].result)}
         self._names = {value: self._names[value] for value in later}
