@@ -251,5 +251,6 @@ def without_a_term(program: RowProgram, operand: int) -> tuple[RowProgram, list[
     builder = Builder()
     builder.operands, builder.labels = [*program.operands], dict(enumerate(program.labels))
     builder.steps = [x._replace(args=tuple(load if i == total else i for i in x.args)) for x in steps]
-    rest, kept = builder.program(program.topics, program.stores)
+    topics = [topic for topic in program.topics if topic != "scale_add"] or ["copy"]
+    rest, kept = builder.program(topics, program.stores)
     return None if term in kept else (replace(rest, takes_tiles=program.takes_tiles), kept, term, scale)

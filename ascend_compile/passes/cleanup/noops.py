@@ -176,10 +176,10 @@ def _copies_only_to_be_contiguous(node: Node, memory: Memory) -> bool:
 
 def _may_share(source: Node, copy: Node, memory: Memory) -> bool:
     """Whether neither the rest of the graph nor its caller could tell a view from the copy."""
-    if copy in memory.layout_reader or any(
-        memory.writers(memory.buffers([source, copy, *copy.all_input_nodes]))
-    ):
+    if copy in memory.layout_reader:
         return False
+    if any(memory.writers(memory.buffers([source, copy, *copy.all_input_nodes]))):
+        return not is_cast(copy) and _is_private(source, copy)
     if memory.hidden_writer([source], copy, memory.last_reader[copy]):
         return False
     if not memory.is_returned(copy):

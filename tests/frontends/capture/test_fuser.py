@@ -38,6 +38,8 @@ def kernel(*tensors, crossing=Crossing.KERNEL, is_sealed=True):
 
 
 class Forward:
+    is_one_graph = True
+
     def __init__(self, function, tokens, make):
         self.function, self.tokens, self.make, self.x = function, tokens, make, make(tokens)
 
