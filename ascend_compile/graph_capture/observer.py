@@ -175,7 +175,8 @@ class CaptureObserver(TorchDispatchMode):
         self._log(f"kernel {named.pop('kernel')}" if "kernel" in named else str(op), named, outside)
 
     def _log(self, name: str, named: dict[str, object], outside: list[object]) -> None:
-        scalars = {key: value for key, value in named.items() if not tensors_in(value)}
+        # A collective's process group is boxed anew for each call.
+        scalars = {k: x for k, x in named.items() if not (tensors_in(x) or isinstance(x, torch.ScriptObject))}
         self.steps.append(ObservedOp(name, model_line(), scalars, outside))
 
     def made_here(self, tensor: Tensor) -> bool:

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -32,6 +33,8 @@ class StepChecker:
         self.session, self.runner = session, runner
         self.model_inputs: dict[int, dict[str, object]] = {}
         self.fused: dict[BatchDescriptor, Fused] = {}
+        self.renew_metadata: dict[int, Callable[[], None]] = {}
+        """Gives the attention metadata of each size's capture the attributes that it began with."""
         self.is_capturing = False
         self._is_padding = torch.zeros(
             self.runner.max_num_tokens, dtype=torch.bool, device=self.runner.device
@@ -50,7 +53,9 @@ class StepChecker:
         """A FULL replay takes no inputs, so note those of its capture for the eager run."""
 
         def note(model: torch.nn.Module, args: object, kwargs: dict[str, Any]) -> None:
-            self.model_inputs[kwargs["positions"].shape[-1]] = kwargs
+            tokens = kwargs["positions"].shape[-1]
+            self.model_inputs[tokens] = kwargs
+            self.renew_metadata[tokens] = _renewer(get_forward_context().attn_metadata)
 
         self.is_capturing = True
         self.fused.clear()
@@ -156,6 +161,19 @@ class StepChecker:
             check.check_cache_writes(name, before, caches, slots, tables.block_sizes[0], real)
 
 
+def _renewer(metadata: object) -> Callable[[], None]:
+    """Sparse attention keeps results on its metadata, so a second forward would take another path."""
+    fields = [getattr(each, "__dict__", {}) for each in tree_leaves(metadata)]
+    before = [dict(each) for each in fields]
+
+    def renew() -> None:
+        for now, then in zip(fields, before, strict=True):
+            now.clear()
+            now.update(then)
+
+    return renew
+
+
 def _poison(module: Any, args: object, embeddings: Tensor) -> Tensor:
     is_padding = module.ascend_compile_is_padding[: embeddings.shape[-2], None]
     return torch.where(is_padding, module.ascend_compile_nan, embeddings)
@@ -172,9 +190,10 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
         tokens, runner = batch.num_tokens, checker.runner
         inputs, graph = checker.model_inputs[tokens], runner.cudagraph_manager.graphs[batch].ascend_compile
         across_dp = torch.full((runner.dp_size,), tokens, dtype=torch.int32)
-        outputs: list[object] = []
+        outputs, renew_metadata = list[object](), _renewer(checker.session.step.metadata)
 
         def eager() -> object:
+            renew_metadata()
             with set_forward_context(
                 checker.session.step.metadata,
                 runner.vllm_config,
@@ -191,6 +210,7 @@ def check_full_step(checker: StepChecker, original: Method) -> Method:
 
         def as_captured(follower: Follower) -> object:
             """vLLM's forward for a capture gives nothing, and leaves its result where a replay does."""
+            checker.renew_metadata[tokens]()
             with checker.session.integration.updating(checker.session.step.metadata):
                 checker.fused[batch].rehearse(follower, checker.fused[batch].forward)
             return outputs[0]

@@ -37,7 +37,7 @@ def gathered(x):
 
 @dataclasses.dataclass
 class Model:
-    """Layers of attention and experts under sequence parallelism. Each field is a place to depart from that."""
+    """Layers of attention and experts under sequence parallelism. Each field may depart from that."""
 
     norm: object = lambda x: (x * WEIGHT[: x.shape[1]]).tanh()
     add: object = lambda shared, routed: torch.add(shared, routed, alpha=2.5)

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from tests.platform.ascend import test_prompt_graphs as prompts
+from tests.platform.ascend.tokens import test_families
 from tests.platform.ascend.tokens.test_families import FAMILIES, SPAWN, assert_fused_and_replayed
 from tests.platform.ascend.tokens.test_tokens import (
     CASES,
@@ -49,6 +50,11 @@ def test_todays_families(tmp_path, name):
     served, verdict = serve_and_judge(tmp_path, FAMILIES[name], env=SPAWN, **how)
     assert_right(verdict)
     assert_fused_and_replayed(served, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["w8a8", "minimax-m3"])
+def test_two_ranks_with_flashcomm_and_overlap(tmp_path, name):
+    test_families.test_two_ranks_with_flashcomm_and_overlap(tmp_path, name)
 
 
 def test_a_step_is_not_padded_where_the_device_is_faster_without(tmp_path):

@@ -1,5 +1,6 @@
 """Today's model families, and what their tutorials turn on, give the right tokens on the simulated NPU."""
 
+import dataclasses
 import json
 import statistics
 from functools import partial
@@ -18,6 +19,7 @@ from tests.support.families import family
 from tests.support.simulated import dflash, int8_cache, plain, quantised_experts, serve_and_judge
 from tests.support.workloads import slow
 from tools.null_npu.log import LaunchLog
+from tools.null_npu.traffic import requests, serve_traffic
 
 FAMILIES = {
     **{name: family(name) for name in ("deepseek-v4", "glm-5.2", "minimax-m3", "qwen3.6-27b", "qwen3.6-35b")},
@@ -28,6 +30,7 @@ FAMILIES = {
 SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 TWO_EXPERT_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 OVERLAP = {"multistream_overlap_shared_expert": True, "enable_flashcomm1": True}
+FLASHCOMM = {**TWO_EXPERT_RANKS, "additional_config": OVERLAP}
 
 
 def assert_fused_and_replayed(served, folder):
@@ -85,12 +88,33 @@ def test_three_drafts(tmp_path, is_eager):
     assert 0 < served.drafts["accepted"] < served.drafts["proposed"]
 
 
+def assert_round_trips_were_merged(folder):
+    merges = [each for each in report_in(folder)["remarks"] if each["rule"] == "merge_collectives"]
+    assert {each["status"] for each in merges} == {"fused"} and any(each["tokens"] for each in merges)
+
+
 @slow
-def test_w8a8_experts_on_two_ranks_with_flashcomm_and_overlap(tmp_path):
-    case = quantised_experts("deepseek-v3", **TWO_EXPERT_RANKS, additional_config=OVERLAP)
-    served, verdict = serve_and_judge(tmp_path, case, env=SPAWN)
-    assert_right(verdict)
+@pytest.mark.parametrize("name", ["w8a8", "glm-5.2", "minimax-m3"])
+def test_two_ranks_with_flashcomm_and_overlap(tmp_path, name):
+    write, how = FAMILIES.get(name, quantised_experts("deepseek-v3")), {**FLASHCOMM, "env": SPAWN}
+    served, verdict = serve_and_judge(tmp_path, write, **how)
+    # Stock's compiled GLM does not start with these flags.
+    stock = name == "glm-5.2" and serve_and_judge(tmp_path, write, "off", optimization_level=0, **how)[1]
+    assert_right(verdict, stock)
     assert_fused_and_replayed(served, tmp_path)
+    assert_round_trips_were_merged(tmp_path / "auto")
+
+
+def two_requests(name, folder):
+    return dataclasses.replace(FAMILIES[name](folder), serve=partial(serve_traffic, given=requests()[:2]))
+
+
+@slow
+def test_check_explains_merged_round_trips_although_attention_keeps_results_on_its_metadata(tmp_path):
+    write = partial(two_requests, "glm-5.2")
+    _, verdict = serve_and_judge(tmp_path, write, env=SPAWN, options={"check": True}, **FLASHCOMM)
+    assert verdict.wrong == 0
+    assert_round_trips_were_merged(tmp_path / "auto")
 
 
 @slow
