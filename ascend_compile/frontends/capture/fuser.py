@@ -35,7 +35,7 @@ from ascend_compile.frontends.capture.sampling import Family, families
 from ascend_compile.frontends.capture.script import Part, Script, Segment, write_script
 from ascend_compile.frontends.capture.segment_job import SegmentJob
 from ascend_compile.frontends.capture.trust import treatment_on
-from ascend_compile.frontends.capture.tuning import Tuner, can_tune
+from ascend_compile.frontends.capture.tuning import Tuner, can_tune, may_race
 from ascend_compile.fx.nodes import is_model_code
 from ascend_compile.graph_capture.errors import is_plumbing
 from ascend_compile.options import SelfCheck
@@ -164,10 +164,7 @@ class CaptureFuser:
                 tokens = forwards[max(own)].tokens, forwards[min(own)].tokens
                 is_all = len(ranges) == 1 and len(own) == len(alike)
                 part = record if is_all else dataclasses.replace(record, tokens=tokens)
-                plans = None
-                while not plans:
-                    plans = self._right_plans(what, family, part, (least, most), own, is_small)
-                yield plans, [*own]
+                yield self._right_plans(what, family, part, (least, most), own, is_small), [*own]
 
     def _right_plans(
         self,
@@ -177,28 +174,49 @@ class CaptureFuser:
         sizes: tuple[int, int],
         forwards: Mapping[int, Forward],
         is_small: bool,
-    ) -> _Plans | None:
-        """Gives none if something was at fault that the next try will go without."""
-        plans = self._compile(record, sizes, is_small)
-        try:
-            with self._report.timed("the self-check"):
-                return plans if self._is_right(what, plans, family, forwards) else None
-        except TrialFailed as failure:
-            if not plans.script.trips:
-                raise
-            self._merges.give_up_trips(str(failure))
-            return None
+    ) -> _Plans:
+        """Each try goes without what was wrong, or slower, in the one before."""
+        while True:
+            plans = self._compile(record, sizes, is_small)
+            try:
+                with self._report.timed("the self-check"):
+                    is_right = self._is_right(what, plans, family, forwards)
+            except TrialFailed as failure:
+                if not plans.script.trips:
+                    raise
+                self._merges.give_up_trips(str(failure))
+                continue
+            if is_right and plans.script.trips and may_race(self._compiler):
+                largest = min(forwards)
+                guide = Guide(self, plans, family, largest, forwards[largest].tokens)
+                is_right = is_small = self._merges_win(guide, forwards[largest], sizes)
+            if is_right:
+                return plans
+
+    def _merges_win(self, guide: Guide, forward: Forward, sizes: tuple[int, int]) -> bool:
+        @functools.cache  # a start that has the verdict compiles no rival
+        def rival() -> Guide:
+            unmerged = dataclasses.replace(guide, plans=self._compile(guide.plans.record, sizes, False))
+            self._prepared_check(unmerged, forward).run(unmerged.fused())
+            return unmerged
+
+        with self._report.timed("racing whole graphs"):
+            refusal = self._tuner(guide, forward).why_not_merged(lambda: rival().fused())
+        if refusal:
+            self._merges.report_a_loss(refusal, guide.plans.record.tokens)
+        return not refusal
+
+    def _tuner(self, guide: Guide, forward: Forward) -> Tuner:
+        key, check = self._key(guide.plans, [guide.tokens]), self._prepared_check(guide, forward)
+        return Tuner(self._compiler, self._agree, forward, check, guide.fused, key)
 
     def _tune(self, plans: _Plans, guides: Mapping[Forward, Guide], model: nn.Module) -> None:
         """Races the middle size of each band."""
-        compiler = self._compiler
         for band in BANDS:
             if alike := [each for each in guides if band[0] <= each.tokens <= band[1]]:
                 guide = guides[forward := alike[len(alike) // 2]]
-                key = self._key(plans, [guide.tokens])
-                check = self._prepared_check(guide, forward)
+                tuner = self._tuner(guide, forward)
                 try:
-                    tuner = Tuner(compiler, self._agree, forward, check, guide.fused, key)
                     plans.schedules[band] = tuner.schedule(model)
                 except TrialFailed as failure:  # this size is unlike its neighbours, and is planned again
                     logger.info("The graph for %d tokens gets no schedule yet: %s", guide.tokens, failure)

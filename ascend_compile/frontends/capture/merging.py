@@ -67,6 +67,12 @@ class Merges:
             self._report.remarks.append(Remark(_RULE, "fused", None, model_line()))
         self._has_merged_a_gather = True
 
+    def report_a_loss(self, refusal: Refusal, tokens: tuple[int, int]) -> None:
+        if refusal.kind == "failed":
+            self.give_up_trips(refusal.reason)
+        else:
+            self._report.remarks.append(Remark.miss(_RULE, refusal, tokens=tokens))
+
     def give_up_trips(self, why: str) -> None:
         self.trips = False
         self._miss("a reduce-scatter and the gather after it", why)

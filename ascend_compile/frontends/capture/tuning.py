@@ -36,17 +36,21 @@ from ascend_compile.timing.chips import CHIPS, launch_us
 logger = logging.getLogger(__name__)
 
 RULES = "overlap", "prefetch"
+_MERGE = "merge_collectives"
 _SHARES = 0.5, 1.0
 """Of each idle stretch, for a prefetch."""
-_BAR, _WORTH_A_RACE = 0.99, 0.005
+_BARS = {**dict.fromkeys(RULES, 0.99), _MERGE: 1.0}
+"""The most that a graph may take with each rule. A merge races at its largest size, where it gains least."""
+_WORTH_A_RACE = 0.005
 _FASTER_WITHOUT = "Nothing: your device is faster without it."
 
 
 @dataclass
 class _Entrant:
-    """A schedule, and what its graph gave and needs, once it has been captured."""
+    """A forward's plans with a schedule, and what its graph gave and needs, once it has been captured."""
 
-    schedule: Schedule
+    fused: Callable[[], Guided]
+    schedule: Schedule = field(default_factory=Schedule)
     replay: Callable[[], object] | None = None
     results: list[Tensor] = field(default_factory=list)
     given: Collection[torch.UntypedStorage] = ()
@@ -100,7 +104,7 @@ class Tuner:
         self._chip = CHIPS.get(self._device.chip, CHIPS["A3"])
 
     def schedule(self, model: torch.nn.Module) -> Schedule:
-        graph, best = self._listen(model), _Entrant(Schedule())
+        graph, best = self._listen(model), _Entrant(self._fused)
         step_us = sum(launch_us(launch.work, self._chip) for launch in graph.launches)
         for rule in (rule for rule in RULES if rule in self._compiler.rules):
             base, is_forced = best.schedule, rule in self._compiler.options.enable
@@ -109,11 +113,16 @@ class Tuner:
             refusal, least = None, 0 if is_forced else _WORTH_A_RACE * step_us
             for number, schedule in enumerate(tried):
                 if self._agree("worth it" if schedule.saved_us > least else None):
-                    new = _Entrant(schedule)
+                    new = _Entrant(self._fused, schedule)
                     refusal = self._why_not(rule, number, new, best, is_forced)
                     best = best if refusal else new
             self._report(rule, best.schedule is not base, refusal)
         return best.schedule
+
+    def why_not_merged(self, unmerged: Callable[[], Guided]) -> Refusal | None:
+        """Races our plans against those that keep their round trips."""
+        is_forced = _MERGE in self._compiler.options.enable
+        return self._why_not(_MERGE, 0, _Entrant(self._fused), _Entrant(unmerged), is_forced)
 
     def _listen(self, model: torch.nn.Module) -> StepGraph:
         stream, follower = torch.accelerator.current_stream(), self._fused()
@@ -140,7 +149,7 @@ class Tuner:
         if cache and key:
             cache.store_timings(key, [timing])
         reason = f"the graph for {timing.tokens} tokens gained too little from {rule}: {times}"
-        return None if is_forced or share <= _BAR else Refusal(reason, _FASTER_WITHOUT, "slower")
+        return None if is_forced or share <= _BARS[rule] else Refusal(reason, _FASTER_WITHOUT, "slower")
 
     def _race(self, rule: str, new: _Entrant, old: _Entrant) -> Timing:
         """A step takes as long as its slowest rank."""
@@ -151,13 +160,14 @@ class Tuner:
             return functools.partial(self._device.laps, replays)
 
         def time_both() -> None:
-            rounds = race(laps, 1, _BAR, lambda more: bool(self._agree("more" if more else None)))
+            rounds = race(laps, 1, _BARS[rule], lambda more: bool(self._agree("more" if more else None)))
             mine.append(json.dumps(pooled([rounds])))
 
         if not old.replay:
             self._capture(old, lambda: None)
         self._capture(new, time_both)
-        if self._compiler.options.self_check is SelfCheck.RUN:
+        # Other plans round differently, and are compared segment by segment before they race.
+        if self._compiler.options.self_check is SelfCheck.RUN and new.fused is old.fused:
             pairs = itertools.zip_longest(new.results, old.results)
             error = max(itertools.starmap(error_of, pairs), default=0) / tolerances.NARROW_ROW
             if failure := self._agree(f"its error is {error:.3g} times the tolerance" if error > 1 else None):
@@ -167,7 +177,7 @@ class Tuner:
 
     def _capture(self, contender: _Entrant, then: Callable[[], None]) -> None:
         """Replays the graph, and calls `then`, while the made-up batch is still in place."""
-        follower, kept = self._fused(), list[_Keeping]()
+        follower, kept = contender.fused(), list[_Keeping]()
 
         def launcher() -> _Keeping:
             kept.append(_Keeping(contender.schedule, self._device, self._forward.visible))

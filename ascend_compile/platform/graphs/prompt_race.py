@@ -58,21 +58,29 @@ class PromptRace:
                 # Where Python's launches outlast even the largest graph, one race settles every size.
                 if not ranges or self._pays(ranges[-1][1], ranges[0][0] + multiple):
                     return set()
-                return {tokens for pair in ranges for tokens in self._below_break_even(*pair)}
+                losses = [loss for pair in ranges if (loss := self._below_break_even(*pair))]
         except TrialFailed as failure:
             logger.warning("The graphs for prompts stay untimed, because a run failed: %s", failure)
             return set()
+        for unpadded, reason in losses:
+            logger.info("%s", reason[0].upper() + reason[1:])
+            refusal = Refusal(reason, "Nothing: your machine is faster without the padding.", "slower")
+            self._session.report.remarks.append(
+                Remark.miss(_RULE, refusal, tokens=(unpadded[0], unpadded[-1]))
+            )
+        return {tokens for unpadded, _ in losses for tokens in unpadded}
 
     def _pays(self, size: int, tokens: int) -> bool:
         timing = self._timing(size, tokens)
         return timing.kernel_us <= _TIE * timing.original_us
 
-    def _below_break_even(self, before: int, size: int) -> range:
+    def _below_break_even(self, before: int, size: int) -> tuple[range, str] | None:
+        """The steps that lose by being padded to this size, if any, and how much."""
         multiple = self._session.integration.token_multiple
         tried = range(before + multiple, size, math.ceil((size - before) / _MOST_TRIED / multiple) * multiple)
         pays = functools.partial(self._pays, size)
         if not tried or pays(tried[0]):
-            return range(0)
+            return None
         losses = bisect.bisect_left(tried, True, 1, key=pays)
         unpadded, last = range(before + 1, [*tried, size][losses]), self._timing(size, tried[losses - 1])
         reason = (
@@ -80,10 +88,7 @@ class PromptRace:
             f"{size} takes {last.kernel_us / 1000:.2f} ms, and {last.tokens} unpadded tokens take "
             f"{last.original_us / 1000:.2f} ms"
         )
-        logger.info("%s", reason[0].upper() + reason[1:])
-        refusal = Refusal(reason, "Nothing: your machine is faster without the padding.", "slower")
-        self._session.report.remarks.append(Remark.miss(_RULE, refusal, tokens=(unpadded[0], unpadded[-1])))
-        return unpadded
+        return unpadded, reason
 
     def _race(self, size: int, tokens: int) -> Timing:
         compiler, cache = self._session.compiler, self._session.compiler.cache

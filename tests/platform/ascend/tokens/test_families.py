@@ -105,6 +105,16 @@ def test_two_ranks_with_flashcomm_and_overlap(tmp_path, name):
     assert_round_trips_were_merged(tmp_path / "auto")
 
 
+@slow
+def test_round_trips_stay_where_an_all_reduce_is_slow(tmp_path):
+    env = SPAWN | {"NULL_NPU_SLOW": "HcclAllReduce=5"}
+    _, verdict = serve_and_judge(tmp_path, quantised_experts("deepseek-v3"), env=env, **FLASHCOMM)
+    assert_right(verdict)
+    remarks = report_in(tmp_path / "auto")["remarks"]
+    merges = [each for each in remarks if each["rule"] == "merge_collectives" and each["tokens"]]
+    assert merges and all("ms against" in (each["reason"] or "") for each in merges)
+
+
 def two_requests(name, folder):
     return dataclasses.replace(FAMILIES[name](folder), serve=partial(serve_traffic, given=requests()[:2]))
 
