@@ -28,7 +28,7 @@ from ascend_compile.frontends.capture.record import (
     written_by,
 )
 from ascend_compile.frontends.capture.round_trips.finding import RoundTrip
-from ascend_compile.frontends.capture.round_trips.rewriting import Rewritten, rewritten
+from ascend_compile.frontends.capture.round_trips.rewriting import MergedRecord, rewritten
 from ascend_compile.ops.effects import only_allocates, only_fills
 
 
@@ -111,7 +111,7 @@ def write_script(
 
 
 def _for_the_old_steps(
-    script: Script, record: Record, merged: Rewritten, trips: Sequence[RoundTrip]
+    script: Script, record: Record, merged: MergedRecord, trips: Sequence[RoundTrip]
 ) -> Script:
     """A follower counts the steps that Python makes, and not those of the parts."""
     old = {i: was for i, was in enumerate(merged.old_steps) if was is not None}

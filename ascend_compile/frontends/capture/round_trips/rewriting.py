@@ -39,7 +39,7 @@ torch.library.register_fake(ALL_REDUCE, lambda x, group: x, lib=LIBRARY)
 
 
 @dataclass(frozen=True)
-class Rewritten:
+class MergedRecord:
     """The old values keep their numbers, and new ones follow them."""
 
     record: Record
@@ -49,9 +49,9 @@ class Rewritten:
     """The shard of each twin that a row-wise step makes."""
 
 
-def rewritten(record: Record, trips: Sequence[RoundTrip]) -> Rewritten:
+def rewritten(record: Record, trips: Sequence[RoundTrip]) -> MergedRecord:
     if not trips:
-        return Rewritten(record, range(len(record.steps)), {})
+        return MergedRecord(record, range(len(record.steps)), {})
     rewriter = _Rewriter(record, trips)
     instead = {number: steps for trip in trips for number, steps in rewriter.steps_of(trip).items()}
     new = [(i, step) for i, old in enumerate(record.steps) for step in instead.get(i, [old])]
@@ -64,7 +64,7 @@ def rewritten(record: Record, trips: Sequence[RoundTrip]) -> Rewritten:
         values=rewriter.values,
         buffers=rewriter.buffers,
     )
-    return Rewritten(record, old_steps, rewriter.shards)
+    return MergedRecord(record, old_steps, rewriter.shards)
 
 
 class _Rewriter:
