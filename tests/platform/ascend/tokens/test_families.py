@@ -116,7 +116,9 @@ def test_round_trips_stay_where_an_all_reduce_is_slow(tmp_path):
 
 
 def two_requests(name, folder):
-    return dataclasses.replace(FAMILIES[name](folder), serve=partial(serve_traffic, given=requests()[:2]))
+    """They overlap, and are short, because a checked step is several forwards."""
+    given = [dataclasses.replace(each, length=5 - each.step) for each in requests()[:2]]
+    return dataclasses.replace(FAMILIES[name](folder), serve=partial(serve_traffic, given=given))
 
 
 @slow
