@@ -42,6 +42,7 @@ _FILES = {
     "ascend/fences.py": Feature.FUSION,
     "graphs/step_check.py": Feature.CHECK,
     "ascend/task_updates.py": Feature.CHECK,
+    "ascend/torchair.py": Feature.TORCHAIR,
 }
 """Files whose code runs for one part alone. What they import as they load is still needed by all."""
 _NOT_SERVING = ("host/inductor.py", "probe.py", "their_source.py", "vllm_types.py")

@@ -27,6 +27,7 @@ class Feature(enum.Enum):
     DYNAMO = enum.auto()
     FUSION = enum.auto()
     CHECK = enum.auto()
+    TORCHAIR = enum.auto()
     NONE = enum.auto()
     """We only set it, or we ask whether it is there first."""
 

@@ -18,7 +18,7 @@ from ascend_compile.platform.config.user_settings import (
     user_settings,
 )
 from ascend_compile.platform.patching import patch
-from ascend_compile.platform.vllm_types import VllmConfig
+from ascend_compile.platform.vllm_types import Feature, VllmConfig
 from ascend_compile.timing.chips import CHIPS
 from ascend_compile.vendor.opaque import UNLISTED_ATTENTION
 
@@ -46,6 +46,8 @@ def with_our_compiler(base: Any) -> type:
                 return super().check_and_update_config(vllm_config)
             config, asked = vllm_config.compilation_config, user_settings(vllm_config)
             mode = config.mode
+            if asked.options.executor == "torchair" and (lacking := _why_no_torchair()):
+                raise ValueError(f"executor=torchair cannot run, because {lacking}. Remove that option")
             if asked.ascend_config.get("enable_static_kernel"):
                 _choose_who_builds_static_kernels(vllm_config)
             super().check_and_update_config(vllm_config)
@@ -83,6 +85,10 @@ def _is_a_helpers(vllm_config: VllmConfig) -> bool:
     return engine is not None and user_settings(engine) is not user_settings(vllm_config)
 
 
+def _why_no_torchair() -> str | None:
+    return compat.why_without(Feature.TORCHAIR, "ascend")
+
+
 def _choose_who_builds_static_kernels(vllm_config: VllmConfig) -> None:
     """vllm-ascend's worker builds them from its warm-up, where it can. Elsewhere, only torchair does."""
     switches, asked = vllm_config.additional_config["ascend_compilation_config"], user_settings(vllm_config)
@@ -100,7 +106,9 @@ def _choose_who_builds_static_kernels(vllm_config: VllmConfig) -> None:
         switches["enable_npugraph_ex"] = False
         return
     why = f"only torchair builds static kernels {obstacle}"
-    if "executor" not in asked.given_options and switches.get("enable_npugraph_ex", True):
+    if lacking := _why_no_torchair():
+        why = f"{why}, and {lacking}"
+    elif "executor" not in asked.given_options and switches.get("enable_npugraph_ex", True):
         asked.options, asked.reasons["executor"] = (
             dataclasses.replace(asked.options, executor="torchair"),
             why,

@@ -1,13 +1,11 @@
 """What a worker needs of Ascend: the device, its graph pool, and a view of vllm-ascend's FULL captures."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 from vllm import envs
 from vllm.platforms import current_platform
 
@@ -19,6 +17,7 @@ from ascend_compile.frontends.dynamo.torchair import run_with_torchair
 from ascend_compile.graph_capture.graph import DeviceGraph
 from ascend_compile.platform import compat
 from ascend_compile.platform.ascend import collectives, fences, gated_delta, kernel_libraries, task_updates
+from ascend_compile.platform.ascend.torchair import aclgraph_backend
 from ascend_compile.platform.patching import applied
 from ascend_compile.platform.vllm_types import CompileRange, Method, VllmConfig
 
@@ -88,17 +87,7 @@ class AscendIntegration:
         return super_kernel_scope("full_model", True)
 
     def through_torchair(self, program: Program, inputs: Sequence[object], tokens: CompileRange) -> Method:
-        """In its aclgraph mode, as vllm-ascend sets it up: it optimises a graph, which vLLM captures."""
-        from vllm_ascend.ascend_config import get_ascend_config
-        from vllm_ascend.compilation.compiler_interface import npugraph_ex_compile
-
-        switches = copy.copy(get_ascend_config().ascend_compilation_config)
-        switches.enable_static_kernel &= switches.enable_npugraph_ex  # or else the worker builds them
-
-        def backend(graph: GraphModule, fakes: list[object]) -> Method:
-            return npugraph_ex_compile(graph, fakes, {}, self._vllm_config, switches, tokens)[0]
-
-        return run_with_torchair(program, inputs, backend)
+        return run_with_torchair(program, inputs, aclgraph_backend(self._vllm_config, tokens))
 
     def observe_kernel_libraries(self) -> None:
         kernel_libraries.observe()

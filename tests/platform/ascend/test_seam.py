@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -275,6 +276,16 @@ def test_the_probe_finds_nothing_missing_and_each_name_of_vllm_ascends_that_goes
     copies = renamed(tmp_path, [*names, "register_task"], "vllm_ascend")
     assert [name for name in names if name not in compat.obstacle("ascend", "0.35.0", copies)] == []
     assert "UpdatableGraph.register_task" in compat.why_without(Feature.FUSION, "ascend", copies)
+
+
+def test_only_torchair_needs_vllm_ascends_compiler(tmp_path):
+    copies = renamed(tmp_path, ["no such name"], "vllm_ascend")
+    shutil.rmtree(copies / "vllm_ascend/compilation/passes")
+    for name in "compiler_interface", "graph_fusion_pass_manager":
+        (copies / f"vllm_ascend/compilation/{name}.py").unlink()
+    assert compat.obstacle("ascend", "0.35.0", copies) is None
+    assert compat.why_without(Feature.FUSION, "ascend", copies) is None
+    assert "npugraph_ex_compile" in compat.why_without(Feature.TORCHAIR, "ascend", copies)
 
 
 def test_the_probe_sees_what_torch_npu_lacks(monkeypatch):
