@@ -84,11 +84,19 @@ def test_a_vllm_ascend_without_its_compiler_starts_and_fuses(tmp_path):
 
     flags = ["-O3", *SERVER_FLAGS, TRUSTING, "--max-model-len=256", "-cc.debug_dump_path=."]
     env = {"NULL_NPU_LOG": str(tmp_path), "PYTHONPATH": f"{copy.parent}:{os.environ['PYTHONPATH']}"}
-    with serve(["vllm", "serve", write_model("qwen3", tmp_path / "model"), *flags], tmp_path, env) as server:
+    command = ["vllm", "serve", write_model("qwen3", tmp_path / "model"), *flags]
+    with serve(command, tmp_path, env) as server:
         serve_traffic_over_http(server, logprobs=False)
         assert server.metric('ascend_compile_steps_total{mode="FULL"}') > 0
     assert len(LaunchLog.read(tmp_path).layer()) == 9
     assert "no torch.compile path" in settings_in(report_in(tmp_path))["mode"][2]
+
+    command.append("-cc.inductor_compile_config.ascend_compile.executor=torchair")
+    refused = pytest.raises(
+        RuntimeError, match=r"executor=torchair cannot run, because .*npugraph_ex_compile"
+    )
+    with refused, serve(command, tmp_path, env):
+        pass
 
 
 @slow
